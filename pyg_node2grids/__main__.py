@@ -1,0 +1,48 @@
+"""Trains Node2Grids on a simulated graph or a named data set, and prints its test score."""
+
+import argparse
+import time
+from collections.abc import Sequence
+
+from .datasets._named import NAMES, load_task
+from .training import Node2GridsClassifier
+from .training.group import current_rank
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog='python -m pyg_node2grids', description=__doc__)
+    parser.add_argument('--dataset', type=str.lower, choices=NAMES, default='simulated')
+    parser.add_argument('--root', default='data', help='where data sets are kept (default: data)')
+    parser.add_argument('--preset', default='default', help="such as 'tuned/cora'")
+    parser.add_argument('--epochs', type=int, help="at most this many (default: the preset's)")
+    parser.add_argument('--seed', type=int, default=0)
+    parser.add_argument('--device', help='default: the GPU, if there is one')
+    args = parser.parse_args(argv)
+
+    overrides = {} if args.epochs is None else {'epochs': args.epochs}
+    if args.dataset == 'amazon2m':  # The paper's split is inductive, whatever the preset.
+        overrides['inductive'] = True
+    try:
+        classifier = Node2GridsClassifier(
+            args.preset, seed=args.seed, device=args.device, **overrides
+        )
+        start = time.perf_counter()
+        task = load_task(args.dataset, args.root)
+    except (ValueError, RuntimeError, OSError, ImportError) as error:
+        parser.error(str(error))
+
+    loaded = time.perf_counter()
+    classifier.fit(task.data, task.val_data)
+    fitted = time.perf_counter()
+    score = task.test_score(classifier)
+    if current_rank() == 0:
+        metric = 'micro-F1' if args.dataset == 'ppi' else 'accuracy'
+        print(f'{args.dataset}, preset {args.preset}: test {metric} {score:.2%}')
+        print(
+            f'load {loaded - start:.1f} s, fit {fitted - loaded:.1f} s '
+            f'({len(classifier.history)} epochs), predict {time.perf_counter() - fitted:.1f} s'
+        )
+
+
+if __name__ == '__main__':
+    main()

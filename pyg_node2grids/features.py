@@ -1,0 +1,190 @@
+"""Feature matrices that are read by row: dense, sparse, memory-mapped, or of several graphs."""
+
+import mmap
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric.index import index2ptr, ptr2index
+from torch_geometric.typing import SparseTensor
+from torch_geometric.utils import cumsum
+
+from .ops import weighted_sums
+
+LARGE_BYTES = 2**27  # A larger matrix is read in parts, and never copied whole.
+
+
+class Features(ABC):
+    """A matrix of shape `[N, f]`, in whatever number type it came."""
+
+    def __init__(self, shape: tuple[int, int], like: Tensor, num_bytes: int) -> None:
+        self.num_rows, self.width = shape
+        self.device = like.device
+        self.dtype = like.dtype if like.is_floating_point() else torch.float32  # Of its grids.
+        self.num_bytes = num_bytes
+        self.is_large = num_bytes > LARGE_BYTES
+
+    @abstractmethod
+    def take(self, ids: Tensor) -> 'Features':
+        """A copy of the rows `ids`."""
+
+    @abstractmethod
+    def dense(self) -> Tensor:
+        """All rows. Meant for the result of `take`."""
+
+    @abstractmethod
+    def apply(self, function: Callable[[Tensor], Tensor]) -> 'Features':
+        """Maps `function` over the stored tensors, to move or pin them."""
+
+    def map_values(self, function: Callable[[Tensor], Tensor]) -> 'Features':
+        """Maps an element-wise `function` that keeps zeros at zero."""
+        return DenseFeatures(function(self.dense()))
+
+    def project(self, weight: Tensor) -> Tensor:
+        """`self @ weight.T`."""
+        return F.linear(self.dense().to(weight.dtype), weight)
+
+
+class DenseFeatures(Features):
+    def __init__(self, x: Tensor | np.ndarray) -> None:
+        self.file = x if isinstance(x, np.memmap) else None
+        if isinstance(x, np.ndarray):
+            with warnings.catch_warnings():  # Nothing here writes to `x`.
+                warnings.filterwarnings('ignore', 'The given NumPy array is not writable')
+                x = torch.from_numpy(x)
+        self.x = x[:, None] if x.dim() == 1 else x
+        super().__init__((len(x), self.x.size(1)), x, x.numel() * x.element_size())
+        self.is_large |= self.file is not None
+
+    def take(self, ids: Tensor) -> Features:
+        return DenseFeatures(self.x.index_select(0, ids.to(self.device)))
+
+    def dense(self) -> Tensor:
+        return self.x
+
+    def apply(self, function: Callable[[Tensor], Tensor]) -> Features:
+        return DenseFeatures(function(self.x))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker maps the file again, where pickling would copy it.
+        file: Any = self.file
+        if file is None or not isinstance(file.base, mmap.mmap) or file.mode == 'c':
+            return DenseFeatures, (self.x,)
+        order = 'C' if file.flags.c_contiguous else 'F'
+        return _reopen, (file.filename, file.dtype, 'r', file.offset, file.shape, order)
+
+
+def _reopen(*args: Any) -> DenseFeatures:
+    return DenseFeatures(np.memmap(*args))
+
+
+class SparseFeatures(Features):
+    """CSR. torch's own CSR tensors cannot select rows, nor be sent to a worker."""
+
+    def __init__(self, ptr: Tensor, col: Tensor, value: Tensor, width: int) -> None:
+        self.ptr, self.col, self.value = ptr, col, value
+        super().__init__((len(ptr) - 1, width), value, len(col) * (8 + value.element_size()))
+
+    @classmethod
+    def from_tensor(cls, x: Tensor) -> 'SparseFeatures':
+        if x.layout == torch.sparse_csr:
+            return cls(x.crow_indices().long(), x.col_indices().long(), x.values(), x.size(1))
+        x = x.to_sparse_coo().coalesce()
+        row, col = x.indices()
+        return cls(index2ptr(row, len(x)), col, x.values(), x.size(1))
+
+    def take(self, ids: Tensor) -> Features:
+        ids = ids.to(self.device)
+        begin = self.ptr[ids]
+        count = self.ptr[ids + 1] - begin
+        ptr = cumsum(count)
+        index = (begin - ptr[:-1]).repeat_interleave(count)
+        index += torch.arange(len(index), device=self.device)
+        col, value = self.col.index_select(0, index), self.value.index_select(0, index)
+        return SparseFeatures(ptr, col, value, self.width)
+
+    def rows(self) -> Tensor:
+        """The row of each stored value."""
+        return ptr2index(self.ptr, len(self.col))
+
+    def dense(self) -> Tensor:
+        out = self.value.new_zeros(self.num_rows, self.width)
+        return out.index_put_((self.rows(), self.col), self.value)
+
+    def apply(self, function: Callable[[Tensor], Tensor]) -> Features:
+        ptr, col, value = map(function, (self.ptr, self.col, self.value))
+        return SparseFeatures(ptr, col, value, self.width)
+
+    def map_values(self, function: Callable[[Tensor], Tensor]) -> Features:
+        return SparseFeatures(self.ptr, self.col, function(self.value), self.width)
+
+    def project(self, weight: Tensor) -> Tensor:
+        return weighted_sums(weight.t().contiguous(), self.col, self.value, self.ptr)
+
+
+class StackedFeatures(Features):
+    """Matrices that are too large to concatenate."""
+
+    def __init__(self, parts: Sequence[Features]) -> None:
+        self.parts = parts
+        self.ptr = cumsum(torch.tensor([part.num_rows for part in parts]))
+        like = torch.empty(0, dtype=parts[0].dtype, device=parts[0].device)
+        num_bytes = sum(part.num_bytes for part in parts)
+        super().__init__((int(self.ptr[-1]), parts[0].width), like, num_bytes)
+        self.is_large = True
+
+    def take(self, ids: Tensor) -> Features:
+        ids = ids.cpu()
+        owner = torch.bucketize(ids, self.ptr[1:], right=True)
+        out = torch.empty(len(ids), self.width, dtype=self.dtype, device=self.device)
+        for i in owner.unique().tolist():
+            rows = self.parts[i].take(ids[owner == i] - self.ptr[i])
+            out[owner == i] = rows.dense().to(self.dtype)
+        return DenseFeatures(out)
+
+    def dense(self) -> Tensor:
+        return torch.cat([part.dense() for part in self.parts])
+
+    def apply(self, function: Callable[[Tensor], Tensor]) -> Features:
+        return StackedFeatures([part.apply(function) for part in self.parts])
+
+
+def as_features(x: Any) -> Features:
+    """Wraps a user's `x`. A dense one is not copied."""
+    if x is None:
+        raise ValueError(
+            "The graph has no node features 'x'. Add some first, with 'T.Constant()' "
+            "or 'T.OneHotDegree(max_degree)'"
+        )
+    if isinstance(x, SparseTensor):
+        x = x.to_torch_sparse_coo_tensor()
+    if not isinstance(x, (Tensor, np.ndarray)):
+        raise TypeError(f"'x' must be a tensor or a NumPy array (got '{type(x).__name__}')")
+    is_sparse = isinstance(x, Tensor) and x.layout != torch.strided
+    if x.ndim not in ((2,) if is_sparse else (1, 2)) or 0 in x.shape[1:]:
+        raise ValueError(f"'x' must have shape [num_nodes, num_features] (got {list(x.shape)})")
+    return SparseFeatures.from_tensor(x) if is_sparse else DenseFeatures(x)  # type: ignore[arg-type]
+
+
+def concatenate(parts: Sequence[Features]) -> Features:
+    if len(parts) == 1:
+        return parts[0]
+    widths = {part.width for part in parts}
+    if len(widths) > 1:
+        raise ValueError(f'The graphs differ in their number of features: {sorted(widths)}')
+    sparse = [part for part in parts if isinstance(part, SparseFeatures)]
+    if len(sparse) == len(parts):
+        return SparseFeatures(
+            cumsum(torch.cat([part.ptr.diff() for part in sparse])),
+            torch.cat([part.col for part in sparse]),
+            torch.cat([part.value for part in sparse]),
+            parts[0].width,
+        )
+    if sparse or any(part.is_large for part in parts):
+        return StackedFeatures(parts)
+    return DenseFeatures(torch.cat([part.dense() for part in parts]))

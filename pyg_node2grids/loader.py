@@ -1,0 +1,154 @@
+"""Mini-batches of nodes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
+from torch_geometric.data import Data
+from torch_geometric.loader import DataLoader
+
+from .checks import as_graphs, as_node_ids, node_labels
+from .grid import check_grid_memory
+from .storage import StoredTable, read_grids
+
+CUDA_IN_WORKER = "Workers cannot read CUDA data: pass 'num_workers=0', or keep the data on the CPU"
+
+
+class GridDataset(Dataset[Data]):
+    r"""The nodes of transformed graphs, one item a node.
+
+    An item or a batch has :obj:`grid` of shape :obj:`[n, k, f]`, :obj:`y` if
+    the graphs have labels, and :obj:`n_id`, the ids in the concatenation of
+    the graphs. In PyG's own :class:`~torch_geometric.loader.DataLoader` a batch
+    is gathered at once and so reports :obj:`batch_size == 1`: use
+    :obj:`batch.num_nodes`, or :class:`GridLoader`.
+
+    Args:
+        data: A graph after :class:`Node2GridsTransform`, or a list or dataset
+            of them. Each is read once.
+        input_nodes: A mask, ids, or the name of an attribute that holds either,
+            such as :obj:`'train_mask'`. (default: all nodes)
+        split: The column to take from a mask of shape :obj:`[N, splits]`.
+    """
+
+    def __init__(self, data: Any, input_nodes: Any = None, *, split: int = 0) -> None:
+        graphs = as_graphs(data)
+        stored = [read_grids(graph) for graph in graphs]
+        sizes = [len(s if isinstance(s, Tensor) else s.offset) for s in stored]
+        self._grids = _cat_grids(stored)
+        self._device = (self._grids if isinstance(self._grids, Tensor) else self._grids.x).device
+        self._y = _cat_labels(graphs, sizes)
+
+        if input_nodes is None:
+            nodes = torch.arange(sum(sizes))
+        elif isinstance(input_nodes, str):
+            parts, start = [], 0
+            for graph, size in zip(graphs, sizes, strict=True):
+                if input_nodes not in graph:
+                    raise ValueError(f"No attribute '{input_nodes}' among {sorted(graph.keys())}")
+                parts.append(as_node_ids(input_nodes, graph[input_nodes], size, split) + start)
+                start += size
+            nodes = torch.cat(parts)
+        else:
+            nodes = as_node_ids('input_nodes', input_nodes, sum(sizes), split)
+        self._nodes = nodes.to(self._device)
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __getitem__(self, index: int) -> Data:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Data]:
+        if self._device.type == 'cuda' and get_worker_info() is not None:
+            raise ValueError(CUDA_IN_WORKER)
+        n_id = self._nodes[torch.as_tensor(indices, dtype=torch.long)]
+        if isinstance(self._grids, Tensor):
+            grid = self._grids.index_select(0, n_id)
+        else:
+            grid = self._grids.grids(n_id).dense()
+        y = None if self._y is None else self._y[n_id.to(self._y.device)]
+        return [Data(grid=grid, y=y, n_id=n_id, num_nodes=len(n_id))]
+
+    def __repr__(self) -> str:
+        return f'{self.__class__.__name__}({len(self)})'
+
+
+class GridLoader(DataLoader):
+    r"""A :class:`~torch_geometric.loader.DataLoader` over a :class:`GridDataset`,
+    whose batches report their true :obj:`batch_size`.
+
+    Args:
+        data: What :class:`GridDataset` takes, or a ready :class:`GridDataset`,
+            or a :class:`~torch.utils.data.ConcatDataset` or
+            :class:`~torch.utils.data.Subset` of those.
+        batch_size: The number of nodes in a batch.
+        shuffle: Whether to reshuffle the nodes in every epoch.
+        input_nodes: See :class:`GridDataset`.
+        split: See :class:`GridDataset`.
+        **kwargs: Further arguments of :class:`torch.utils.data.DataLoader`.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        input_nodes: Any = None,
+        split: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.pop('dataset', None)  # Lightning passes it when it rebuilds a loader.
+        if not _grid_datasets(data):
+            data = GridDataset(data, input_nodes, split=split)
+        elif input_nodes is not None:
+            raise ValueError("Pass 'input_nodes' to the 'GridDataset', which is already built")
+        on_cuda = any(part._device.type == 'cuda' for part in _grid_datasets(data))
+        if on_cuda and kwargs.get('num_workers', 0) > 0:
+            raise ValueError(CUDA_IN_WORKER)
+        self.data = data
+        super().__init__(data, batch_size, shuffle, **kwargs)
+        self.collate_fn = _collate  # PyG discards the argument of that name.
+
+
+def _grid_datasets(data: Any) -> list[GridDataset]:
+    if isinstance(data, Subset):
+        return _grid_datasets(data.dataset)
+    if isinstance(data, ConcatDataset):
+        return [found for part in data.datasets for found in _grid_datasets(part)]
+    return [data] if isinstance(data, GridDataset) else []
+
+
+def _collate(items: list[Data]) -> Data:
+    batch = items[0]
+    if len(items) > 1:
+        keys = [key for key in ('grid', 'y', 'n_id') if key in batch]
+        batch = Data(**{key: torch.cat([item[key] for item in items]) for key in keys})
+    batch.num_nodes = batch.batch_size = len(batch.n_id)
+    return batch
+
+
+def _cat_grids(stored: list[Tensor | StoredTable]) -> Tensor | StoredTable:
+    grids = [s for s in stored if isinstance(s, Tensor)]
+    tables = [s for s in stored if isinstance(s, StoredTable)]
+    if grids and tables:
+        raise ValueError("The graphs were transformed with different values of 'materialize'")
+    shapes = {tuple(g.shape[1:]) for g in grids} | {(t.offset.size(1), t.x.width) for t in tables}
+    if len(shapes) > 1:
+        raise ValueError(f'The graphs have grids of different shapes (k, f): {sorted(shapes)}')
+    if tables:
+        return StoredTable.cat(tables)
+    if len(grids) == 1:
+        return grids[0]
+    check_grid_memory((sum(map(len, grids)), *shapes.pop()), grids[0].dtype, grids[0].device)
+    return torch.cat(grids)
+
+
+def _cat_labels(graphs: list[Data], sizes: list[int]) -> Tensor | None:
+    if all(graph.y is None for graph in graphs):
+        return None
+    labels = [node_labels(graph, size) for graph, size in zip(graphs, sizes, strict=True)]
+    return labels[0] if len(labels) == 1 else torch.cat(labels)

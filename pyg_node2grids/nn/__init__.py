@@ -1,0 +1,5 @@
+"""The net, and its first layer."""
+
+from .net import Node2GridsNet
+
+__all__ = ['Node2GridsNet']

@@ -1,0 +1,191 @@
+"""The Node2Grids net."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Linear, Parameter
+from torch_geometric.nn.resolver import activation_resolver
+
+from ..checks import check_choice, check_float, check_graph, check_int
+from ..features import as_features
+from ..grid import LazyGrid
+from ..ops import dropout
+from ..selection import select_neighbors
+from ..storage import StoredTable, read_grids
+from .conv import GridConv, LazyGridConv
+
+ACTIVATIONS = ('elu', 'relu', 'relu6', 'leaky_relu', 'gelu', 'silu', 'tanh', 'softmax', 'none')
+
+
+class Node2GridsNet(torch.nn.Module):
+    r"""The CNN from the `"An Uncoupled Training Architecture for Large Graph
+    Learning" <https://arxiv.org/abs/2003.09638>`_ paper (Eq. 2).
+
+    .. math::
+        \mathbf{H} &= \sigma(\mathrm{Conv}(\mathbf{G})) \odot
+        \left(1 + \frac{1}{h} \sum_{t=1}^h \mathbf{a}_t \right)
+
+        \mathbf{y} &= \mathbf{W}_2 \, \mathrm{ReLU}(\mathbf{W}_1 \, \mathrm{vec}(\mathbf{H}))
+
+    :obj:`model(grid)`, :obj:`model(data)` and :obj:`model(x, edge_index)` all
+    return logits of shape :obj:`[n, out_channels]`. The last two project
+    :obj:`x` first where that is cheaper, and then never build the grids.
+
+    Args:
+        in_channels: The number of features, or :obj:`-1` to take it from the
+            first input.
+        hidden_channels: The width of the first dense layer.
+        out_channels: The number of classes or labels.
+        k: The number of slots.
+        theta: The weight of the centre in :obj:`model(x, edge_index)`.
+        conv_channels: The width of the convolution.
+        kernel_size: The number of slots that the convolution spans.
+        heads: The number of attention heads; :obj:`0` turns attention off.
+        act: The activation :math:`\sigma`: :obj:`'elu'`, :obj:`'relu'`,
+            :obj:`'relu6'`, :obj:`'leaky_relu'`, :obj:`'gelu'`, :obj:`'silu'`,
+            :obj:`'tanh'`, :obj:`'softmax'` (over channels), or :obj:`None`.
+        dropout: The dropout rate after the first dense layer.
+        conv_dropout: The dropout rate after the convolution.
+        cached: If :obj:`True`, :obj:`model(x, edge_index)` selects neighbours
+            on its first call only. For a graph that does not change.
+        batch_norm: Whether the first dense layer has batch normalisation.
+        share_slots: Whether the first dense layer has the same weights for
+            every slot, which makes it read their attention-weighted mean.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        out_channels: int,
+        *,
+        k: int = 16,
+        theta: float = 0.4,
+        conv_channels: int = 64,
+        kernel_size: int = 2,
+        heads: int = 50,
+        act: str | None = 'elu',
+        dropout: float = 0.5,
+        conv_dropout: float = 0.0,
+        cached: bool = False,
+        batch_norm: bool = False,
+        share_slots: bool = False,
+    ) -> None:
+        super().__init__()
+        if in_channels != -1:
+            in_channels = check_int('in_channels', in_channels, 1)
+        self.hidden_channels = check_int('hidden_channels', hidden_channels, 1)
+        self.out_channels = check_int('out_channels', out_channels, 1)
+        self.k = check_int('k', k, 1)
+        self.theta = check_float('theta', theta, 1)
+        self.heads = check_int('heads', heads, 0)
+        self.dropout = check_float('dropout', dropout, 1)
+        self.conv_dropout = check_float('conv_dropout', conv_dropout, 1)
+        self.cached = cached
+        self.share_slots = share_slots
+        conv_channels = check_int('conv_channels', conv_channels, 1)
+        kernel_size = check_int('kernel_size', kernel_size, 1, self.k)
+        positions = self.k - kernel_size + 1
+
+        conv = LazyGridConv if in_channels == -1 else GridConv
+        self.conv = conv(in_channels, conv_channels, kernel_size)
+        self.act = _activation('none' if act is None else act)
+        self.attention = Parameter(torch.empty(self.heads, positions), requires_grad=self.heads > 0)
+        self.lin1 = Linear(conv_channels * (1 if share_slots else positions), self.hidden_channels)
+        self.norm = torch.nn.BatchNorm1d(self.hidden_channels) if batch_norm else None
+        self.lin2 = Linear(self.hidden_channels, self.out_channels)
+        self.reset_parameters()
+
+    @property
+    def in_channels(self) -> int:
+        return self.conv.in_channels
+
+    def reset_parameters(self) -> None:
+        """Draws all parameters anew, and forgets the cached neighbours."""
+        self.conv.reset_parameters()
+        torch.nn.init.uniform_(self.attention, -0.1, 0.1)
+        for lin in (self.lin1, self.lin2):
+            torch.nn.init.xavier_uniform_(lin.weight)
+            torch.nn.init.zeros_(lin.bias)
+        if self.norm is not None:
+            self.norm.reset_parameters()
+        self._cached_neighbors: Tensor | None = None
+
+    def forward(self, x: Any, edge_index: Any = None, edge_weight: None = None) -> Tensor:
+        """Returns the logits of grids, of a transformed graph or batch, or of a plain graph."""
+        if edge_weight is not None:
+            raise ValueError(
+                "Node2Grids does not use 'edge_weight'. To rank neighbours by something other "
+                "than degree, pass 'score' to 'select_neighbors'"
+            )
+        return self.lin2(dropout(self.embed(x, edge_index), self.dropout, self.training))
+
+    def embed(self, x: Any, edge_index: Any = None) -> Tensor:
+        """Returns the input of the last layer, of shape :obj:`[n, hidden_channels]`."""
+        h = self.act(self.conv(self._grids(x, edge_index)))  # [n, positions, conv_channels]
+        h = dropout(h, self.conv_dropout, self.training)
+
+        weight = self.lin1.weight
+        if self.heads > 0:
+            scale = 1 + self.attention.mean(0)[:, None]
+            # Scaling the next layer's weights is the same, and for a large batch cheaper.
+            if self.share_slots or torch.compiler.is_compiling() or len(h) <= len(weight):
+                h = h * scale
+            else:
+                weight = (weight.view(len(weight), len(scale), -1) * scale).flatten(1)
+        h = F.linear(h.mean(1) if self.share_slots else h.flatten(1), weight, self.lin1.bias)
+
+        if (norm := self.norm) is not None:
+            # A last batch of one node has no variance, and uses the running statistics.
+            training = self.training and len(h) > 1
+            h = F.batch_norm(
+                h, norm.running_mean, norm.running_var, norm.weight, norm.bias, training
+            )
+        return h.relu()
+
+    def attention_penalty(self) -> Tensor:
+        """The sum of the squared attention weights, to add to the loss (Eq. 3)."""
+        return self.attention.square().sum()
+
+    def _grids(self, x: Any, edge_index: Any) -> Tensor | LazyGrid:
+        if edge_index is not None:
+            return self._select(x, edge_index)
+        if not isinstance(x, (Tensor, LazyGrid)):
+            x = read_grids(check_graph(x))
+            x = x.grids() if isinstance(x, StoredTable) else x
+        shape = x.shape if isinstance(x, Tensor) else x.index.shape
+        if len(shape) != 3:
+            raise ValueError(
+                f'Expected grids of shape [n, k, f] (got {list(shape)}). '
+                "For plain features, call 'model(x, edge_index)'"
+            )
+        if shape[1] != self.k:
+            raise ValueError(
+                f'The grids have k={shape[1]} slots, but the net was built for k={self.k}. '
+                "If a dataset's 'pre_transform' has changed, pass 'force_reload=True'"
+            )
+        return x
+
+    def _select(self, x: Any, edge_index: Any) -> LazyGrid:
+        x = as_features(x)
+        neighbors = self._cached_neighbors
+        if neighbors is None:
+            neighbors = select_neighbors(edge_index, self.k, x.num_rows)
+        elif len(neighbors) != x.num_rows:
+            raise ValueError(
+                f"The net has cached a graph of {len(neighbors)} nodes, but 'x' has {x.num_rows} "
+                "rows. Pass 'cached=False' if the graph changes"
+            )
+        if self.cached:
+            self._cached_neighbors = neighbors = neighbors.to(x.device)
+        nodes = torch.arange(x.num_rows, device=x.device)
+        return LazyGrid.from_table(x, nodes, neighbors, self.theta, self.theta)
+
+
+def _activation(name: str) -> torch.nn.Module:
+    check_choice('act', name, ACTIVATIONS)
+    if name == 'softmax':
+        return torch.nn.Softmax(dim=-1)
+    return torch.nn.Identity() if name == 'none' else activation_resolver(name)

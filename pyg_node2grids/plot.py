@@ -1,0 +1,140 @@
+"""Plots of a trained net and of a grid. They need the `plot` extra."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch_geometric.data import Data
+
+from .checks import check_graph, check_int
+from .features import as_features
+from .grid import to_grid
+from .nn import Node2GridsNet
+from .selection import select_neighbors
+from .selection.edges import Edges, as_edges, connectivity
+from .transform import Node2GridsTransform
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+__all__ = ['plot_attention', 'plot_grid', 'plot_history']
+
+CENTER, FIRST, SECOND, UNUSED = '#d55e00', '#0072b2', '#7fc4ec', '#d0d0d0'
+MAX_UNUSED, MAX_FEATURES = 12, 40  # More would not be legible.
+LEGEND = {'frameon': False, 'fontsize': 8, 'markerscale': 0.5, 'columnspacing': 0.8}
+
+
+def plot_attention(model: Node2GridsNet, ax: 'Axes | None' = None) -> 'Figure':
+    """Draws the factor `1 + mean of the heads` for each position of the kernel."""
+    if model.heads == 0:
+        raise ValueError("The net has no attention to plot: it was built with 'heads=0'")
+    ax = ax or _subplots(figsize=(6, 3))[1]
+    ax.bar(range(model.attention.size(1)), model.attention.mean(0).tolist(), bottom=1, color=FIRST)
+    ax.axhline(1, color='black', linewidth=0.8)
+    ax.set(xlabel='slot' if model.conv.kernel_size == 1 else 'first slot under the kernel')
+    ax.set(ylabel='attention factor')
+    ax.locator_params(axis='x', integer=True)
+    return ax.figure  # type: ignore[return-value]
+
+
+def plot_history(history: Sequence[dict[str, float]]) -> 'Figure':
+    """Draws the losses and the validation score of `classifier.history`."""
+    if len(history) == 0:
+        raise ValueError("The history is empty: call 'fit' first")
+    columns = {key: [entry[key] for entry in history] for key in history[0]}
+    validated = 'val_score' in columns
+    figure, (axes,) = _subplots(1, 1 + validated, figsize=(4 + 4 * validated, 3), squeeze=False)
+    axes[0].plot(columns['epoch'], columns['loss'], color=FIRST, label='training')
+    if validated:
+        axes[0].plot(columns['epoch'], columns['val_loss'], color=CENTER, label='validation')
+        axes[1].plot(columns['epoch'], columns['val_score'], color=CENTER)
+        axes[1].set(xlabel='epoch', ylabel='validation score')
+    axes[0].set(xlabel='epoch', ylabel='loss')
+    axes[0].legend(frameon=False)
+    return figure
+
+
+def plot_grid(data: Data, node: int, transform: Node2GridsTransform | None = None) -> 'Figure':
+    """Draws the neighbourhood of `node` beside the grid that `transform` makes of it."""
+    t = transform or Node2GridsTransform()
+    num_nodes = as_features(check_graph(data).x).num_rows
+    node = check_int('node', node, 0, num_nodes - 1)
+    edges = as_edges(connectivity(data), num_nodes, t.flow).to(torch.device('cpu'))
+    row = select_neighbors(
+        torch.stack(edges[:2]), t.k, num_nodes, nodes=[node], second_hop=t.second_hop
+    )
+    grid = to_grid(data.x, row, t.theta, nodes=[node], fill=t.fill)[0].detach().float().cpu()
+    slots = [u for u in row[0].tolist() if u >= 0]
+
+    figure, (left, right) = _subplots(1, 2, figsize=(10, 4.2), width_ratios=(1, 1.25))
+    num_first = _draw_neighborhood(left, edges, node, slots)
+    shown = grid.abs().sum(0).argsort(descending=True, stable=True)[:MAX_FEATURES].sort().values
+    right.imshow(grid[:, shown], cmap='Greys', aspect='auto', interpolation='nearest')
+    names = [f'node {u}' for u in slots] + ['empty'] * (t.k - len(slots))
+    right.set_yticks(range(t.k), [f'{name}  [{j}]' for j, name in enumerate(names)], fontsize=8)
+    for j, label in enumerate(right.get_yticklabels()):
+        label.set_color(FIRST if j < num_first else '#3d94c9' if j < len(slots) else 'grey')
+    right.set(xticks=[], title=f'Its grid: k = {t.k}, theta = {t.theta}')
+    some = len(shown) < grid.size(1)
+    right.set_xlabel(
+        f'the {len(shown)} strongest of {grid.size(1):,} features' if some else 'features'
+    )
+    return figure
+
+
+def _draw_neighborhood(ax: Any, edges: Edges, node: int, slots: list[int]) -> int:
+    """Draws two rings around `node`, and returns the number of its first-hop slots."""
+
+    def neighbors_of(v: int) -> set[int]:
+        return set(edges.source[edges.target == v].tolist()) - {v}
+
+    own, chosen = neighbors_of(node), set(slots)
+    first = [u for u in slots if u in own]
+    reach = {u: neighbors_of(u) - own - {node} for u in first}
+    spare = sorted(own - chosen)[:MAX_UNUSED]
+    outer = chosen - own
+    outer |= set(sorted(set().union(*reach.values()) - chosen)[: MAX_UNUSED - len(spare)])
+
+    # Each neighbour gets an arc of the outer ring for the nodes first reached through it.
+    arcs: dict[int, list[int]] = {}
+    for u in first + spare:
+        arcs[u] = sorted(reach.get(u, set()) & outer)
+        outer -= set(arcs[u])
+    step = 2 * math.pi / max(sum(max(len(arc), 1) for arc in arcs.values()), 1)
+    place, at = {node: (0.0, 0.0)}, 0.0
+    for u, arc in arcs.items():
+        angle = at + step * max(len(arc) - 1, 0) / 2
+        place[u] = (math.cos(angle), math.sin(angle))
+        for i, w in enumerate(arc):
+            place[w] = (2 * math.cos(at + i * step), 2 * math.sin(at + i * step))
+        at += step * max(len(arc), 1)
+        for a, b in [(node, u), *((u, w) for w in arc)]:
+            ax.plot(*zip(place[a], place[b], strict=True), color='#aaaaaa', linewidth=1, zorder=1)
+
+    groups = (
+        ('centre', CENTER, [node]),
+        ('first hop', FIRST, first),
+        ('second hop', SECOND, slots[len(first) :]),
+        ('not selected', UNUSED, [u for u in place if u != node and u not in chosen]),
+    )
+    for name, color, members in groups:
+        if members:
+            ax.scatter(*zip(*map(place.get, members), strict=True), s=260, c=color, label=name)
+    for j, u in enumerate(slots):
+        color = 'white' if u in own else 'black'
+        ax.text(*place[u], str(j), ha='center', va='center', fontsize=8, color=color)
+    ax.set(aspect='equal', title=f'Node {node}: neighbours by falling degree')
+    ax.margins(0.08)
+    ax.axis('off')
+    ax.legend(loc='upper center', bbox_to_anchor=(0.5, 0), ncols=4, **LEGEND)
+    return len(first)
+
+
+def _subplots(*args: Any, **kwargs: Any) -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("Plots need the 'plot' extra: 'pip install matplotlib'") from error
+    return pyplot.subplots(*args, layout='constrained', **kwargs)

@@ -1,0 +1,210 @@
+"""The compiled loops behind the numba back end and `NeighborTable`.
+
+A node's key is `priority << 32 | LOW - id`: the larger key ranks first, and 0 is an empty slot.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numpy import ndarray
+
+LOW = 2**32 - 1
+
+
+def _compile(function: Callable[..., Any]) -> Any:
+    try:
+        return numba.njit(nogil=True, cache=True)(function)
+    except RuntimeError:  # No folder is writable, so there can be no cache.
+        return numba.njit(nogil=True)(function)
+
+
+@_compile
+def count_buckets(target: ndarray, shift: int, counts: ndarray) -> None:
+    for v in target:
+        counts[np.uint64(v >> shift)] += 1
+
+
+@_compile
+def fill_buckets(
+    source: ndarray, target: ndarray, shift: int, cursor: ndarray, sources: ndarray, local: ndarray
+) -> None:
+    mask = (1 << shift) - 1
+    for e in range(len(target)):
+        bucket = np.uint64(target[e] >> shift)
+        at = np.uint64(cursor[bucket])
+        cursor[bucket] += 1
+        sources[at] = source[e]
+        local[at] = target[e] & mask
+
+
+@_compile
+def sort_buckets(
+    begin: int,
+    end: int,
+    ptr: ndarray,
+    shift: int,
+    sources: ndarray,
+    local: ndarray,
+    start: ndarray,
+    degree: ndarray,
+) -> None:
+    """Groups each bucket by target in place, and drops loops and duplicates."""
+    seen = np.zeros(len(degree), np.uint8)
+    grouped = np.empty(np.diff(ptr).max(), np.uint32)
+    cursor = np.empty((1 << shift) + 1, np.int64)
+    for bucket in range(begin, end):
+        mine, targets = sources[ptr[bucket] : ptr[bucket + 1]], local[ptr[bucket] : ptr[bucket + 1]]
+        cursor[:] = 0
+        for i in targets:
+            cursor[i + 1] += 1
+        for i in range(1 << shift):
+            cursor[i + 1] += cursor[i]
+        for e in range(len(mine)):
+            grouped[np.uint64(cursor[targets[e]])] = mine[e]
+            cursor[targets[e]] += 1
+
+        read = write = 0
+        for i in range(min(1 << shift, len(degree) - (bucket << shift))):
+            v, row_start = (bucket << shift) + i, write
+            seen[v] = 1
+            for u in grouped[read : cursor[i]]:
+                mine[np.uint64(write)] = u
+                write += 1 - seen[u]
+                seen[u] = 1
+            seen[v] = 0
+            for u in mine[row_start:write]:
+                seen[u] = 0
+            start[v], degree[v], read = ptr[bucket] + row_start, write - row_start, cursor[i]
+
+
+@_compile
+def mark_neighbors(
+    nodes: ndarray, start: ndarray, degree: ndarray, sources: ndarray, marks: ndarray
+) -> None:
+    for v in nodes:
+        for u in sources[start[v] : start[v] + degree[v]]:
+            marks[u] = True
+
+
+@_compile
+def _key(priority: ndarray, node: int) -> Any:
+    return np.int64(priority[np.uint32(node)]) << 32 | LOW - np.int64(node)
+
+
+@_compile
+def _node(key: int) -> int:
+    return LOW - (key & LOW) if key else -1
+
+
+@_compile
+def _insert(best: ndarray, begin: int, key: int) -> None:
+    """Adds `key` to the falling keys `best[begin:]`. No branch, so none is mispredicted."""
+    for j in range(np.uint64(begin), np.uint64(len(best))):
+        held = best[j]
+        best[j] = max(held, key)
+        key = min(held, key)
+
+
+@_compile
+def _holds(best: ndarray, key: int) -> bool:
+    found = False
+    for j in range(len(best)):
+        found |= best[j] == key
+    return found
+
+
+@_compile
+def first_hop(
+    nodes: ndarray,
+    start: ndarray,
+    degree: ndarray,
+    sources: ndarray,
+    priority: ndarray,
+    out: ndarray,
+) -> None:
+    """Writes each node's best neighbours to its row of `out`."""
+    k = out.shape[1]
+    best = np.empty(k, np.int64)
+    for i, v in enumerate(nodes):
+        best[:] = 0
+        for e in range(start[v], start[v] + degree[v]):
+            key = _key(priority, sources[np.uint64(e)])
+            if key > best[k - 1]:
+                _insert(best, 0, key)
+        for j in range(k):
+            out[i, j] = _node(best[j])
+
+
+@_compile
+def fill_rows(
+    nodes: ndarray,
+    first: ndarray,
+    row_of: ndarray,
+    priority: ndarray,
+    second_hop: bool,
+    out: ndarray,
+) -> None:
+    """Copies each node's first hop, `first[row_of[v]]`, and fills it up with the second."""
+    k = out.shape[1]
+    best = np.empty(k, np.int64)
+    for i, v in enumerate(nodes):
+        used = 0
+        for j in range(k):
+            out[i, j] = first[row_of[v], j]
+            used += out[i, j] >= 0
+        if used == k or not second_hop:
+            continue
+        for j in range(k):
+            best[j] = _key(priority, out[i, j]) if j < used else 0
+        for j in range(used):
+            row = row_of[out[i, j]]
+            for slot in range(k):
+                u = first[row, slot]
+                key = _key(priority, u) if u >= 0 else 0
+                if key <= best[k - 1]:  # The rest of this row ranks lower still.
+                    break
+                if u != v and not _holds(best, key):
+                    _insert(best, used, key)
+        for j in range(used, k):
+            out[i, j] = _node(best[j])
+
+
+@_compile
+def rerank(rows: ndarray, priority: ndarray, ptr: ndarray, offers: ndarray) -> ndarray:
+    """Ranks row `i` anew, in place, together with `offers[ptr[i]:ptr[i + 1]]`.
+
+    Returns the key of the best offer that each row holds afterwards, or 0.
+    """
+    k = rows.shape[1]
+    best, top = np.empty(k, np.int64), np.zeros(len(rows), np.int64)
+    for i in range(len(rows)):
+        in_order = True
+        for j in range(k):
+            best[j] = _key(priority, rows[i, j]) if rows[i, j] >= 0 else 0
+            in_order &= j == 0 or best[j] <= best[j - 1]
+        if not in_order:
+            keys = best.copy()
+            best[:] = 0
+            for key in keys:
+                _insert(best, 0, key)
+        for e in range(ptr[i], ptr[i + 1]):
+            key = _key(priority, offers[e])
+            if key >= best[k - 1]:
+                top[i] = max(top[i], key)
+                if not _holds(best, key):
+                    _insert(best, 0, key)
+        for j in range(k):
+            rows[i, j] = _node(best[j])
+    return top
+
+
+@_compile
+def within_reach(table: ndarray, priority: ndarray, rows: ndarray, keys: ndarray) -> ndarray:
+    """Whether each of `keys` ranks no lower than the last slot of its row."""
+    out = np.empty(len(rows), np.bool_)
+    for i, v in enumerate(rows):
+        last = table[v, table.shape[1] - 1]
+        out[i] = last < 0 or keys[i] >= _key(priority, last)
+    return out

@@ -1,0 +1,92 @@
+"""Selection on the CPU, with the compiled loops of `_kernels`.
+
+The loops release the GIL and run on Python threads that live for one call.
+Unlike numba's own thread pools, those are safe in a forked process.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from . import _kernels as kernels
+from .edges import Edges
+
+ROWS_PER_TASK = 2**14
+
+
+def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor | None) -> Tensor:
+    start, degree, sources = _adjacency(edges)
+    priority = degree if rank is None else (len(rank) - rank).int().numpy()
+    centers = nodes.numpy()
+
+    # First-hop rows are made for the centres and, if those are short, their neighbours.
+    needed = np.zeros(edges.num_nodes, np.bool_)
+    needed[centers] = True
+    if second_hop and not needed.all():
+        kernels.mark_neighbors(centers[degree[centers] < k], start, degree, sources, needed)
+    ids = np.flatnonzero(needed)
+    row_of = np.cumsum(needed, dtype=np.int32) - 1
+    first = np.empty((len(ids), k), np.int32)
+    _over_rows(
+        len(ids), lambda s: kernels.first_hop(ids[s], start, degree, sources, priority, first[s])
+    )
+
+    table = np.empty((len(centers), k), np.int64)
+    _over_rows(
+        len(centers),
+        lambda s: kernels.fill_rows(centers[s], first, row_of, priority, second_hop, table[s]),
+    )
+    return torch.from_numpy(table)
+
+
+def _adjacency(edges: Edges) -> tuple[ndarray, ndarray, ndarray]:
+    """Node `v` has the neighbours `sources[start[v]:][:degree[v]]`, in any order.
+
+    A counting sort by target would miss the cache on every edge. So edges first go
+    to a few hundred buckets of targets, and each bucket is then sorted in the cache.
+    """
+    source, target, num_nodes = edges.source.numpy(), edges.target.numpy(), edges.num_nodes
+    threads = torch.get_num_threads()
+    shift = min(max(num_nodes.bit_length() - 9, 0), 16)
+    num_buckets = (num_nodes >> shift) + 1
+
+    source_parts, target_parts = np.array_split(source, threads), np.array_split(target, threads)
+    counts = np.zeros((threads, num_buckets), np.int64)
+    _run(threads, lambda t: kernels.count_buckets(target_parts[t], shift, counts[t]))
+    ptr = np.concatenate([[0], counts.sum(0).cumsum()])
+    cursor = ptr[:-1] + counts.cumsum(0) - counts
+
+    sources, local = np.empty(len(source), np.uint32), np.empty(len(source), np.uint16)
+    _run(
+        threads,
+        lambda t: kernels.fill_buckets(
+            source_parts[t], target_parts[t], shift, cursor[t], sources, local
+        ),
+    )
+
+    start, degree = np.empty(num_nodes, np.int64), np.empty(num_nodes, np.int32)
+    cuts = np.searchsorted(ptr, np.arange(threads + 1) * len(source) // threads)
+    cuts[-1] = num_buckets
+    _run(
+        threads,
+        lambda t: kernels.sort_buckets(
+            cuts[t], cuts[t + 1], ptr, shift, sources, local, start, degree
+        ),
+    )
+    return start, degree, sources
+
+
+def _over_rows(num_rows: int, task: Callable[[slice], None]) -> None:
+    _run(
+        -(-num_rows // ROWS_PER_TASK),
+        lambda i: task(slice(i * ROWS_PER_TASK, (i + 1) * ROWS_PER_TASK)),
+    )
+
+
+def _run(count: int, task: Callable[[int], None]) -> None:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(task, range(count)))

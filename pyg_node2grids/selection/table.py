@@ -1,0 +1,177 @@
+"""A neighbour table that follows a growing graph."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from ..checks import as_node_ids, check_int, check_memory
+from .edges import Edges, as_edges
+from .select import import_numba_backend, select_rows
+
+LOW = 2**32 - 1
+
+
+class NeighborTable:
+    r"""The table of :func:`select_neighbors`, kept current as nodes and edges arrive.
+
+    An update reads only the rows around the new edges. The table is kept and
+    updated on the CPU; results are on the device of :obj:`edge_index`.
+
+    Args:
+        edge_index: The edges, of shape :obj:`[2, E]`, or a sparse :obj:`adj_t`.
+        k: The number of slots.
+        num_nodes: The number of nodes. (default: inferred from the edges)
+    """
+
+    def __init__(self, edge_index: Any, k: int, num_nodes: int | None = None) -> None:
+        self.k = check_int('k', k, 1)
+        edges = as_edges(edge_index, num_nodes)
+        self.num_nodes = edges.num_nodes
+        self._device = edges.source.device
+        edges = edges.to(torch.device('cpu'))
+
+        # These arrays may have spare rows past `num_nodes`.
+        self._table = select_rows(edges, self.k, None, True, 'numba').int().numpy()
+        keys = _edge_keys(edges)
+        self._degree = np.bincount(keys & LOW, minlength=self.num_nodes).astype(np.int32)
+        self._first = np.where(np.arange(self.k) < self._degree[:, None], self._table, -1)
+        self._row_of = np.arange(self.num_nodes, dtype=np.int32)
+
+        self._edges = _EdgeSet(keys)
+        self._edges_to_short = _EdgeSet(keys[self._degree[keys & LOW] < self.k])
+
+    @property
+    def neighbors(self) -> Tensor:
+        """A copy of the whole table, of shape :obj:`[num_nodes, k]`."""
+        return torch.from_numpy(self._table[: self.num_nodes]).to(self._device, torch.long)
+
+    def __getitem__(self, nodes: Any) -> Tensor:
+        """A copy of the rows of :obj:`nodes` alone, of shape :obj:`[len(nodes), k]`."""
+        ids = as_node_ids('nodes', nodes, self.num_nodes).cpu()
+        return torch.from_numpy(self._table)[ids].to(self._device, torch.long)
+
+    def add_edges(self, edge_index: Any, num_nodes: int | None = None) -> Tensor:
+        """Adds directed edges, and the nodes up to :obj:`num_nodes` or the largest new id.
+
+        An update that fails leaves the table as it was.
+
+        Returns:
+            The sorted ids of the rows that changed or are new.
+        """
+        if num_nodes is not None:
+            check_int('num_nodes', num_nodes, self.num_nodes)
+        edges = as_edges(edge_index, num_nodes).to(torch.device('cpu'))
+        num_nodes = max(edges.num_nodes, self.num_nodes)
+        self._reserve(num_nodes)
+        keys = _edge_keys(edges)
+        keys = keys[~self._edges.contains(keys)]
+
+        state = self.__dict__.copy()
+        undo: list[tuple[ndarray, ndarray, ndarray]] = []
+        try:
+            changed = np.union1d(self._update(keys, undo), np.arange(self.num_nodes, num_nodes))
+            self.num_nodes = num_nodes
+            return torch.from_numpy(changed).to(self._device)
+        except BaseException:
+            for array, rows, values in undo:
+                array[rows] = values
+            self.__dict__.update(state)
+            raise
+
+    def _update(self, keys: ndarray, undo: list[tuple[ndarray, ndarray, ndarray]]) -> ndarray:
+        kernels = import_numba_backend().kernels
+        degree, first, table = self._degree, self._first, self._table
+
+        def write(array: ndarray, rows: ndarray, values: ndarray) -> None:
+            undo.append((array, rows, array[rows]))
+            array[rows] = values
+
+        source, target = keys >> 32, keys & LOW
+        promoted, gain = np.unique(target, return_counts=True)
+        write(degree, promoted, degree[promoted] + gain)
+        self._edges = self._edges.adding(keys)
+        self._edges_to_short = self._edges_to_short.adding(keys[degree[target] < self.k])
+
+        # Degrees only rise, so only a promoted node or a new source can move up in a row.
+        index, readers = self._edges.targets_of(promoted)
+        offers = np.sort(np.concatenate([readers << 32 | promoted[index], target << 32 | source]))
+        ptr = np.flatnonzero(np.diff(offers >> 32, prepend=-1, append=-1))
+        rows = offers[ptr[:-1]] >> 32
+        before = first[rows]
+        after = before.copy()
+        top = kernels.rerank(after, degree, ptr, offers & LOW)
+        moved = (after != before).any(1)
+        write(first, rows[moved], after[moved])
+
+        # A short row reads those rows. It can change only if what moved reaches its last slot.
+        index, short = self._edges_to_short.targets_of(rows[top > 0])
+        short = short[kernels.within_reach(table, degree, short, top[top > 0][index])]
+        rows = _distinct(np.concatenate([rows[moved], short]))
+        fresh = np.empty((len(rows), self.k), np.int64)
+        kernels.fill_rows(rows, first, self._row_of, degree, True, fresh)
+        changed = (fresh != table[rows]).any(1)
+        write(table, rows[changed], fresh[changed])
+        return rows[changed]
+
+    def _reserve(self, num_nodes: int) -> None:
+        if num_nodes <= len(self._table):
+            return
+        size = max(num_nodes, len(self._table) * 5 // 4)
+        check_memory(
+            f'A table of {num_nodes:,} nodes',
+            8 * size * (self.k + 1),
+            torch.device('cpu'),
+            'Number the nodes from 0 without gaps.',
+        )
+        extra = (0, size - len(self._table))
+        self._table, self._first, self._degree, self._row_of = (
+            np.pad(self._table, (extra, (0, 0)), constant_values=-1),
+            np.pad(self._first, (extra, (0, 0)), constant_values=-1),
+            np.pad(self._degree, extra),
+            np.arange(size, dtype=np.int32),
+        )
+
+    def __repr__(self) -> str:
+        return f'{self.__class__.__name__}(num_nodes={self.num_nodes}, k={self.k})'
+
+
+class _EdgeSet:
+    """An immutable set of keys `source << 32 | target`, as sorted runs of falling length."""
+
+    def __init__(self, *runs: ndarray) -> None:
+        self.runs = runs
+
+    def adding(self, keys: ndarray) -> '_EdgeSet':
+        runs = list(self.runs)
+        while runs and len(runs[-1]) <= 4 * len(keys):  # Each key is merged O(log E) times.
+            keys = np.sort(np.concatenate([runs.pop(), keys]), kind='stable')
+        return _EdgeSet(*runs, keys) if len(keys) or not runs else _EdgeSet(*runs)
+
+    def contains(self, keys: ndarray) -> ndarray:
+        hits = [run.searchsorted(keys, 'right') > run.searchsorted(keys) for run in self.runs]
+        return np.any(hits, axis=0)
+
+    def targets_of(self, sources: ndarray) -> tuple[ndarray, ndarray]:
+        """For each edge out of `sources`: the position of its source there, and its target."""
+        indices, targets = [], []
+        for run in self.runs:
+            begin = run.searchsorted(sources << 32)
+            count = run.searchsorted(sources + 1 << 32) - begin
+            index = np.repeat(np.arange(len(sources)), count)
+            indices.append(index)
+            targets.append(run[np.arange(len(index)) + (begin - count.cumsum() + count)[index]])
+        return np.concatenate(indices), np.concatenate(targets) & LOW
+
+
+def _edge_keys(edges: Edges) -> ndarray:
+    source, target = edges.source.long().numpy(), edges.target.long().numpy()
+    return _distinct((source << 32 | target)[source != target])
+
+
+def _distinct(values: ndarray) -> ndarray:
+    """`np.unique` of non-negative values by sorting, where NumPy's own hashes more slowly."""
+    values = np.sort(values)
+    return values[np.diff(values, prepend=-1) != 0]

@@ -1,0 +1,5 @@
+"""The classifier, and the one training loop behind it."""
+
+from .classifier import Node2GridsClassifier
+
+__all__ = ['Node2GridsClassifier']

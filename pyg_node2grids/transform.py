@@ -1,0 +1,89 @@
+"""The PyG transform."""
+
+import torch
+from torch_geometric.data import Data
+from torch_geometric.transforms import BaseTransform
+
+from .checks import check_choice, check_float, check_graph, check_int
+from .features import as_features
+from .grid import FILLS, check_grid_memory, to_grid
+from .selection.edges import FLOWS, as_edges, connectivity
+from .selection.select import BACKENDS, select_rows, selection_device
+from .storage import store_grid, store_table
+
+
+class Node2GridsTransform(BaseTransform):
+    r"""Maps each node to a grid, as in the `"An Uncoupled Training Architecture
+    for Large Graph Learning" <https://arxiv.org/abs/2003.09638>`_ paper.
+
+    .. math::
+        \mathbf{G}_{v, j} = \theta \, \mathbf{x}_v + (1 - \theta) \, \mathbf{x}_{\text{slot } j}
+
+    The slots hold the node's highest-degree neighbours, then their neighbours
+    (see :func:`select_neighbors`). The result is a snapshot of the graph, so
+    apply this transform last. As :obj:`transform=` it runs on every access;
+    as :obj:`pre_transform=` it runs once.
+
+    Args:
+        k: The number of slots.
+        theta: The weight of the centre, from 0 to 1.
+        materialize: If :obj:`True`, sets :obj:`data.grid`, of shape
+            :obj:`[N, k, f]`. If :obj:`False`, stores only the neighbour table,
+            from which the loaders and the net gather.
+        second_hop: Whether neighbours' neighbours fill the free slots.
+        fill: An empty slot holds :obj:`theta * x[v]` with :obj:`'fuse'`, zeros
+            with :obj:`'zero'`, and :obj:`x[v]` with :obj:`'center'`.
+        flow: :obj:`'source_to_target'` or :obj:`'target_to_source'`.
+        device: Where selection runs. The output is on the input's device.
+            (default: the GPU, if there is one and the graph is large)
+        backend: The back end of :func:`select_neighbors`.
+    """
+
+    def __init__(
+        self,
+        k: int = 16,
+        theta: float = 0.4,
+        *,
+        materialize: bool = True,
+        second_hop: bool = True,
+        fill: str = 'fuse',
+        flow: str = 'source_to_target',
+        device: torch.device | str | None = None,
+        backend: str = 'auto',
+    ) -> None:
+        check_choice('fill', fill, FILLS)
+        check_choice('flow', flow, FLOWS)
+        check_choice('backend', backend, BACKENDS)
+        self.k = check_int('k', k, 1)
+        self.theta = check_float('theta', theta, 1)
+        self.materialize = bool(materialize)
+        self.second_hop = bool(second_hop)
+        self.fill = fill
+        self.flow = flow
+        self.device = None if device is None else torch.device(device)
+        self.backend = backend
+
+    def forward(self, data: Data) -> Data:
+        x = as_features(check_graph(data).x)
+        if data.num_nodes != x.num_rows:
+            raise ValueError(f"'x' has {x.num_rows} rows, but there are {data.num_nodes} nodes")
+        edges = as_edges(connectivity(data), x.num_rows, self.flow)
+        if self.materialize:
+            check_grid_memory((x.num_rows, self.k, x.width), x.dtype, x.device)
+
+        device = self.device or selection_device(edges)
+        neighbors = select_rows(edges, self.k, None, self.second_hop, self.backend, device=device)
+
+        if self.materialize:
+            store_grid(data, to_grid(data.x, neighbors, self.theta, fill=self.fill))
+        else:
+            store_table(data, neighbors.to(x.device), self.theta, self.fill)
+        return data
+
+    def __repr__(self) -> str:
+        # PyG compares this text to spot a stale cache: it names what changes the result, only.
+        return (
+            f'{self.__class__.__name__}(k={self.k}, theta={self.theta}, '
+            f'materialize={self.materialize}, second_hop={self.second_hop}, '
+            f'fill={self.fill!r}, flow={self.flow!r})'
+        )
