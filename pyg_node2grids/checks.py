@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 MAX_NODES = 2**31 - 1  # Tables are stored as int32.
+HETERO = "'HeteroData' is not supported: call 'data.to_homogeneous()' first"
 
 
 def check_int(name: str, value: Any, low: int, high: float = math.inf) -> int:
@@ -75,7 +76,7 @@ def as_node_ids(name: str, nodes: Any, num_nodes: int, split: int = 0) -> Tensor
 
 def check_graph(data: Any) -> Data:
     if isinstance(data, HeteroData):
-        raise TypeError("'HeteroData' is not supported: call 'data.to_homogeneous()' first")
+        raise TypeError(HETERO)
     if not isinstance(data, Data):
         raise TypeError(f"Expected a 'Data' object (got '{type(data).__name__}')")
     return data

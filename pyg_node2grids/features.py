@@ -14,6 +14,7 @@ from torch_geometric.index import index2ptr, ptr2index
 from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import cumsum
 
+from .checks import HETERO
 from .ops import weighted_sums
 
 LARGE_BYTES = 2**27  # A larger matrix is read in parts, and never copied whole.
@@ -54,6 +55,7 @@ class DenseFeatures(Features):
     def __init__(self, x: Tensor | np.ndarray) -> None:
         self.file = x if isinstance(x, np.memmap) else None
         if isinstance(x, np.ndarray):
+            x = x.copy() if min(x.strides) < 0 else x  # A tensor cannot view a reversed array.
             with warnings.catch_warnings():  # Nothing here writes to `x`.
                 warnings.filterwarnings('ignore', 'The given NumPy array is not writable')
                 x = torch.from_numpy(x)
@@ -161,6 +163,8 @@ def as_features(x: Any) -> Features:
             "The graph has no node features 'x'. Add some first, with 'T.Constant()' "
             "or 'T.OneHotDegree(max_degree)'"
         )
+    if isinstance(x, dict):
+        raise TypeError(HETERO)
     if isinstance(x, SparseTensor):
         x = x.to_torch_sparse_coo_tensor()
     if not isinstance(x, (Tensor, np.ndarray)):

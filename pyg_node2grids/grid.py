@@ -1,5 +1,6 @@
 """From a neighbour table and features to grids."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from .features import DenseFeatures, Features, as_features
 from .ops import weighted_sums
 
 FILLS = ('fuse', 'zero', 'center')
-CHUNK_ELEMENTS = 2**26
+CHUNK_ELEMENTS = 2**22
 
 
 def to_grid(
@@ -107,31 +108,29 @@ class LazyGrid:
         x = self.x
         shape = (len(self.index), self.index.size(1), x.width)
         check_grid_memory(shape, x.dtype, x.device)
-        step = max(CHUNK_ELEMENTS // (shape[1] * shape[2]), 1)
-        if shape[0] <= step:
-            return self._fuse()
-        out = torch.empty(shape, dtype=x.dtype, device=x.device)
-        for i in range(0, shape[0], step):
-            rows = slice(i, i + step)
-            out[rows] = LazyGrid(x, self.index[rows], self.weight[rows])._fuse()
-        return out
-
-    def _fuse(self) -> Tensor:
-        x = self.x
-        # Any other matrix would be converted whole, so its rows are gathered first.
+        # Any other matrix would be converted whole, so its rows are gathered a chunk at a time.
         is_plain = (
             isinstance(x, DenseFeatures)
             and x.x.dtype in (torch.float32, torch.float64)
             and x.x.is_contiguous()
         )
-        grid = self if is_plain else self.compact(distinct=False)
-        return weighted_sums(grid.x.dense(), grid.index, grid.weight).to(x.dtype)
+        if is_plain and math.prod(shape) < 2**31:
+            return self._fuse()
+        out = torch.empty(shape, dtype=x.dtype, device=x.device)
+        step = max(CHUNK_ELEMENTS // (shape[1] * shape[2]), 1)
+        for i in range(0, shape[0], step):
+            rows = slice(i, i + step)
+            out[rows] = LazyGrid(x, self.index[rows], self.weight[rows]).compact(False)._fuse()
+        return out
+
+    def _fuse(self) -> Tensor:
+        return weighted_sums(self.x.dense(), self.index, self.weight)
 
 
 def check_grid_memory(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
     check_memory(
         f'A dense grid of shape {list(shape)}',
-        shape[0] * shape[1] * shape[2] * dtype.itemsize,
+        math.prod(shape) * dtype.itemsize,
         device,
         "Pass 'materialize=False' to the transform, and build the grids a batch at a time.",
     )

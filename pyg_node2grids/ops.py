@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.index import ptr2index
+from torch_geometric.utils import cumsum
 
 
 def weighted_sums(rows: Tensor, index: Tensor, weight: Tensor, ptr: Tensor | None = None) -> Tensor:
@@ -32,7 +33,7 @@ def _embedding_bag(rows: Tensor, index: Tensor, weight: Tensor, ptr: Tensor) -> 
 
 
 class _WeightedSums(torch.autograd.Function):
-    """torch's own backward pass sorts the indices; a COO product has no need to."""
+    """The backward pass is the transposed sum, by the same vectorised kernel. torch's is not."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, index: Tensor, weight: Tensor, ptr: Tensor) -> Tensor:
@@ -43,11 +44,14 @@ class _WeightedSums(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         index, weight, ptr = ctx.saved_tensors
-        entries = torch.stack([index, ptr2index(ptr, len(index))])
-        size = (ctx.num_rows, len(grad))
-        transposed = torch.sparse_coo_tensor(entries, weight, size, check_invariants=False)
-        with torch.autocast('cpu', enabled=False):
-            return transposed @ grad.contiguous(), None, None, None
+        if ctx.num_rows <= 2**16:  # NumPy sorts 16-bit keys by radix, at any length.
+            order = torch.from_numpy(index.numpy().astype('uint16').argsort(kind='stable'))
+        else:
+            order = index.int().argsort(stable=True)
+        bags = ptr2index(ptr, len(index)).index_select(0, order)
+        ptr = cumsum(index.bincount(minlength=ctx.num_rows))
+        grad = _embedding_bag(grad.contiguous(), bags, weight.index_select(0, order), ptr)
+        return grad, None, None, None
 
 
 def dropout(x: Tensor, p: float, training: bool = True) -> Tensor:

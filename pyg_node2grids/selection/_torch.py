@@ -54,5 +54,6 @@ def _add_second_hop(table: Tensor, centers: Tensor, first: Tensor) -> Tensor:
     # With one more bit, a banned pair sorts just ahead of its candidates and hides them.
     key = torch.cat([banned << 1, candidates << 1 | 1]).sort().values
     pair = key >> 1
-    _fill(table, pair[1:][(pair[1:] != pair[:-1]) & (key[1:] & 1).bool()], filled.sum(1))
+    is_first = pair.diff(prepend=pair[:1] - 1) != 0
+    _fill(table, pair[is_first & (key & 1).bool()], filled.sum(1))
     return table

@@ -51,7 +51,7 @@ class Trainer:
         self.optimizer = OPTIMIZERS[settings.optimizer](
             [{'params': weights}, {'params': [self.model.attention], 'weight_decay': 0.0}],
             lr=settings.lr,
-            weight_decay=settings.weight_decay,
+            weight_decay=settings.weight_decay_for(len(problem.train)),
             **options,
         )
         self.history: list[dict[str, float]] = []

@@ -20,8 +20,9 @@ OPTIMIZERS = {
     'nadam': torch.optim.NAdam,
     'rmsprop': torch.optim.RMSprop,
 }
+PRIOR_STRENGTH, MAX_AUTO_DECAY = 0.25, 5e-3
 COUNTS = ('epochs', 'batch_size', 'consistency_nodes', 'views')
-WEIGHTS = ('lr', 'weight_decay', 'attention_decay', 'consistency', 'temperature')
+WEIGHTS = ('lr', 'attention_decay', 'consistency', 'temperature')
 RATES = ('feature_dropout', 'node_dropout', 'neighbor_dropout', 'label_smoothing', 'averaging')
 
 
@@ -55,7 +56,7 @@ class Settings:
     optimizer: str = 'adam'
     lr: float = 0.005
     schedule: str = 'constant'
-    weight_decay: float = 5e-4
+    weight_decay: float | str = 5e-4
     attention_decay: float = 0.0
     batch_size: int = 256
     epochs: int = 200
@@ -88,6 +89,8 @@ class Settings:
         for name in RATES:
             if check_float(name, getattr(self, name), 1) == 1:
                 raise ValueError(f"'{name}' must be less than 1")
+        if self.weight_decay != 'auto':
+            check_float('weight_decay', self.weight_decay)
         if self.temperature == 0:
             raise ValueError("'temperature' must be more than 0")
         if self.patience is not None:
@@ -112,6 +115,12 @@ class Settings:
         if unknown := sorted(set(overrides) - set(names)):
             raise ValueError(f'Unknown settings {unknown}. The settings are {sorted(names)}')
         return cls(**presets[preset] | overrides)
+
+    def weight_decay_for(self, num_labels: int) -> float:
+        """'auto' is a prior of fixed strength, so it counts for less as labels grow."""
+        if self.weight_decay == 'auto':
+            return min(PRIOR_STRENGTH / num_labels, MAX_AUTO_DECAY)
+        return float(self.weight_decay)
 
     def net(self, in_channels: int, out_channels: int) -> Node2GridsNet:
         arguments = self._arguments_of(Node2GridsNet)

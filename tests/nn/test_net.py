@@ -1,0 +1,175 @@
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import oracle, plain_grid, plain_net, random_graph
+from torch.testing import assert_close
+from torch_geometric.data import HeteroData
+from torch_geometric.loader import DataLoader
+
+from pyg_node2grids import Node2GridsNet, Node2GridsTransform
+from pyg_node2grids.nn.conv import GridConv
+
+
+def net(in_channels=5, hidden_channels=8, **kwargs):
+    kwargs = {'k': 5, 'conv_channels': 7, 'dropout': 0.0} | kwargs
+    return Node2GridsNet(in_channels, hidden_channels, 3, **kwargs)
+
+
+@pytest.mark.parametrize('projects_first', [True, False])
+@pytest.mark.parametrize(
+    ('fill', 'options'),
+    [
+        ('fuse', {}),
+        ('zero', {'kernel_size': 1, 'act': 'softmax', 'hidden_channels': 40}),
+        ('center', {'kernel_size': 5, 'act': None, 'heads': 0}),
+        ('zero', {'kernel_size': 3, 'act': 'relu', 'share_slots': True}),
+    ],
+)
+def test_logits_and_gradients_equal_conv1d(projects_first, fill, options, device, monkeypatch):
+    monkeypatch.setattr(GridConv, '_projects_first', lambda *_: projects_first)
+    data, model = random_graph(31, 45), net(**options).to(device, torch.double)
+    table = oracle(data.edge_index, 5, 31).to(device)
+    data = data.to(device)
+    data.x = data.x.double().requires_grad_()
+    inputs = [data.x, *(p for p in model.parameters() if p.requires_grad)]
+
+    def results(logits):
+        return logits, torch.autograd.grad(F.cross_entropy(logits, data.y), inputs)
+
+    expected = results(plain_net(model, plain_grid(data.x, table, 0.4, fill)))
+    for materialize in (True, False):
+        transformed = Node2GridsTransform(5, materialize=materialize, fill=fill)(data)
+        assert_close(results(model(transformed)), expected)
+    assert_close(results(model(Node2GridsTransform(5, fill=fill)(data).grid)), expected)
+    if fill == 'fuse':
+        assert_close(results(model(data.x, data.edge_index)), expected)
+
+
+@pytest.mark.parametrize('layout', [torch.sparse_coo, torch.sparse_csr])
+def test_sparse_x(layout, device):
+    data, model = random_graph().to(device), net().to(device)
+    x = data.x.relu()
+    outs = [model(form, data.edge_index) for form in (x, x.to_sparse(layout=layout))]
+    assert_close(*outs)
+    assert_close(*(torch.autograd.grad(out.square().sum(), model.conv.weight) for out in outs))
+
+
+def test_wide_features_build_no_grid(monkeypatch):
+    monkeypatch.setattr('pyg_node2grids.grid.LazyGrid.dense', None)
+    data = random_graph(num_features=3000)
+    expected = plain_grid(data.x, oracle(data.edge_index, 5, 30), 0.4)
+    model = net(3000)
+    assert_close(model(data.x, data.edge_index), plain_net(model, expected))
+
+
+@pytest.mark.parametrize('materialize', [True, False])
+def test_batches_of_graphs(materialize):
+    graphs, model = [random_graph(n, n) for n in (3, 9, 1)], net()
+    transform = Node2GridsTransform(5, materialize=materialize)
+    (batch,) = DataLoader([transform(graph) for graph in graphs], 3)
+    assert_close(model(batch), torch.cat([model(g.x, g.edge_index) for g in graphs]))
+
+
+@pytest.mark.parametrize(
+    'dtype', [torch.double, torch.half, torch.bfloat16, torch.long, torch.bool]
+)
+def test_types_of_x(dtype):
+    data, model = random_graph(), net()
+    expected = model((data.x > 0).float(), data.edge_index)
+    data.x = (data.x > 0).to(dtype)
+    assert_close(model(data.x, data.edge_index), expected, atol=0.02, rtol=0)
+    assert_close(model(Node2GridsTransform(5)(data)), expected, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize('width', [5, 500])
+def test_autocast_and_reduced_weights(width, device):
+    data, model = random_graph(num_features=width).to(device), net(width).to(device)
+    expected = model(data.x, data.edge_index)
+    with torch.autocast(device, torch.bfloat16):
+        out = model(data.x, data.edge_index)
+    out.sum().backward()
+    assert out.dtype == torch.bfloat16 and model.conv.weight.grad.any()
+    assert_close(out.float(), expected, atol=0.05, rtol=0.05)
+    assert_close(model.bfloat16()(data.x, data.edge_index), out, atol=0.05, rtol=0.05)
+
+
+def test_attention_penalty():
+    model = net(heads=4, kernel_size=2)
+    assert model.attention.shape == (4, 4)
+    model.attention_penalty().backward()
+    assert model.attention.grad.any()
+    assert_close(model.attention.grad, 2 * model.attention)
+    assert net(heads=0).attention_penalty() == 0
+
+
+@pytest.mark.parametrize('option', ['dropout', 'conv_dropout'])
+def test_dropout_only_in_training(option):
+    model, grid = net(**{option: 0.5}), torch.randn(9, 5, 5)
+    assert not torch.allclose(model(grid), plain_net(model, grid))
+    assert_close(model.eval()(grid), plain_net(model, grid))
+
+
+def test_batch_norm_takes_one_node():
+    assert net(batch_norm=True)(torch.randn(1, 5, 5)).isfinite().all()
+
+
+def test_embed():
+    data, model = random_graph(), net()
+    embeddings = model.embed(data.x, data.edge_index)
+    assert embeddings.shape == (30, 8)
+    assert_close(model.lin2(embeddings), model(data.x, data.edge_index))
+
+
+@pytest.mark.parametrize('clone', [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_lazy_copy_and_reset(clone):
+    data, model = random_graph(), clone(net(-1))
+    model.reset_parameters()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    before = model(data.x, data.edge_index)
+    before.sum().backward()
+    weight = model.conv.weight.clone()
+    optimizer.step()
+    assert model.in_channels == 5 and not torch.equal(model.conv.weight, weight)
+
+    loaded = net(-1)
+    loaded.load_state_dict(model.state_dict())
+    for other in (clone(model), loaded):
+        assert_close(other(data.x, data.edge_index), model(data.x, data.edge_index))
+    model.reset_parameters()
+    assert not any(map(torch.equal, model.parameters(), loaded.parameters()))
+
+
+def test_cached():
+    data, model = random_graph(), net(cached=True)
+    first, other = model(data.x, data.edge_index), data.edge_index.flip(0)
+    assert torch.equal(model(data.x, other), first)
+    with pytest.raises(ValueError, match='cached=False'):
+        model(data.x[:5], other[:, :0])
+    model.reset_parameters()
+    assert_close(
+        model(data.x, other), plain_net(model, plain_grid(data.x, oracle(other, 5, 30), 0.4))
+    )
+
+
+def test_bad_input():
+    data, model = random_graph(), net()
+    cases = {
+        'k=4 slots.*k=5': (torch.ones(2, 4, 5),),
+        '6 features.*5': (torch.ones(2, 5, 6),),
+        'model.x, edge_index': (data.x,),
+        'force_reload=True': (data,),
+        "'score' to 'select_neighbors'": (data.x, data.edge_index, torch.ones(50)),
+        'T.Constant': (None, data.edge_index),
+    }
+    for message, arguments in cases.items():
+        with pytest.raises(ValueError, match=message):
+            model(*arguments)
+    for arguments in [(HeteroData(),), ({'a': data.x}, {('a', 'to', 'a'): data.edge_index})]:
+        with pytest.raises(TypeError, match='to_homogeneous'):
+            model(*arguments)
+    for option in ({'kernel_size': 6}, {'act': 'swoosh'}, {'heads': -1}, {'dropout': 2}):
+        with pytest.raises(ValueError, match=f"'{next(iter(option))}' must be"):
+            net(**option)
