@@ -22,6 +22,7 @@ from pyg_node2grids import Node2GridsClassifier
 from pyg_node2grids.datasets._named import Task, load_task
 
 RESULTS = Path(__file__).parent / 'results'
+IMAGES = Path(__file__).parents[1] / 'docs' / 'images'
 PLANETOID = ['cora', 'citeseer', 'pubmed']
 
 load = cache(load_task)
@@ -77,11 +78,13 @@ class Results:
         return row
 
 
-def run_classifier(task: Task, device: str, seed: int, settings: dict[str, Any]) -> dict[str, Any]:
+def run_classifier(
+    task: Task, device: str, seed: int, settings: dict[str, Any], checkpoint: Path | None = None
+) -> dict[str, Any]:
     """Trains with validation labels alone, then reads the test labels once."""
     start = time.perf_counter()
     classifier = Node2GridsClassifier(seed=seed, device=device, progress=False, **settings)
-    history = classifier.fit(task.data, task.val_data).history
+    history = classifier.fit(task.data, task.val_data, checkpoint=checkpoint).history
     seconds = time.perf_counter() - start
     return {
         'val': round(100 * max(entry['val_score'] for entry in history), 2),
@@ -89,6 +92,17 @@ def run_classifier(task: Task, device: str, seed: int, settings: dict[str, Any])
         'epochs': len(history),
         'seconds': round(seconds, 3),
     }
+
+
+def paper_scores(args: Any, results: Results, name: str, **changes: Any) -> list[float]:
+    """The test scores, one a seed, of the paper's preset with some settings changed."""
+    settings = {'preset': f'paper/{name}', **changes}
+
+    def run(seed: int) -> dict[str, Any]:
+        return run_classifier(load(name, args.root), args.device, seed, settings)
+
+    key = {'dataset': name, 'changes': changes}
+    return [results.get(run, seed, **key, seed=seed)['test'] for seed in range(args.runs)]
 
 
 def mean_std(values: Iterable[float]) -> str:

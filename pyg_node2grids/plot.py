@@ -71,7 +71,7 @@ def plot_grid(data: Data, node: int, transform: Node2GridsTransform | None = Non
     figure, (left, right) = _subplots(1, 2, figsize=(10, 4.2), width_ratios=(1, 1.25))
     num_first = _draw_neighborhood(left, edges, node, slots)
     shown = grid.abs().sum(0).argsort(descending=True, stable=True)[:MAX_FEATURES].sort().values
-    right.imshow(grid[:, shown], cmap='Greys', aspect='auto', interpolation='nearest')
+    right.imshow(grid[:, shown].numpy(), cmap='Greys', aspect='auto', interpolation='nearest')
     names = [f'node {u}' for u in slots] + ['empty'] * (t.k - len(slots))
     right.set_yticks(range(t.k), [f'{name}  [{j}]' for j, name in enumerate(names)], fontsize=8)
     for j, label in enumerate(right.get_yticklabels()):

@@ -21,7 +21,7 @@ from .graphs import Graphs
 from .group import Group, current_rank
 from .loop import Trainer, infer
 from .losses import probabilities
-from .problem import Problem, build_problem
+from .problem import build_problem
 from .settings import Settings
 
 
@@ -103,16 +103,16 @@ class Node2GridsClassifier:
             seed, saved = group.from_first(lambda: self._starting_point(file))
             devices = [device] if device.type == 'cuda' else []
             with torch.random.fork_rng(devices), torch.enable_grad():
-                trainer = Trainer(problem, settings, seed, group)
+                trainer = Trainer(problem, seed, group)
                 if saved is not None:
                     trainer.load_state_dict(saved['training'])
                     trainer.best, trainer.history = saved['weights'], saved['history']
                 try:
-                    self._run(trainer, problem, file)
+                    self._run(trainer, file)
                 except KeyboardInterrupt:
-                    self._result = self._best_of(trainer, problem) if trainer.best else self._result
+                    self._result = self._best_of(trainer) if trainer.best else self._result
                     raise
-        self._result = self._best_of(trainer, problem)
+        self._result = self._best_of(trainer)
         return self
 
     def _starting_point(self, file: Checkpoint | None) -> tuple[int, dict[str, Any] | None]:
@@ -121,7 +121,7 @@ class Node2GridsClassifier:
             return saved['training']['seed'], saved
         return int(torch.randint(2**62, ())) if self.seed is None else self.seed, None
 
-    def _run(self, trainer: Trainer, problem: Problem, file: Checkpoint | None) -> None:
+    def _run(self, trainer: Trainer, file: Checkpoint | None) -> None:
         group = trainer.group
         with tqdm(
             total=self._settings.epochs,
@@ -132,14 +132,14 @@ class Node2GridsClassifier:
             while not trainer.is_done:
                 trainer.run_epoch()
                 if file is not None:
-                    group.from_first(lambda: file.write(trainer, self._best_of(trainer, problem)))
+                    group.from_first(lambda: file.write(trainer, self._best_of(trainer)))
                 shown = {key: value for key, value in trainer.history[-1].items() if key != 'epoch'}
                 bar.set_postfix(shown, refresh=False)
                 bar.update()
 
-    def _best_of(self, trainer: Trainer, problem: Problem) -> Fitted:
+    def _best_of(self, trainer: Trainer) -> Fitted:
         assert trainer.best is not None
-        model = restore_net(self._settings, trainer.best).to(self.device)
+        model, problem = restore_net(self._settings, trainer.best).to(self.device), trainer.problem
         return Fitted(self._settings, model, problem.scaler, problem.multi_label, trainer.history)
 
     def predict(

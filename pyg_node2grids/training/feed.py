@@ -19,6 +19,8 @@ T = TypeVar('T')
 
 MAX_SPARSE_DENSITY = 0.05  # Above this, a dense product is faster on a CPU.
 PREFETCH = 2
+# The size of one pass through the net: it suits a CPU's cache, or bounds a GPU's memory.
+PASS_ELEMENTS = {'cpu': 2**21, 'cuda': 2**24}
 
 
 class Feed:
@@ -40,19 +42,17 @@ class Feed:
         self.scaler: Scaler | None = scaler.to(device)
         few_reads = num_grids * (settings.k + 1) * 8 < x.num_rows  # As in serving.
 
-        if x.device != device and not few_reads and 2 * x.num_bytes < free_memory(device):
-            if device.type != 'cpu' or not x.is_large:
-                x = x.apply(lambda t: t.detach().to(device))
+        to_gpu = device.type == 'cuda' and x.device != device
+        if to_gpu and not few_reads and 2 * x.num_bytes < free_memory(device):
+            x = x.apply(lambda t: t.detach().to(device))
         stays_sparse = isinstance(x, SparseFeatures) and scaler.shift is None
         is_small = not x.is_large and (stays_sparse or 4 * x.num_rows * x.width <= LARGE_BYTES)
         if x.device == device and is_small and not few_reads:
             x, self.scaler = self.scaler(_sparse_if_it_pays(x, scaler)), None
         self.x = x
 
-        # The grids of one pass: what suits a CPU's cache, or keeps a GPU busy in little memory.
         width = max(settings.conv_channels, 0 if self.scaler is None else x.width)
-        elements = 2**21 if device.type == 'cpu' else 2**24
-        self.pass_size = max(elements // (settings.k * width), 256)
+        self.pass_size = max(PASS_ELEMENTS[device.type] // (settings.k * width), 256)
 
     def __call__(self, batches: Iterable[tuple[Tensor, Tensor, T]]) -> Iterator[tuple[LazyGrid, T]]:
         """Maps `(nodes, neighbors, extra)` to `(grids, extra)`."""

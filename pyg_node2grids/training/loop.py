@@ -17,7 +17,7 @@ from .group import Group
 from .losses import consistency_loss, label_loss, score_terms
 from .noise import drop_features, drop_neighbors, drop_nodes
 from .problem import NodeSet, Problem
-from .settings import OPTIMIZERS, Settings
+from .settings import OPTIMIZERS
 
 FLUSH_STEPS = 64
 
@@ -33,7 +33,8 @@ class Part(NamedTuple):
 class Trainer:
     """Trains an epoch at a time. Seeds torch's own generators, so run it under `fork_rng`."""
 
-    def __init__(self, problem: Problem, settings: Settings, seed: int, group: Group) -> None:
+    def __init__(self, problem: Problem, seed: int, group: Group) -> None:
+        settings = problem.settings
         self.problem, self.settings, self.seed, self.group = problem, settings, seed, group
         self.device = problem.train.feed.device
         self.views = settings.views if settings.consistency > 0 else 1
@@ -51,7 +52,7 @@ class Trainer:
         self.optimizer = OPTIMIZERS[settings.optimizer](
             [{'params': weights}, {'params': [self.model.attention], 'weight_decay': 0.0}],
             lr=settings.lr,
-            weight_decay=settings.weight_decay_for(len(problem.train)),
+            weight_decay=settings.weight_decay,
             **options,
         )
         self.history: list[dict[str, float]] = []
@@ -84,7 +85,7 @@ class Trainer:
         self.history.append(entry)
 
     def _train(self, epoch: int) -> float:
-        s, group = self.settings, self.group
+        group = self.group
         # Every random draw follows from the seed and the epoch, so a resumed run is the same.
         self._seed_torch(epoch, group.rank)
         self.model.train()

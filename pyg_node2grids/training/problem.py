@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_memory
+from ..features import Features
 from .feed import Feed
 from .graphs import Graphs
 from .scaling import Scaler
@@ -33,11 +34,13 @@ class NodeSet:
 
 @dataclass(frozen=True)
 class Problem:
+    settings: Settings  # With no 'auto' left.
     train: NodeSet
     unlabelled: NodeSet  # Empty without consistency training.
     val: NodeSet | None
     scaler: Scaler
     out_channels: int
+    x: Features  # Unscaled.
 
     @property
     def multi_label(self) -> bool:
@@ -45,7 +48,8 @@ class Problem:
 
     def fingerprint(self) -> int:
         """Tells whether a checkpoint was made from this data, as far as that is cheap."""
-        crc = 0
+        sample = self.x.take(self.train.nodes[:16]).dense().detach().float()
+        crc = zlib.crc32(sample.cpu().contiguous().numpy())
         for part in [self.train] if self.val is None else [self.train, self.val]:
             for t in (part.nodes, part.neighbors, part.y):
                 crc = zlib.crc32(t.cpu().contiguous().numpy(), crc)
@@ -63,6 +67,8 @@ def build_problem(data: Any, val_data: Any, s: Settings, device: torch.device) -
     masked, train, train_y = graphs.labelled('train_mask')
     if len(train) == 0:
         raise ValueError("No training node has a label: check 'train_mask' and 'y'")
+
+    s = s.resolved(len(train))
 
     val_graphs = graphs if val_data is None else Graphs(val_data, s)
     val, val_y = train[:0], train_y[:0]
@@ -98,11 +104,13 @@ def build_problem(data: Any, val_data: Any, s: Settings, device: torch.device) -
     if val_graphs is not graphs:
         val_feed = Feed(val_graphs.x, scaler, s, device, len(val) * s.epochs)
     return Problem(
+        s,
         NodeSet.of(feed, train, train_rows, train_y),
         NodeSet.of(feed, pool, pool_rows, train_y[:0]),
         NodeSet.of(val_feed, val, val_rows[:, : s.k], val_y) if len(val) else None,
         scaler,
         out_channels,
+        graphs.x,
     )
 
 

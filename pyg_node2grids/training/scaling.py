@@ -40,7 +40,7 @@ class Scaler:
         if scaling == 'auto' and is_bag:
             # Keep the zeros. A stray column in large units must not take over the row.
             peak = sample.abs_().amax(0)
-            limit = 10 * peak[peak > 0].median()
+            limit = 10 * peak[peak > 0].median()  # NaN if all are zero, and then no limit.
             return cls(scale=(limit / peak).clamp(max=1) if (peak > limit).any() else None, norm=2)
 
         shift = sample.mean(0)

@@ -20,9 +20,9 @@ OPTIMIZERS = {
     'nadam': torch.optim.NAdam,
     'rmsprop': torch.optim.RMSprop,
 }
-PRIOR_STRENGTH, MAX_AUTO_DECAY = 0.25, 5e-3
+AUTOMATIC = ('weight_decay', 'consistency')
 COUNTS = ('epochs', 'batch_size', 'consistency_nodes', 'views')
-WEIGHTS = ('lr', 'attention_decay', 'consistency', 'temperature')
+WEIGHTS = ('lr', 'attention_decay', 'temperature', *AUTOMATIC)
 RATES = ('feature_dropout', 'node_dropout', 'neighbor_dropout', 'label_smoothing', 'averaging')
 
 
@@ -56,7 +56,7 @@ class Settings:
     optimizer: str = 'adam'
     lr: float = 0.005
     schedule: str = 'constant'
-    weight_decay: float | str = 5e-4
+    weight_decay: float = 5e-4  # Or 'auto', until `resolved`.
     attention_decay: float = 0.0
     batch_size: int = 256
     epochs: int = 200
@@ -68,7 +68,7 @@ class Settings:
     node_dropout: float = 0.0
     neighbor_dropout: float = 0.0
     label_smoothing: float = 0.0
-    consistency: float = 0.0
+    consistency: float = 0.0  # Or 'auto', until `resolved`.
     consistency_nodes: int = 400
     consistency_warmup: int = 200
     views: int = 2
@@ -85,12 +85,11 @@ class Settings:
         for name in COUNTS:
             check_int(name, getattr(self, name), 1)
         for name in WEIGHTS:
-            check_float(name, getattr(self, name))
+            if name not in AUTOMATIC or getattr(self, name) != 'auto':
+                check_float(name, getattr(self, name))
         for name in RATES:
             if check_float(name, getattr(self, name), 1) == 1:
                 raise ValueError(f"'{name}' must be less than 1")
-        if self.weight_decay != 'auto':
-            check_float('weight_decay', self.weight_decay)
         if self.temperature == 0:
             raise ValueError("'temperature' must be more than 0")
         if self.patience is not None:
@@ -116,11 +115,14 @@ class Settings:
             raise ValueError(f'Unknown settings {unknown}. The settings are {sorted(names)}')
         return cls(**presets[preset] | overrides)
 
-    def weight_decay_for(self, num_labels: int) -> float:
-        """'auto' is a prior of fixed strength, so it counts for less as labels grow."""
-        if self.weight_decay == 'auto':
-            return min(PRIOR_STRENGTH / num_labels, MAX_AUTO_DECAY)
-        return float(self.weight_decay)
+    def resolved(self, num_labels: int) -> 'Settings':
+        """Replaces 'auto'. Both regularisers make up for scarce labels, and fade as those grow."""
+        automatic: dict[str, Any] = {
+            'weight_decay': min(0.25 / num_labels, 2e-3),
+            'consistency': float(num_labels < 500),
+        }
+        chosen = {name: automatic[name] for name in AUTOMATIC if getattr(self, name) == 'auto'}
+        return dataclasses.replace(self, **chosen)
 
     def net(self, in_channels: int, out_channels: int) -> Node2GridsNet:
         arguments = self._arguments_of(Node2GridsNet)

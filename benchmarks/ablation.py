@@ -1,0 +1,21 @@
+"""Table VI: the paper's presets with and without the second hop, fusion and attention."""
+
+from itertools import product
+
+from common import PLANETOID, Results, make_parser, mean_std, paper_scores, print_table
+
+OFF = {'second_hop': False, 'theta': 0.0, 'heads': 0}
+
+
+def main() -> None:
+    args = make_parser(__doc__, runs=10, datasets=PLANETOID).parse_args()
+    results, table = Results(args, 'ablation'), []
+    for used in product([False, True], repeat=3):
+        changes = {key: OFF[key] for key, on in zip(OFF, used, strict=True) if not on}
+        scores = [mean_std(paper_scores(args, results, name, **changes)) for name in args.datasets]
+        table.append(['yes' if on else 'no' for on in used] + scores)
+    print_table(['second hop', 'fusion', 'attention', *args.datasets], table)
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,58 @@
+"""The paper's Fig. 4: time, memory and accuracy against full-batch GCN on simulated graphs."""
+
+import statistics
+from typing import Any
+
+import torch
+from baselines import run_baseline
+from common import Results, make_parser, peak_memory, print_times, run_classifier, spread
+from torch_geometric.transforms import ToSparseTensor
+
+from pyg_node2grids import select_neighbors
+from pyg_node2grids.datasets import simulated_graph
+from pyg_node2grids.datasets._named import Task
+
+
+def summary(run: Any, runs: int, device: str) -> dict[str, Any]:
+    rows: list[dict[str, Any]] = []
+    peaks = [peak_memory(lambda s=s: rows.append(run(s)), device) for s in range(runs)]
+    means = {key: round(statistics.mean(row[key] for row in rows), 1) for key in ('test', 'epochs')}
+    return spread([row['seconds'] for row in rows]) | means | {'mb': max(peaks), 'runs': runs}
+
+
+def compare(args: Any, num_nodes: int) -> dict[str, Any]:
+    data = simulated_graph(num_nodes)
+    data.test_mask[data.test_mask.nonzero()[10_000:]] = False
+    select_neighbors(data.edge_index, 2, nodes=[0])  # The compiler's time is reported on its own.
+    run_classifier(Task(simulated_graph(1000)), args.device, 0, {'epochs': 1})
+    # PyG advises a sparse `adj_t` for speed and memory. Making it is not counted.
+    sparse = ToSparseTensor(layout=torch.sparse_csr)(data)
+    return {
+        'Node2Grids': summary(
+            lambda seed: run_classifier(Task(data), args.device, seed, {}), args.runs, args.device
+        ),
+        'GCN, 200 epochs': summary(
+            lambda seed: run_baseline(sparse, args.device, seed, 'GCN', normalize=False),
+            args.gcn_runs,
+            args.device,
+        ),
+        'GCN, stopped early': summary(
+            lambda seed: run_baseline(sparse, args.device, seed, 'GCN', False, patience=20),
+            args.gcn_runs,
+            args.device,
+        ),
+    }
+
+
+def main() -> None:
+    parser = make_parser(__doc__, runs=3)
+    parser.add_argument('--gcn-runs', type=int, default=1, help='one takes minutes at 1M nodes')
+    parser.add_argument('--sizes', type=int, nargs='+', default=[100_000, 1_000_000])
+    args = parser.parse_args()
+    results = Results(args, 'simulated')
+    for size in args.sizes:
+        print_times(results.get(compare, args, size, nodes=size))
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,82 @@
+"""Batching, inference and `fit`, each beside the plain way to do it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from baselines import run_baseline
+from common import PLANETOID, Results, load, make_parser, print_times, side_by_side
+from stand_in import stand_in
+from torch_geometric.data import Data
+from torch_geometric.loader import DataLoader
+
+from pyg_node2grids import GridDataset, Node2GridsClassifier, Node2GridsNet, Node2GridsTransform
+
+
+def batching(args: Any) -> dict[str, Any]:
+    data = stand_in(0.01)
+    dense, table = (Node2GridsTransform(materialize=m)(data) for m in (True, False))
+    items = [
+        Data(grid=dense.grid[i : i + 1], y=data.y[i : i + 1], n_id=torch.tensor([i]), num_nodes=1)
+        for i in range(data.num_nodes)
+    ]
+    datasets = {
+        'GridDataset, dense': GridDataset(dense),
+        'GridDataset, table': GridDataset(table),
+        'one Data a node': items,
+    }
+    works = {
+        name: lambda dataset=dataset: sum(1 for _ in DataLoader(dataset, 1024, shuffle=True))
+        for name, dataset in datasets.items()
+    }
+    return side_by_side(works, args.runs) | {'nodes': data.num_nodes}
+
+
+@torch.no_grad()
+def inference(args: Any) -> dict[str, Any]:
+    data = load('cora', args.root).data
+    model, table = Node2GridsNet(1433, 64, 7).eval(), Node2GridsTransform(materialize=False)(data)
+    sparse = table.clone().apply(torch.Tensor.to_sparse_csr, 'x')
+    grid = Node2GridsTransform()(data).grid
+    channels_first = grid.transpose(1, 2).contiguous()
+
+    def plain() -> torch.Tensor:
+        h = model.act(F.conv1d(channels_first, model.conv.weight, model.conv.bias))
+        h = (h * (1 + model.attention.mean(0))).transpose(1, 2).flatten(1)
+        return model.lin2(model.lin1(h).relu())
+
+    torch.testing.assert_close(model(table), plain())
+    works = {
+        'table': lambda: model(table),
+        'table, sparse x': lambda: model(sparse),
+        'the net on dense grids': lambda: model(grid),
+        'Conv1d on dense grids': plain,
+    }
+    return side_by_side(works, 4 * args.runs)
+
+
+def fit(args: Any, name: str) -> dict[str, Any]:
+    data, seeds = load(name, args.root).data, iter(range(100))
+
+    def ours(**options: Any) -> None:
+        Node2GridsClassifier(seed=next(seeds), device='cpu', progress=False, **options).fit(data)
+
+    works = {
+        'fit, consistency=0': lambda: ours(consistency=0),
+        'fit': ours,
+        'GCN, 200 epochs': lambda: run_baseline(data, 'cpu', 0, 'GCN'),
+    }
+    return side_by_side(works, args.runs)
+
+
+def main() -> None:
+    args = make_parser(__doc__, runs=5, datasets=PLANETOID).parse_args()
+    results = Results(args, 'small_graphs')
+    print_times(results.get(batching, args, work='batching'))
+    print_times(results.get(inference, args, work='inference'))
+    for name in args.datasets:
+        print_times(results.get(fit, args, name, work=f'fit {name}'))
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,35 @@
+"""Fig. 5: the paper's presets over k and theta. It describes; no preset is chosen from it."""
+
+import statistics
+
+from common import IMAGES, PLANETOID, Results, make_parser, paper_scores, print_table
+from matplotlib import pyplot
+
+KS = (4, 8, 12, 16, 24)
+THETAS = (0.0, 0.2, 0.4, 0.6, 0.8)
+
+
+def main() -> None:
+    parser = make_parser(__doc__, runs=3, datasets=PLANETOID)
+    parser.add_argument('--image', default=IMAGES / 'sweep.png')
+    args = parser.parse_args()
+    results, count = Results(args, 'sweep'), len(args.datasets)
+    figure, (axes,) = pyplot.subplots(
+        1, count, figsize=(3.6 * count, 3.4), layout='constrained', squeeze=False
+    )
+    for name, ax in zip(args.datasets, axes, strict=True):
+        table = []
+        for theta in THETAS:
+            scores = [paper_scores(args, results, name, k=k, theta=theta) for k in KS]
+            means, spreads = ([f(s) for s in scores] for f in (statistics.mean, statistics.pstdev))
+            ax.errorbar(KS, means, spreads, marker='o', markersize=4, label=f'theta = {theta}')
+            table.append([theta, *(f'{mean:.1f}' for mean in means)])
+        ax.set(title=name, xlabel='k', xticks=KS)
+        print_table([name, *KS], table)
+    axes[0].set_ylabel(f'test accuracy (%), {args.runs} seeds')
+    figure.legend(*axes[0].get_legend_handles_labels(), loc='outside lower center', ncols=5)
+    figure.savefig(args.image, dpi=110)
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,94 @@
+"""Two gloo processes on loopback. Run as a script, this file is one of them."""
+
+import os
+import socket
+import sys
+
+import pytest
+import torch
+from helpers import REPO, classifier, finish, python, small_task
+from torch.testing import assert_close
+
+from pyg_node2grids.training.loop import Trainer
+
+QUIET = dict.fromkeys(
+    ['dropout', 'conv_dropout', 'node_dropout', 'feature_dropout', 'neighbor_dropout'], 0.0
+) | {'act': 'elu', 'attention_decay': 0.01, 'consistency': 0}
+# There are 101 training nodes and 49 for validation.
+CASES = {
+    'uneven': QUIET | {'batch_size': 33},
+    'an empty shard': QUIET | {'batch_size': 50},
+    'consistency': QUIET | {'batch_size': 50, 'consistency': 1, 'consistency_nodes': 31},
+    'stops early': QUIET | {'epochs': 100, 'patience': 1},
+}
+LOOPBACK = {'GLOO_SOCKET_IFNAME': 'lo' if sys.platform == 'linux' else 'lo0'}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        return str(probe.getsockname()[1])
+
+
+def start_ranks(job, folder):
+    env = {'MASTER_ADDR': '127.0.0.1', 'MASTER_PORT': free_port(), 'WORLD_SIZE': '2'}
+    env |= LOOPBACK | {'OMP_NUM_THREADS': '1'}
+    return [python(__file__, job, folder, env=env | {'RANK': str(rank)}) for rank in range(2)]
+
+
+def train(folder, rank):
+    results = {}
+    for name, options in CASES.items():
+        clf = classifier(progress=True, **options).fit(small_task())
+        results[name] = clf.model.state_dict(), clf.history
+    clf.save(f'{folder}/saved_by_{rank}.pt')
+
+    noisy = {'seed': None, 'batch_norm': True, 'batch_size': 50, 'feature_dropout': 0.1}
+    for epochs in (2, 4):
+        clf = classifier(epochs=epochs, **noisy).fit(small_task(), checkpoint=f'{folder}/run.pt')
+    results['resumed'] = clf.model.state_dict(), clf.history
+    torch.save(results, f'{folder}/results_{rank}.pt')
+
+
+def fail(folder, rank):
+    data = small_task()
+    data.x[3, 0] = torch.nan if rank == 1 else 0
+    with pytest.raises((ValueError, RuntimeError), match='row 3'):
+        classifier().fit(data)
+
+    run_epoch = Trainer.run_epoch
+    Trainer.run_epoch = lambda t: os._exit(7) if rank and len(t.history) == 2 else run_epoch(t)
+    classifier().fit(small_task(), checkpoint=f'{folder}/run.pt')
+
+
+def test_two_processes_equal_one(tmp_path):
+    outputs = [finish(process) for process in start_ranks('train', tmp_path)]
+    assert ['val_score' in output for output in outputs] == [True, False]
+    assert [path.name for path in tmp_path.glob('saved_by*')] == ['saved_by_0.pt']
+
+    first, second = (torch.load(tmp_path / f'results_{rank}.pt') for rank in range(2))
+    assert_close(first, second, atol=0, rtol=0)
+    assert len(first['stops early'][1]) < 100 and len(first['resumed'][1]) == 4
+    for name, options in CASES.items():
+        clf = classifier(**options).fit(small_task())
+        assert_close(first[name], (clf.model.state_dict(), clf.history), atol=1e-3, rtol=1e-3)
+
+
+def test_a_failed_rank(tmp_path):
+    survivor, failed = start_ranks('fail', tmp_path)
+    finish(failed, expected=7)
+    assert 'Rank 0 lost contact with another rank' in finish(survivor, expected=1)
+    assert len(classifier().load(tmp_path / 'run.pt').history) == 2
+
+
+def test_example_under_torchrun(tmp_path):
+    torchrun = ['-m', 'torch.distributed.run', '--nproc-per-node=2', '--master-addr=127.0.0.1']
+    example = [REPO / 'examples/distributed.py', '--nodes=2000', f'--out={tmp_path}/model.pt']
+    env = LOOPBACK | {'CUDA_VISIBLE_DEVICES': ''}
+    output = finish(python(*torchrun, f'--master-port={free_port()}', *example, env=env))
+    assert output.count('Test accuracy') == 1
+    assert len(classifier().load(tmp_path / 'model.pt').history) == 5
+
+
+if __name__ == '__main__':
+    {'train': train, 'fail': fail}[sys.argv[1]](sys.argv[2], int(os.environ['RANK']))

@@ -1,0 +1,148 @@
+import signal
+
+import pytest
+import torch
+from helpers import REPO, assert_same_weights, classifier, finish, python, small_task
+from torch.testing import assert_close
+from torch_geometric.data import Data
+
+from pyg_node2grids import GridDataset, Node2GridsClassifier
+from pyg_node2grids.training.loop import Trainer
+
+RUN = {'epochs': 6, 'batch_size': 40, 'consistency': 1, 'neighbor_dropout': 0.1, 'batch_norm': True}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / 'model.pt'
+
+
+def test_round_trip(path, device):
+    data = small_task()
+    clf = classifier(device=device, **RUN).fit(data)
+    clf.save(path)
+    assert torch.load(path, weights_only=True)['version'] == 1
+    loaded = Node2GridsClassifier.load(path, device='cpu')
+    assert (loaded.settings, loaded.history) == (clf.settings, clf.history)
+    assert_close(loaded.predict_proba(data), clf.predict_proba(data))
+
+
+def test_files_of_format_1():
+    """These files must open in every release. Never write them again: add new ones."""
+    folder = REPO / 'tests/fixtures'
+    expected = torch.load(folder / 'expected_v1.pt', weights_only=True)
+    data = torch.load(folder / 'data_v1.pt', weights_only=True)
+    assert_close(torch.cat([item.grid for item in GridDataset(data)]), expected['grid'])
+    for name in ('model_v1.pt', 'checkpoint_v1.pt'):
+        assert_close(
+            Node2GridsClassifier.load(folder / name).predict_proba(data), expected['proba']
+        )
+
+
+def test_checkpoint_of_format_1_resumes(path):
+    path.write_bytes((REPO / 'tests/fixtures/checkpoint_v1.pt').read_bytes())
+    data = torch.load(REPO / 'tests/fixtures/data_v1.pt', weights_only=True)
+    saved = Node2GridsClassifier.load(path)
+    clf = Node2GridsClassifier(progress=False, device='cpu', **saved.settings | {'epochs': 5})
+    assert clf.fit(data, checkpoint=path).history[:-2] == saved.history
+
+
+def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
+    clf = classifier().fit(small_task())
+    clf.save(path)
+    before = path.read_bytes()
+
+    def fill_the_disk(content, file):
+        file.write(b'half')
+        raise OSError('No space left on device')
+
+    monkeypatch.setattr(torch, 'save', fill_the_disk)
+    with pytest.raises(OSError, match='No space'):
+        clf.save(path)
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def flip_a_weight(path):
+    raw = bytearray(path.read_bytes())
+    raw[len(raw) // 2] ^= 1
+    path.write_bytes(raw)
+
+
+@pytest.mark.parametrize(
+    ('damage', 'message'),
+    [
+        (lambda p: p.write_bytes(p.read_bytes()[:-100]), 'damaged'),
+        (lambda p: p.write_bytes(b''), 'damaged'),
+        (flip_a_weight, 'damaged'),
+        (lambda p: torch.save(Data(), p), 'not a Node2Grids model'),
+        (lambda p: torch.save(torch.nn.ReLU(), p), 'not a Node2Grids model'),
+        (lambda p: torch.save(torch.load(p) | {'version': 2}, p), 'version 2'),
+        (lambda p: torch.save(torch.load(p) | {'weights': {}}, p), 'whole model'),
+    ],
+)
+def test_bad_files(path, damage, message):
+    classifier().fit(small_task()).save(path)
+    damage(path)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=rf'model\.pt.*{message}.*version 1'):
+        Node2GridsClassifier.load(path)
+    with pytest.raises(ValueError, match=r'model\.pt'):
+        classifier().fit(small_task(), checkpoint=path)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize('optimizer', ['adam', 'nadam', 'rmsprop'])
+def test_ctrl_c_keeps_the_best_and_resumes(path, monkeypatch, optimizer):
+    data, update, run = small_task(), Trainer._update, RUN | {'optimizer': optimizer}
+
+    def interrupt(self, step):
+        update(self, step)
+        if step == 10:  # Within the fourth epoch.
+            signal.raise_signal(signal.SIGINT)
+
+    clf = classifier(**run)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, '_update', interrupt)
+        clf.fit(data, checkpoint=path)
+    assert_same_weights(clf, classifier(**run | {'epochs': 3}).fit(data))
+    assert_same_weights(clf, Node2GridsClassifier.load(path, device='cpu'))
+
+    resumed, straight = classifier(**run, seed=None).fit(data, checkpoint=path), classifier(**run)
+    assert resumed.history == straight.fit(data).history
+    assert_same_weights(resumed, straight)
+
+
+def test_killed_while_writing(path):
+    script = f"""
+import os, signal, torch
+from helpers import classifier, small_task
+
+def save(content, file, real=torch.save):
+    if len(content['history']) == 3:
+        file.write(b'half')
+        file.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+    real(content, file)
+
+torch.save = save
+classifier(**{RUN}).fit(small_task(), checkpoint={str(path)!r})
+"""
+    finish(python('-c', script), expected=-signal.SIGKILL)
+    assert len(Node2GridsClassifier.load(path).history) == 2
+    resumed = classifier(**RUN).fit(small_task(), checkpoint=path)
+    assert resumed.history == classifier(**RUN).fit(small_task()).history
+
+
+def test_the_checkpoint_of_another_run_is_refused(path):
+    classifier().fit(small_task(), checkpoint=path)
+    before, rescaled = path.read_bytes(), small_task()
+    rescaled.x *= 2
+    for clf, data, name in [
+        (classifier(lr=0.1), small_task(), 'lr'),
+        (classifier(seed=1), small_task(), 'seed'),
+        (classifier(), small_task(1), 'data'),
+        (classifier(), rescaled, 'data'),
+    ]:
+        with pytest.raises(ValueError, match=f"differs in .'{name}'"):
+            clf.fit(data, checkpoint=path)
+    assert path.read_bytes() == before
