@@ -13,17 +13,27 @@ from torch_geometric.loader import DataLoader
 from pyg_node2grids import GridDataset, Node2GridsClassifier, Node2GridsNet, Node2GridsTransform
 
 
+class OneByOne(torch.utils.data.Dataset):
+    """The usual data set, which leaves batching to the loader."""
+
+    def __init__(self, grid: torch.Tensor, y: torch.Tensor) -> None:
+        self.grid, self.y = grid, y
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, i: int) -> Data:
+        return Data(grid=self.grid[i][None], y=self.y[i][None], n_id=torch.tensor([i]), num_nodes=1)
+
+
 def batching(args: Any) -> dict[str, Any]:
     data = stand_in(0.01)
     dense, table = (Node2GridsTransform(materialize=m)(data) for m in (True, False))
-    items = [
-        Data(grid=dense.grid[i : i + 1], y=data.y[i : i + 1], n_id=torch.tensor([i]), num_nodes=1)
-        for i in range(data.num_nodes)
-    ]
     datasets = {
         'GridDataset, dense': GridDataset(dense),
         'GridDataset, table': GridDataset(table),
-        'one Data a node': items,
+        'one Data a node': OneByOne(dense.grid, data.y),
+        'one Data a node, built beforehand': list(OneByOne(dense.grid, data.y)),
     }
     works = {
         name: lambda dataset=dataset: sum(1 for _ in DataLoader(dataset, 1024, shuffle=True))

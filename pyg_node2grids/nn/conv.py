@@ -26,7 +26,7 @@ class GridConv(torch.nn.Module):
         self.out_channels = out_channels
         self.kernel_size = kernel_size
         if in_channels > 0:
-            self.weight = Parameter(torch.empty(out_channels, in_channels, kernel_size))
+            self.weight: Tensor = Parameter(torch.empty(out_channels, in_channels, kernel_size))
         else:
             self.weight = UninitializedParameter()
         self.bias = Parameter(torch.empty(out_channels))
@@ -89,7 +89,7 @@ class LazyGridConv(LazyModuleMixin, GridConv):
 
     cls_to_become = GridConv
 
-    def initialize_parameters(self, grid: Tensor | LazyGrid) -> None:  # type: ignore[override]
+    def initialize_parameters(self, grid: Tensor | LazyGrid) -> None:
         if isinstance(self.weight, UninitializedParameter):
             self.in_channels = grid_width(grid)
             self.weight.materialize((self.out_channels, self.in_channels, self.kernel_size))

@@ -125,17 +125,7 @@ class Node2GridsNet(torch.nn.Module):
     def embed(self, x: Any, edge_index: Any = None) -> Tensor:
         """Returns the input of the last layer, of shape :obj:`[n, hidden_channels]`."""
         h = self.act(self.conv(self._grids(x, edge_index)))  # [n, positions, conv_channels]
-        h = dropout(h, self.conv_dropout, self.training)
-
-        weight = self.lin1.weight
-        if self.heads > 0:
-            scale = 1 + self.attention.mean(0)[:, None]
-            # Scaling the next layer's weights is the same, and for a large batch cheaper.
-            if self.share_slots or torch.compiler.is_compiling() or len(h) <= len(weight):
-                h = h * scale
-            else:
-                weight = (weight.view(len(weight), len(scale), -1) * scale).flatten(1)
-        h = F.linear(h.mean(1) if self.share_slots else h.flatten(1), weight, self.lin1.bias)
+        h = self._attend_and_mix(dropout(h, self.conv_dropout, self.training))
 
         if (norm := self.norm) is not None:
             # A last batch of one node has no variance, and uses the running statistics.
@@ -144,6 +134,17 @@ class Node2GridsNet(torch.nn.Module):
                 h, norm.running_mean, norm.running_var, norm.weight, norm.bias, training
             )
         return h.relu()
+
+    def _attend_and_mix(self, h: Tensor) -> Tensor:
+        """Attention and the first dense layer, with as few passes over `h` as possible."""
+        scale = 1 + self.attention.sum(0) / max(self.heads, 1)  # [positions]
+        if self.share_slots:
+            return self.lin1((scale / len(scale)).expand(h.size(0), 1, -1).bmm(h).squeeze(1))
+        weight = self.lin1.weight
+        if torch.compiler.is_compiling() or h.size(0) <= len(weight):
+            return self.lin1((h * scale[:, None]).flatten(1))
+        weight = weight.view(len(weight), len(scale), -1) * scale[:, None]
+        return F.linear(h.flatten(1), weight.flatten(1), self.lin1.bias)
 
     def attention_penalty(self) -> Tensor:
         """The sum of the squared attention weights, to add to the loss (Eq. 3)."""

@@ -37,6 +37,7 @@ class NeighborTable:
         self._table = select_rows(edges, self.k, None, True, 'numba').int().numpy()
         keys = _edge_keys(edges)
         self._degree = np.bincount(keys & LOW, minlength=self.num_nodes).astype(np.int32)
+        self._census = np.bincount(self._degree, minlength=self.num_nodes)  # Nodes by degree.
         self._first = np.where(np.arange(self.k) < self._degree[:, None], self._table, -1)
         self._row_of = np.arange(self.num_nodes, dtype=np.int32)
 
@@ -83,7 +84,7 @@ class NeighborTable:
 
     def _update(self, keys: ndarray, undo: list[tuple[ndarray, ndarray, ndarray]]) -> ndarray:
         kernels = import_numba_backend().kernels
-        degree, first, table = self._degree, self._first, self._table
+        degree, census, first, table = self._degree, self._census, self._first, self._table
 
         def write(array: ndarray, rows: ndarray, values: ndarray) -> None:
             undo.append((array, rows, array[rows]))
@@ -91,13 +92,19 @@ class NeighborTable:
 
         source, target = keys >> 32, keys & LOW
         promoted, gain = np.unique(target, return_counts=True)
-        write(degree, promoted, degree[promoted] + gain)
+        old, new = degree[promoted], degree[promoted] + gain
+        # A hub tends to be alone at its degree. Then one more edge takes it past nobody.
+        climbers = promoted[(gain > 1) | (census[old] + census[new] > 1)]
+        levels, at = np.unique(np.concatenate([old, new]), return_inverse=True)
+        shift = np.bincount(at, np.repeat([-1, 1], len(old))).astype(np.int32)
+        write(census, levels, census[levels] + shift)
+        write(degree, promoted, new)
         self._edges = self._edges.adding(keys)
         self._edges_to_short = self._edges_to_short.adding(keys[degree[target] < self.k])
 
-        # Degrees only rise, so only a promoted node or a new source can move up in a row.
-        index, readers = self._edges.targets_of(promoted)
-        offers = np.sort(np.concatenate([readers << 32 | promoted[index], target << 32 | source]))
+        # Degrees only rise, so only a climber or a new source can move up in a row.
+        index, readers = self._edges.targets_of(climbers)
+        offers = np.sort(np.concatenate([readers << 32 | climbers[index], target << 32 | source]))
         ptr = np.flatnonzero(np.diff(offers >> 32, prepend=-1, append=-1))
         rows = offers[ptr[:-1]] >> 32
         before = first[rows]
@@ -122,15 +129,18 @@ class NeighborTable:
         size = max(num_nodes, len(self._table) * 5 // 4)
         check_memory(
             f'A table of {num_nodes:,} nodes',
-            8 * size * (self.k + 1),
+            8 * size * (self.k + 2),
             torch.device('cpu'),
             'Number the nodes from 0 without gaps.',
         )
         extra = (0, size - len(self._table))
-        self._table, self._first, self._degree, self._row_of = (
+        census = np.pad(self._census, extra)
+        census[0] += extra[1]
+        self._table, self._first, self._degree, self._census, self._row_of = (
             np.pad(self._table, (extra, (0, 0)), constant_values=-1),
             np.pad(self._first, (extra, (0, 0)), constant_values=-1),
             np.pad(self._degree, extra),
+            census,
             np.arange(size, dtype=np.int32),
         )
 

@@ -191,7 +191,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs besides `best` and `history`."""
         parts = {'model': self.model, 'averaged': self.averaged, 'optimizer': self.optimizer}
-        return {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
+        return {name: part.state_dict() for name, part in parts.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state['model'])

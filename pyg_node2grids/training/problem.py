@@ -49,10 +49,10 @@ class Problem:
     def fingerprint(self) -> int:
         """Tells whether a checkpoint was made from this data, as far as that is cheap."""
         sample = self.x.take(self.train.nodes[:16]).dense().detach().float()
-        crc = zlib.crc32(sample.cpu().contiguous().numpy())
+        crc = zlib.crc32(sample.cpu().numpy().tobytes())
         for part in [self.train] if self.val is None else [self.train, self.val]:
             for t in (part.nodes, part.neighbors, part.y):
-                crc = zlib.crc32(t.cpu().contiguous().numpy(), crc)
+                crc = zlib.crc32(t.cpu().numpy().tobytes(), crc)
         return crc
 
 
