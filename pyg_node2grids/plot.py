@@ -125,7 +125,7 @@ def _draw_neighborhood(ax: Any, edges: Edges, node: int, slots: list[int]) -> in
     for j, u in enumerate(slots):
         color = 'white' if u in own else 'black'
         ax.text(*place[u], str(j), ha='center', va='center', fontsize=8, color=color)
-    ax.set(aspect='equal', title=f'Node {node}: neighbours by falling degree')
+    ax.set(aspect='equal', title=f'Node {node}: its neighbours, numbered by slot')
     ax.margins(0.08)
     ax.axis('off')
     ax.legend(loc='upper center', bbox_to_anchor=(0.5, 0), ncols=4, **LEGEND)

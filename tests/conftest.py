@@ -49,4 +49,4 @@ def root():
         pytest.skip('NODE2GRIDS_DATA does not name a folder of real data sets')
     for name in ('Cora', 'CiteSeer', 'PubMed', 'Photo', 'Computers', 'PPI'):
         assert os.path.isdir(os.path.join(folder, name, 'raw')), f'{folder} lacks {name}'
-    return folder
+    return os.path.abspath(folder)

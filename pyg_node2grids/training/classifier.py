@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 from tqdm.auto import tqdm
 
-from ..checks import as_node_ids, check_choice, check_graph, check_int
+from ..checks import as_node_ids, check_choice, check_graph, check_int, check_memory
 from ..features import DenseFeatures, Features, as_features
 from ..nn import Node2GridsNet
 from ..selection import NeighborTable
@@ -99,6 +99,8 @@ class Node2GridsClassifier:
         group = Group(device, settings.distributed)
         with group.naming_failures():
             problem = group.on_all(lambda: build_problem(data, val_data, settings, device))
+            if group.size > 1:
+                group.check_same_data(problem.fingerprint())
             file = None if checkpoint is None else Checkpoint(checkpoint, problem.fingerprint())
             seed, saved = group.from_first(lambda: self._starting_point(file))
             devices = [device] if device.type == 'cuda' else []
@@ -192,9 +194,14 @@ class Node2GridsClassifier:
         return out
 
     def transform(self, data: Data, *, materialize: bool = True) -> Data:
-        r"""Returns a copy of the graph as :attr:`model` expects it: scaled, and with grids."""
+        r"""Returns a copy of the graph as :attr:`model` expects it: scaled, and with grids.
+
+        Its :obj:`x` is dense and in memory.
+        """
         data = copy.copy(check_graph(data))
         x = self._check_width(as_features(data.x))
+        cure = "Use 'predict', which reads 'x' in parts."
+        check_memory("A scaled copy of 'x'", 8 * x.num_rows * x.width, x.device, cure)
         data.x = self._fitted.scaler.to(x.device)(DenseFeatures(x.dense())).dense()
         return self._settings.transform(materialize)(data)
 

@@ -62,9 +62,9 @@ class Graphs:
             inside[within] = True
             keep = inside[edges.source] & inside[edges.target]
             edges = Edges(edges.source.int()[keep], edges.target.int()[keep], edges.num_nodes)
-        where = selection_device(edges) if device.type == 'cuda' else device
-        where = device if where.type == 'cuda' else torch.device('cpu')
-        return select_rows(edges, k, nodes, s.second_hop, s.backend, device=where).int()
+        if device.type == 'cuda' and selection_device(edges).type != 'cuda':
+            device = torch.device('cpu')
+        return select_rows(edges, k, nodes, s.second_hop, s.backend, device=device).int()
 
     def _edges(self) -> Edges:
         parts = [

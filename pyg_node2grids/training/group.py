@@ -65,6 +65,15 @@ class Group:
                 raise RuntimeError(f'Rank {rank} failed, so training stopped: {text}')
         return result
 
+    def check_same_data(self, fingerprint: int) -> None:
+        fingerprints: list[Any] = [None] * self.size
+        dist.all_gather_object(fingerprints, fingerprint)
+        if len(set(fingerprints)) > 1:
+            raise ValueError(
+                'The ranks were given different data or settings. Every rank needs the whole '
+                'graph, and a random split needs the same seed on all'
+            )
+
     def wrap(self, model: Module) -> Module:
         return model if self.size == 1 else DistributedDataParallel(model)
 

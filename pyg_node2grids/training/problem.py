@@ -47,7 +47,7 @@ class Problem:
         return self.train.y.dim() == 2
 
     def fingerprint(self) -> int:
-        """Tells whether a checkpoint was made from this data, as far as that is cheap."""
+        """A checksum of the nodes, their slots and labels, and a few rows of features."""
         sample = self.x.take(self.train.nodes[:16]).dense().detach().float()
         crc = zlib.crc32(sample.cpu().numpy().tobytes())
         for part in [self.train] if self.val is None else [self.train, self.val]:

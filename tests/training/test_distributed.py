@@ -56,6 +56,9 @@ def fail(folder, rank):
     with pytest.raises((ValueError, RuntimeError), match='row 3'):
         classifier().fit(data)
 
+    with pytest.raises(ValueError, match='different data'):
+        classifier().fit(small_task(seed=rank))
+
     run_epoch = Trainer.run_epoch
     Trainer.run_epoch = lambda t: os._exit(7) if rank and len(t.history) == 2 else run_epoch(t)
     classifier().fit(small_task(), checkpoint=f'{folder}/run.pt')

@@ -1,0 +1,38 @@
+"""The snippets of each page run in order, in one namespace."""
+
+import re
+
+import pytest
+from helpers import REPO
+
+import pyg_node2grids
+from pyg_node2grids import Node2GridsClassifier
+
+PAGES = [REPO / 'README.md', *sorted((REPO / 'docs').glob('*.md'))]
+
+
+def snippets(page):
+    return '\n'.join(re.findall(r'```python\n(.*?)```', page.read_text(), re.DOTALL))
+
+
+@pytest.mark.parametrize('page', [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
+def test_snippets(page, tmp_path, monkeypatch, request):
+    code = snippets(page)
+    for package in ('pandas', 'onnxruntime'):
+        if f'import {package}' in code:
+            pytest.importorskip(package)
+    if 'Planetoid(' in code:
+        (tmp_path / 'data').symlink_to(request.getfixturevalue('root'))
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code, page.name, 'exec'), {})
+
+
+def test_links():
+    links = [(p, t) for p in PAGES for t in re.findall(r'\]\((?!http)([^)#]+)', p.read_text())]
+    assert links and [target for page, target in links if not (page.parent / target).exists()] == []
+
+
+def test_the_api_page_is_complete():
+    text = (REPO / 'docs/api.md').read_text()
+    assert [name for name in pyg_node2grids.__all__ if f'{name}(' not in text] == []
+    assert [name for name in Node2GridsClassifier().settings if f'`{name}`' not in text] == []
