@@ -8,7 +8,7 @@ OFF = {'second_hop': False, 'theta': 0.0, 'heads': 0}
 
 
 def main() -> None:
-    args = make_parser(__doc__, runs=10, datasets=PLANETOID).parse_args()
+    args = make_parser(__doc__, runs=5, datasets=PLANETOID).parse_args()
     results, table = Results(args, 'ablation'), []
     for used in product([False, True], repeat=3):
         changes = {key: OFF[key] for key, on in zip(OFF, used, strict=True) if not on}

@@ -36,7 +36,7 @@ def run(args: Any, order: str, seed: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = make_parser(__doc__, runs=20)
+    parser = make_parser(__doc__, runs=10)
     parser.add_argument('--image', default=IMAGES / 'attention.png')
     args = parser.parse_args()
     results, table = Results(args, 'attention'), []

@@ -5,7 +5,7 @@ from typing import Any
 
 from common import Results, load, make_parser, mean_std, print_table, run_classifier
 
-NARROW = {'conv_channels': 64, 'hidden_channels': 200, 'epochs': 100}  # Minutes on a CPU.
+NARROW = {'conv_channels': 64, 'hidden_channels': 200, 'epochs': 50}  # Minutes on a CPU.
 METHODS = {
     'paper': {'preset': 'paper/ppi'},
     'paper-no-attention': {'preset': 'paper/ppi', 'heads': 0},

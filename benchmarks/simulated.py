@@ -1,9 +1,11 @@
-"""The paper's Fig. 4: time, memory and accuracy against full-batch GCN on simulated graphs."""
+"""The paper's Fig. 4: time, memory and accuracy against full-batch GCN on simulated graphs.
+
+Both stop after 20 epochs without a gain on validation, and are tested on 10,000 nodes.
+"""
 
 import statistics
 from typing import Any
 
-import torch
 from baselines import run_baseline
 from common import Results, make_parser, peak_memory, print_times, run_classifier, spread
 from torch_geometric.transforms import ToSparseTensor
@@ -15,9 +17,10 @@ from pyg_node2grids.datasets._named import Task
 
 def summary(run: Any, runs: int, device: str) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
-    peaks = [peak_memory(lambda s=s: rows.append(run(s)), device) for s in range(runs)]
+    peak = peak_memory(lambda: rows.append(run(0)), device)
+    rows += map(run, range(1, runs))
     means = {key: round(statistics.mean(row[key] for row in rows), 1) for key in ('test', 'epochs')}
-    return spread([row['seconds'] for row in rows]) | means | {'mb': max(peaks), 'runs': runs}
+    return spread([row['seconds'] for row in rows]) | means | {'mb': peak, 'runs': runs}
 
 
 def compare(args: Any, num_nodes: int) -> dict[str, Any]:
@@ -26,17 +29,13 @@ def compare(args: Any, num_nodes: int) -> dict[str, Any]:
     select_neighbors(data.edge_index, 2, nodes=[0])  # The compiler's time is reported on its own.
     run_classifier(Task(simulated_graph(1000)), args.device, 0, {'epochs': 1})
     # PyG advises a sparse `adj_t` for speed and memory. Making it is not counted.
-    sparse = ToSparseTensor(layout=torch.sparse_csr)(data)
+    sparse = ToSparseTensor()(data)  # torch_sparse's if it is installed, else torch's CSR.
     return {
+        'adj_t': type(sparse.adj_t).__name__,
         'Node2Grids': summary(
             lambda seed: run_classifier(Task(data), args.device, seed, {}), args.runs, args.device
         ),
-        'GCN, 200 epochs': summary(
-            lambda seed: run_baseline(sparse, args.device, seed, 'GCN', normalize=False),
-            args.gcn_runs,
-            args.device,
-        ),
-        'GCN, stopped early': summary(
+        'GCN': summary(
             lambda seed: run_baseline(sparse, args.device, seed, 'GCN', False, patience=20),
             args.gcn_runs,
             args.device,

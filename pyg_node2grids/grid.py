@@ -92,10 +92,12 @@ class LazyGrid:
         return cls(x, index, weight)
 
     def compact(self, distinct: bool) -> 'LazyGrid':
-        """The same grids over a copy of only the rows that they read."""
+        """The same grids over a copy of only the rows that they read, once each if `distinct`."""
         ids = torch.cat([self.index[:, :1, 0], self.index[:, :, 1]], dim=1)
         if distinct:
             ids, at = ids.unique(return_inverse=True)
+            if len(ids) > 0.8 * self.x.num_rows and not self.x.is_large:
+                return self  # The copy would cost more than it saves.
         else:
             at = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
         index = torch.stack([at[:, :1].expand_as(at[:, 1:]), at[:, 1:]], dim=-1)

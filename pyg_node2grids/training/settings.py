@@ -118,7 +118,7 @@ class Settings:
     def resolved(self, num_labels: int) -> 'Settings':
         """Replaces 'auto'. Both regularisers make up for scarce labels, and fade as those grow."""
         automatic: dict[str, Any] = {
-            'weight_decay': min(0.25 / num_labels, 2e-3),
+            'weight_decay': min(4 / num_labels**1.5, 0.01),
             'consistency': float(num_labels < 500),
         }
         chosen = {name: automatic[name] for name in AUTOMATIC if getattr(self, name) == 'auto'}
