@@ -19,7 +19,8 @@ VARIANTS = {
 def run(args: Any, name: str, method: str, seed: int) -> dict[str, Any]:
     task = load(name, args.root)
     if method in BASELINES:  # PyG's examples normalise the rows of the Planetoid sets only.
-        return run_baseline(task.data, args.device, seed, method, normalize=name in PLANETOID)
+        patience = 50 if method == 'GAT' else None  # Its epochs are the slowest by far.
+        return run_baseline(task.data, args.device, seed, method, name in PLANETOID, patience)
     if method.endswith('float16 x'):
         task = task._replace(data=task.data.clone().apply(lambda x: x.half(), 'x'))
     preset = f'{method}/{name}' if method in ('paper', 'tuned') else 'default'

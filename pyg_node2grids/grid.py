@@ -92,7 +92,7 @@ class LazyGrid:
         return cls(x, index, weight)
 
     def compact(self, distinct: bool) -> 'LazyGrid':
-        """The same grids over a copy of only the rows that they read, once each if `distinct`."""
+        """The same grids over a copy of only the rows they read, once each if `distinct`."""
         ids = torch.cat([self.index[:, :1, 0], self.index[:, :, 1]], dim=1)
         if distinct:
             ids, at = ids.unique(return_inverse=True)

@@ -55,7 +55,8 @@ def load_products(
 
     n = data.num_nodes
     if split == 'official':
-        parts = [dataset.get_idx_split()[name] for name in ('train', 'valid', 'test')]
+        official = dataset.get_idx_split()
+        parts = [official[name] for name in ('train', 'valid', 'test')]
     else:
         train, val = (max(size * n // PAPER_NODES, 1) for size in (PAPER_TRAIN, PAPER_VAL))
         order = torch.randperm(n, generator=torch.Generator().manual_seed(0))

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.index import ptr2index
 from torch_geometric.typing import SparseTensor
 
-from ..checks import MAX_NODES, check_choice, check_ids, check_int
+from ..checks import HETERO, MAX_NODES, check_choice, check_ids, check_int
 
 FLOWS = ('source_to_target', 'target_to_source')
 
@@ -36,6 +36,8 @@ def as_edges(
     edge_index: Any, num_nodes: int | None = None, flow: str = 'source_to_target'
 ) -> Edges:
     check_choice('flow', flow, FLOWS)
+    if isinstance(edge_index, (dict, HeteroData)):
+        raise TypeError(HETERO)
     if not isinstance(edge_index, (Tensor, SparseTensor)):
         raise TypeError(
             "'edge_index' must be a tensor of shape [2, num_edges] or a sparse 'adj_t' "

@@ -160,6 +160,11 @@ def test_bad_input(arguments, message):
         select_neighbors(**{'edge_index': CHAIN, 'k': 2} | arguments)
 
 
+def test_heterogeneous_edges():
+    with pytest.raises(TypeError, match='to_homogeneous'):
+        select_neighbors({('a', 'to', 'b'): CHAIN}, 2)
+
+
 def test_huge_table_is_refused():
     with pytest.raises(MemoryError, match='2,000,000,000 rows'):
         select_neighbors(CHAIN, 10_000, 2_000_000_000)
