@@ -11,7 +11,7 @@ BARS = (
         'selection',
         {'work': 'peers'},
         'numba',
-        'Python loop, one run',
+        'Python loop, scaled',
         100,
     ),
     (

@@ -4,13 +4,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import torch
 import torch_geometric.typing
-from common import Results, make_parser, print_times, seconds_of, side_by_side, spread
+from common import Results, make_parser, print_times, side_by_side, spread
 from stand_in import stand_in, stand_in_edges
 from torch_geometric.data import Data
 from torch_geometric.transforms import SIGN
@@ -20,20 +21,26 @@ from pyg_node2grids import NeighborTable, select_neighbors
 K = 16
 
 
-def python_loop(data: Data) -> None:
-    """The plain way: sets of neighbours, then a sort for each node."""
+def python_loop(data: Data, stride: int = 50) -> float:
+    """The plain way: sets of neighbours, then a sort for each node.
+
+    Returns the seconds for all nodes, with the sorts scaled up from every `stride`th node.
+    """
+    start = time.perf_counter()
     around = defaultdict(set)
     for u, v in zip(*data.edge_index.tolist(), strict=True):
         if u != v:
             around[v].add(u)
     key = [(-len(around[v]), v) for v in range(data.num_nodes)].__getitem__
-    for v in range(data.num_nodes):
+    built = time.perf_counter()
+    for v in range(0, data.num_nodes, stride):
         row = sorted(around[v], key=key)
         if len(row) < K:
             row += sorted(set().union(*(around[u] for u in row)) - around[v] - {v}, key=key)
+    return built - start + stride * (time.perf_counter() - built)
 
 
-def against_peers(data: Data, args: Any) -> dict[str, Any]:
+def against_peers(data: Data, args: Any, loop: bool = False) -> dict[str, Any]:
     on_cpu, data = args.device == 'cpu', data.to(args.device)
     backends = ['numba'] * on_cpu + ['torch']
     backends += ['torch_sparse'] * torch_geometric.typing.WITH_TORCH_SPARSE
@@ -42,8 +49,8 @@ def against_peers(data: Data, args: Any) -> dict[str, Any]:
         for name in backends
     }
     row = side_by_side(works | {'SIGN(3)': lambda: SIGN(3)(data)}, args.runs, args.device)
-    if on_cpu:
-        row['Python loop, one run'] = spread([seconds_of(lambda: python_loop(data))])
+    if on_cpu and loop:
+        row['Python loop, scaled'] = spread([python_loop(data)])
     return row
 
 
@@ -98,7 +105,7 @@ def main() -> None:
     parser.add_argument('--web-graph', help="an .npz file with an 'edge_index', such as cnr-2000")
     args = parser.parse_args()
     results = Results(args, 'selection')
-    jobs = {'peers': lambda args: against_peers(stand_in(args.scale), args)}
+    jobs = {'peers': lambda args: against_peers(stand_in(args.scale), args, loop=True)}
     if args.device == 'cpu':
         jobs |= {'scaling': scaling, 'update': update, 'first call': lambda args: first_call()}
     for name, job in jobs.items():

@@ -126,13 +126,18 @@ def first_hop(
 ) -> None:
     """Writes each node's best neighbours to its row of `out`."""
     k = out.shape[1]
-    best = np.empty(k, np.int64)
+    best, keys = np.empty(k, np.int64), np.empty(256, np.int64)
     for i, v in enumerate(nodes):
         best[:] = 0
-        for e in range(start[v], start[v] + degree[v]):
-            key = _key(priority, sources[np.uint64(e)])
-            if key > best[k - 1]:
-                _insert(best, 0, key)
+        end = start[v] + degree[v]
+        for begin in range(start[v], end, len(keys)):
+            # In a loop of their own, with no branch to wait for, the cache misses overlap.
+            count = min(len(keys), end - begin)
+            for e in range(count):
+                keys[e] = _key(priority, sources[np.uint64(begin + e)])
+            for e in range(count):
+                if keys[e] > best[k - 1]:
+                    _insert(best, 0, keys[e])
         for j in range(k):
             out[i, j] = _node(best[j])
 
@@ -148,7 +153,7 @@ def fill_rows(
 ) -> None:
     """Copies each node's first hop, `first[row_of[v]]`, and fills it up with the second."""
     k = out.shape[1]
-    best = np.empty(k, np.int64)
+    best, reached = np.empty(k, np.int64), np.empty((min(k, len(first)), k), np.int32)
     for i, v in enumerate(nodes):
         used = 0
         for j in range(k):
@@ -158,10 +163,13 @@ def fill_rows(
             continue
         for j in range(k):
             best[j] = _key(priority, out[i, j]) if j < used else 0
-        for j in range(used):
+        for j in range(used):  # Fetched first, as in `first_hop`.
             row = row_of[out[i, j]]
             for slot in range(k):
-                u = first[row, slot]
+                reached[j, slot] = first[row, slot]
+        for j in range(used):
+            for slot in range(k):
+                u = reached[j, slot]
                 key = _key(priority, u) if u >= 0 else 0
                 if key <= best[k - 1]:  # The rest of this row ranks lower still.
                     break
