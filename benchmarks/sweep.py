@@ -5,8 +5,8 @@ import statistics
 from common import IMAGES, PLANETOID, Results, make_parser, paper_scores, print_table
 from matplotlib import pyplot
 
-KS = (4, 8, 16, 24)
-THETAS = (0.0, 0.2, 0.4, 0.7)
+KS = (4, 12, 24)
+THETAS = (0.0, 0.4, 0.7)
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
         ax.set(title=name, xlabel='k', xticks=KS)
         print_table([name, *KS], table)
     axes[0].set_ylabel(f'test accuracy (%), {args.runs} seeds')
-    figure.legend(*axes[0].get_legend_handles_labels(), loc='outside lower center', ncols=4)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc='outside lower center', ncols=3)
     figure.savefig(args.image, dpi=110)
 
 

@@ -28,6 +28,7 @@ if args.dataset == 'products':
 else:
     split = RandomNodeSplit(num_val=0.1, num_test=0.8)
     data, batch_size = Amazon(args.root, args.dataset, transform=split)[0], 64
+    data.x = F.normalize(data.x)  # Long and short reviews should weigh the same.
 
 transform = Node2GridsTransform(k=16, theta=0.5, materialize=False)
 train_data = data = transform(data)
@@ -36,7 +37,7 @@ if args.dataset == 'products' and args.split == 'paper':
 train_loader = GridLoader(train_data, batch_size, shuffle=True, input_nodes='train_mask')
 
 model = Node2GridsNet(data.num_features, 200, int(data.y.max()) + 1, conv_dropout=0.2)
-optimizer = torch.optim.NAdam(model.to(device).parameters(), lr=0.001, weight_decay=1e-6)
+optimizer = torch.optim.NAdam(model.to(device).parameters(), lr=0.003, weight_decay=1e-6)
 
 
 @torch.no_grad()

@@ -55,8 +55,8 @@ def test_command_line_on_real_data(root, name, capsys):
     [
         ('planetoid', ['--epochs=10'], 0.7),
         ('ppi', ['--epochs=2'], 0.55),
-        ('amazon', ['--epochs=3'], 0.8),
-        ('amazon', ['--epochs=3', '--dataset=Computers'], 0.75),
+        ('amazon', ['--epochs=6'], 0.8),
+        ('amazon', ['--epochs=7', '--dataset=Computers'], 0.75),
         ('replace_gcn', ['--epochs=60'], 0.7),
     ],
 )

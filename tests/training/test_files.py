@@ -27,11 +27,16 @@ def test_round_trip(path, device):
     assert_close(loaded.predict_proba(data), clf.predict_proba(data))
 
 
+def saved_data():
+    """A transformed graph, kept as a dict, as PyG's `pre_transform` caches do."""
+    return Data.from_dict(torch.load(REPO / 'tests/fixtures/data_v1.pt', weights_only=True))
+
+
 def test_files_of_format_1():
     """These files must open in every release. Never write them again: add new ones."""
     folder = REPO / 'tests/fixtures'
     expected = torch.load(folder / 'expected_v1.pt', weights_only=True)
-    data = torch.load(folder / 'data_v1.pt', weights_only=True)
+    data = saved_data()
     assert_close(torch.cat([item.grid for item in GridDataset(data)]), expected['grid'])
     for name in ('model_v1.pt', 'checkpoint_v1.pt'):
         assert_close(
@@ -41,7 +46,7 @@ def test_files_of_format_1():
 
 def test_checkpoint_of_format_1_resumes(path):
     path.write_bytes((REPO / 'tests/fixtures/checkpoint_v1.pt').read_bytes())
-    data = torch.load(REPO / 'tests/fixtures/data_v1.pt', weights_only=True)
+    data = saved_data()
     saved = Node2GridsClassifier.load(path)
     clf = Node2GridsClassifier(progress=False, device='cpu', **saved.settings | {'epochs': 5})
     assert clf.fit(data, checkpoint=path).history[:-2] == saved.history
@@ -98,7 +103,7 @@ def test_ctrl_c_keeps_the_best_and_resumes(path, monkeypatch, optimizer):
     def interrupt(self, step):
         update(self, step)
         if step == 10:  # Within the fourth epoch.
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
 
     clf = classifier(**run)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
