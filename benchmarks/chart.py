@@ -65,11 +65,17 @@ def main() -> None:
         row = Results(args, name).where(**key)[0]
         ratio = row[peer]['median'] / row[ours]['median']
         ax.barh(i, ratio - 1, left=1, color='#0072b2' if ratio >= (target or 1) else '#e69f00')
-        ax.text(max(ratio, target or 1) * 1.1, i, f'{ratio:.3g}x', va='center', fontsize=9)
+        ax.text(
+            max(ratio, target or 1) * 1.1,
+            i,
+            f'{ratio:,.{int(ratio < 100)}f}x',
+            va='center',
+            fontsize=9,
+        )
         if target:
             (mark,) = ax.plot(target, i, '|', color='black', markersize=16, markeredgewidth=2)
     ax.set_yticks(range(len(BARS)), [bar[0] for bar in BARS])
-    ax.set(xscale='log', xlim=(0.3, 700), xlabel='times as fast as the peer, on two CPU cores')
+    ax.set(xscale='log', xlim=(0.5, 3000), xlabel='times as fast as the peer, on two CPU cores')
     ax.invert_yaxis()
     ax.legend([mark], ['target'], loc='center right', frameon=False)
     figure.savefig(args.image, dpi=110)
