@@ -3,14 +3,11 @@
 from typing import Any
 
 import torch
-from common import IMAGES, Results, load, make_parser, print_table
+from common import IMAGES, Results, load, make_parser, make_trainer, print_table
 from matplotlib import pyplot
 from torch import Tensor
 
-from pyg_node2grids.training.group import Group
-from pyg_node2grids.training.loop import Trainer
-from pyg_node2grids.training.problem import build_problem
-from pyg_node2grids.training.settings import Settings
+from pyg_node2grids.training.prepare import Problem
 
 ORDERS = ('by falling degree', 'reversed', 'centre in the first three')
 
@@ -24,12 +21,12 @@ def reorder(order: str, nodes: Tensor, neighbors: Tensor) -> Tensor:
 
 
 def run(args: Any, order: str, seed: int) -> dict[str, Any]:
-    settings = Settings.from_preset('paper/cora', k=8, theta=0.0, kernel_size=1)
-    device = torch.empty(0, device=args.device).device
-    problem = build_problem(load('cora', args.root).data, None, settings, device)
-    for part in (problem.train, problem.val):
-        part.neighbors.copy_(reorder(order, part.nodes, part.neighbors))
-    trainer = Trainer(problem, seed, Group(device, enabled=False))
+    def edit(problem: Problem) -> None:
+        for part in (problem.train, problem.val):
+            part.slots.ids.copy_(reorder(order, part.nodes, part.slots.ids))
+
+    data, changes = load('cora', args.root).data, {'k': 8, 'theta': 0.0, 'kernel_size': 1}
+    trainer = make_trainer(data, args.device, 'paper/cora', seed, edit, **changes)
     while not trainer.is_done:
         trainer.run_epoch()
     return {'attention': [round(a, 4) for a in trainer.best['attention'].mean(0).tolist()]}

@@ -18,8 +18,13 @@ from typing import Any
 import psutil
 import torch
 
-from pyg_node2grids import Node2GridsClassifier
+from pyg_node2grids import Node2GridsClassifier, devices
 from pyg_node2grids.datasets._named import Task, load_task
+from pyg_node2grids.estimators import assemble
+from pyg_node2grids.estimators.settings import Settings
+from pyg_node2grids.training.group import Group
+from pyg_node2grids.training.loop import Trainer
+from pyg_node2grids.training.prepare import Problem, read_split
 
 RESULTS = Path(__file__).parent / 'results'
 IMAGES = Path(__file__).parents[1] / 'docs' / 'images'
@@ -92,6 +97,23 @@ def run_classifier(
         'epochs': len(history),
         'seconds': round(seconds, 3),
     }
+
+
+def make_trainer(
+    data: Any,
+    device: str,
+    preset: str,
+    seed: int = 0,
+    edit: Callable[[Problem], None] | None = None,
+    **overrides: Any,
+) -> Trainer:
+    """The loop of `Node2GridsClassifier.fit`, so that an epoch can be timed without selection."""
+    labels, where = read_split(data, None, 0), devices.resolve(device)
+    settings = Settings.from_preset(preset, **overrides).resolved(len(labels.train.nodes))
+    problem = assemble.make_problem(labels, settings, where)
+    if edit is not None:
+        edit(problem)
+    return assemble.make_trainer(problem, settings, where, seed, Group(where, enabled=False))
 
 
 def paper_scores(args: Any, results: Results, name: str, **changes: Any) -> list[float]:

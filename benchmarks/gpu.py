@@ -1,23 +1,39 @@
 """All GPU measurements on the stand-in, with one command: python benchmarks/gpu.py
 
+It prints which paths ran, and fails if one fell back to its plain form. `first` is the time of the
+first call, which compiles kernels and captures graphs, and `mb` the working memory.
 `--device cpu --scale 0.001` tries the script without a GPU.
 """
 
+import importlib.util
+import sys
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from common import Results, make_parser, print_times, side_by_side
+from common import (
+    Results,
+    make_parser,
+    make_trainer,
+    peak_memory,
+    print_times,
+    seconds_of,
+    side_by_side,
+)
 from selection import against_peers
 from stand_in import CLASSES, FEATURES, stand_in
-from throughput import make_trainer, step
+from throughput import step
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from pyg_node2grids import select_neighbors
-from pyg_node2grids.training.loop import infer
+from pyg_node2grids import devices, select_neighbors
+from pyg_node2grids.training.feed import infer
+from pyg_node2grids.training.loop import Trainer
 
+PRESET = 'paper/amazon2m'
 SIZES = {'conv_channels': 64, 'hidden_channels': 200, 'kernel_size': 2, 'inductive': False}
 
 
@@ -31,8 +47,9 @@ class Plain(nn.Module):
 
     def forward(self, x: Tensor, nodes: Tensor, table: Tensor) -> Tensor:
         grid = 0.5 * x[nodes, None] + 0.5 * x[table] * (table >= 0)[..., None]
-        h = F.dropout(self.conv(grid.transpose(1, 2)).relu()) * (1 + self.attention.mean(0))
-        return self.lin2(F.dropout(self.lin1(h.flatten(1)).relu()))
+        h = F.dropout(self.conv(grid.transpose(1, 2)).relu(), 0.5, self.training)
+        h = self.lin1((h * (1 + self.attention.mean(0))).flatten(1))
+        return self.lin2(F.dropout(h.relu(), 0.5, self.training))
 
 
 def plain_loop(data: Data, batch_size: int, mode: str | None = None) -> Callable[[], None]:
@@ -49,18 +66,37 @@ def plain_loop(data: Data, batch_size: int, mode: str | None = None) -> Callable
     return epoch
 
 
-def epochs(data: Data, args: Any, batch_size: int, mode: str) -> dict[str, Any]:
-    def ours(**options: Any) -> Callable[[], None]:
-        options |= SIZES | {'batch_size': batch_size}
-        return make_trainer(data, args.device, 'paper/amazon2m', **options).run_epoch
+def paths_of(trainer: Trainer) -> dict[str, Any]:
+    """What ran, as seen in one more pass."""
+    feed, model = trainer.step.feed, trainer.step.model
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as record:
+        list(infer(model, feed, torch.arange(16)))
+    return {
+        'x': f'{feed.source.dtype} on {feed.source.device}',
+        'kernel': any(event.name == 'pyg_node2grids::gather_conv' for event in record.events()),
+        'graph': all(getattr(f, 'replay', None) for f in (trainer.accumulate, trainer.update)),
+    }
 
+
+def epochs(data: Data, args: Any, batch_size: int, mode: str) -> dict[str, Any]:
+    made, options = [], SIZES | {'batch_size': batch_size}
+    set_up = seconds_of(
+        lambda: made.append(make_trainer(data, args.device, PRESET, **options)), args.device
+    )
+    # A graph keeps its memory, so only the first epoch shows it.
+    first = []
+    mb = peak_memory(lambda: first.append(seconds_of(made[0].run_epoch, args.device)), args.device)
     works = {
-        'classifier': ours(),
-        'classifier, autocast': ours(autocast=True),
-        'plain fp32': plain_loop(data, batch_size),
+        'fit': made[0].run_epoch,
+        'fit, float32': make_trainer(
+            data, args.device, PRESET, autocast=False, **options
+        ).run_epoch,
+        'plain': plain_loop(data, batch_size),
         f'plain, compiled ({mode})': plain_loop(data, batch_size, mode),
     }
-    return side_by_side(works, args.runs, args.device)
+    row = side_by_side(works, args.runs, args.device)
+    row['fit'] |= {'first': round(first[0], 4), 'mb': mb, 'set_up': round(set_up, 2)}
+    return row | {'paths': paths_of(made[0])}
 
 
 def small_batches(data: Data, args: Any) -> dict[str, Any]:
@@ -70,35 +106,57 @@ def small_batches(data: Data, args: Any) -> dict[str, Any]:
 
 
 def inference(data: Data, args: Any) -> dict[str, Any]:
-    trainer = make_trainer(data, args.device, 'paper/amazon2m', **SIZES)
-    nodes = torch.arange(data.num_nodes, device=args.device)
-    table = select_neighbors(data.edge_index, 16, data.num_nodes)
-    feed, copy = trainer.problem.train.feed, torch.empty_like(data.x)
+    data = data.clone().update({'train_mask': torch.ones_like(data.train_mask)})
+    trained, nodes = (
+        make_trainer(data, args.device, PRESET, **SIZES).step,
+        torch.arange(len(data.y)),
+    )
+    table, plain = select_neighbors(data.edge_index, 16, len(data.y)), Plain().to(args.device)
+    nodes = nodes.to(args.device)
     works = {
-        'every node': lambda: sum(1 for _ in infer(trainer.model, feed, nodes, table)),
-        # Reading 17 rows a node moves the bytes of 8.5 copies of x.
-        'bandwidth floor': lambda: (
-            [copy.copy_(data.x) for _ in range(8)],
-            copy[: len(copy) // 2].copy_(data.x[: len(copy) // 2]),
+        'predict': lambda: sum(1 for _ in infer(trained.model, trained.feed, nodes)),
+        'plain': torch.no_grad()(
+            lambda: [plain.eval()(data.x, part, table[part]) for part in nodes.split(80_000)]
         ),
     }
+    if args.release:
+        works['release 0.1.0'] = released_inference(args.release, data, nodes, table)
     return side_by_side(works, args.runs, args.device)
+
+
+def released_inference(folder: Path, data: Data, nodes: Tensor, table: Tensor) -> Callable[[], int]:
+    spec = importlib.util.spec_from_file_location('old', folder / 'pyg_node2grids/__init__.py')
+    sys.modules['old'] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    old = package.training
+    settings = old.settings.Settings.from_preset(PRESET, **SIZES)
+    feed = old.problem.build_problem(data, None, settings, data.x.device).train.feed
+    model = settings.net(FEATURES, CLASSES).to(data.x.device)
+    return lambda: sum(1 for _ in old.loop.infer(model, feed, nodes, table))
+
+
+def without_fallback(job: Callable[..., dict[str, Any]], data: Data, args: Any) -> dict[str, Any]:
+    row = job(data, args)
+    if devices.fallbacks or (args.device != 'cpu' and not all(row.get('paths', {}).values())):
+        sys.exit(f'A fast path did not run: {devices.fallbacks or row["paths"]}')
+    return row
 
 
 def main() -> None:
     parser = make_parser(__doc__, runs=5)
     parser.add_argument('--scale', type=float, default=1.0, help="of Amazon2M's size")
+    parser.add_argument('--release', type=Path, help='a checkout of release 0.1.0 to compare with')
     parser.set_defaults(device='cuda')
     args = parser.parse_args()
     data, results = stand_in(args.scale).to(args.device), Results(args, 'gpu')
     jobs = {
         'selection': against_peers,
-        'epoch': lambda data, args: epochs(data, args, 80_000, 'default'),
+        'epoch': partial(epochs, batch_size=80_000, mode='default'),
         'inference': inference,
         'batches of 15': small_batches,
     }
     for name, job in jobs.items():
-        print_times(results.get(job, data, args, work=name, scale=args.scale))
+        print_times(results.get(without_fallback, job, data, args, work=name, scale=args.scale))
 
 
 if __name__ == '__main__':

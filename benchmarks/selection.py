@@ -42,7 +42,7 @@ def python_loop(data: Data, stride: int = 50) -> float:
 
 def against_peers(data: Data, args: Any, loop: bool = False) -> dict[str, Any]:
     on_cpu, data = args.device == 'cpu', data.to(args.device)
-    backends = ['numba'] * on_cpu + ['torch']
+    backends = ['numba' if on_cpu else 'triton', 'torch']
     backends += ['torch_sparse'] * torch_geometric.typing.WITH_TORCH_SPARSE
     works = {
         name: lambda name=name: select_neighbors(data.edge_index, K, data.num_nodes, backend=name)

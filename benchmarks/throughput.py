@@ -9,34 +9,20 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from common import Results, make_parser, print_times, seconds_of, side_by_side
+from common import Results, make_parser, make_trainer, print_times, seconds_of, side_by_side
 from stand_in import CLASSES, FEATURES, stand_in
 from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
 from torch_geometric.nn import MLP, GraphSAGE
 from torch_geometric.transforms import SIGN
 
-from pyg_node2grids.training.group import Group
-from pyg_node2grids.training.loop import Trainer
-from pyg_node2grids.training.problem import build_problem
-from pyg_node2grids.training.settings import Settings
-
 BATCH = 1024
 Work = tuple[Callable[[], Any], int]  # A call, and the nodes that it trains on.
 
 
-def make_trainer(data: Data, device: str, preset: str, **overrides: Any) -> Trainer:
-    """The loop of `Node2GridsClassifier.fit`, so that an epoch can be timed without selection."""
-    settings, where = (
-        Settings.from_preset(preset, **overrides),
-        torch.empty(0, device=device).device,
-    )
-    return Trainer(build_problem(data, None, settings, where), 0, Group(where, False))
-
-
 def node2grids(data: Data, device: str, preset: str) -> Work:
     trainer = make_trainer(data, device, preset, batch_size=BATCH, inductive=False)
-    return trainer.run_epoch, len(trainer.problem.train)
+    return trainer.run_epoch, trainer.num_labelled
 
 
 def step(optimizer: torch.optim.Optimizer, logits: torch.Tensor, y: torch.Tensor) -> None:

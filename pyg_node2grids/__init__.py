@@ -1,10 +1,10 @@
 """Node2Grids for PyTorch Geometric: node classification without message passing."""
 
+from .estimators import Node2GridsClassifier
 from .grid import to_grid
 from .loader import GridDataset, GridLoader
 from .nn import Node2GridsNet
 from .selection import NeighborTable, select_neighbors
-from .training import Node2GridsClassifier
 from .transform import Node2GridsTransform
 
 __version__ = '0.1.0'

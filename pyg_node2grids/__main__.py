@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from .datasets._named import NAMES, load_task
-from .training import Node2GridsClassifier
+from .estimators import Node2GridsClassifier
 from .training.group import current_rank
 
 

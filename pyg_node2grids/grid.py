@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .checks import as_node_ids, check_choice, check_float, check_ids, check_memory
-from .features import DenseFeatures, Features, as_features
-from .ops import weighted_sums
+from .features import Features, as_features, cost, weighted_sums
+from .selection import Slots
 
 FILLS = ('fuse', 'zero', 'center')
 CHUNK_ELEMENTS = 2**22
@@ -50,83 +51,127 @@ def to_grid(
             f"(got {list(neighbors.shape)}). Pass 'nodes' with a table of only some rows"
         )
     check_ids('neighbors', neighbors, features.num_rows, low=-1)
-    return LazyGrid.from_table(features, nodes, neighbors, theta, fill_weight(fill, theta)).dense()
+    fusion = Fusion(theta, fill).weights(features.dtype, features.device)
+    slots = Slots(neighbors.to(features.device, torch.int32))
+    return GridBatch(features, nodes.to(features.device), slots, fusion).dense()
 
 
-def fill_weight(fill: str, theta: float) -> float:
-    """The weight of the centre in an empty slot."""
-    return {'fuse': theta, 'zero': 0.0, 'center': 1.0}[fill]
+class Fusion(NamedTuple):
+    theta: float
+    fill: str = 'fuse'
+
+    def weights(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """`[1, 2]`: the centre's weight in a filled slot, and in an empty one."""
+        empty = {'fuse': self.theta, 'zero': 0.0, 'center': 1.0}[self.fill]
+        dtype = torch.promote_types(dtype, torch.float32)
+        return torch.tensor([[self.theta, empty]], dtype=dtype, device=device)
+
+
+@dataclass
+class Sweep:
+    """What the passes of one inference share: `x` and the weights stay the same throughout."""
+
+    num_grids: int
+    projections: dict[int, Tensor] = field(default_factory=dict)  # By the `id` of the weight.
 
 
 @dataclass(frozen=True)
-class LazyGrid:
-    """Grids that are not written out: `grid[i, j]` is `weight[i, j] @ x[index[i, j]]`."""
+class GridBatch:
+    """Grids that are not written out. They stay unfused until one operation consumes them."""
 
     x: Features
-    index: Tensor  # [n, k, 2]: the centre and the slot.
-    weight: Tensor  # [n, k, 2]
+    centers: Tensor  # [n], rows of `x`.
+    slots: Slots  # Rows of `x`.
+    fusion: Tensor | None  # [1, 2] or [n, 2], as from `Fusion`. Without it, a slot is its own row.
+    keep: Tensor | None = None  # [n, 1 + k], noise: a factor for the centre and for each slot.
+    generator: torch.Generator | None = None  # Of all noise in the net. (default: torch's own)
+    sweep: Sweep | None = None
+    is_compact: bool = False  # Whether rows of `x` that are not read have been looked for.
 
-    @classmethod
-    def from_table(
-        cls,
-        x: Features,
-        nodes: Tensor,
-        neighbors: Tensor,
-        theta: float | Tensor,
-        empty_weight: float | Tensor,
-    ) -> 'LazyGrid':
-        """`theta` and `empty_weight` are numbers, or have shape `[n, 1]`."""
-        neighbors = neighbors.to(x.device)
-        center = nodes.to(x.device)[:, None].expand_as(neighbors)
-        empty = neighbors < 0
-        index = torch.stack([center, torch.where(empty, center, neighbors)], dim=-1)
+    def __len__(self) -> int:
+        return len(self.centers)
 
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        theta, empty_weight = (
-            value.to(x.device, dtype)
-            if isinstance(value, Tensor)
-            else torch.full((), value, dtype=dtype, device=x.device)
-            for value in (theta, empty_weight)
-        )
-        weight = torch.stack([torch.where(empty, empty_weight, theta), ~empty * (1 - theta)], -1)
-        return cls(x, index, weight)
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self), self.slots.ids.size(1), self.x.width
 
-    def compact(self, distinct: bool) -> 'LazyGrid':
+    def rows_read(self) -> Tensor:
+        """`[n, 1 + k]`: the centre, then the slots. An empty slot reads the centre again."""
+        centers, ids = self.centers[:, None], self.slots.ids
+        return torch.cat([centers, torch.where(ids < 0, centers, ids)], dim=1)
+
+    def terms(self) -> tuple[Tensor, Tensor]:
+        """`[n, k, terms]` each, such that `grid[i, j] = weight[i, j] @ x[index[i, j]]`."""
+        ids, keep = self.slots.ids, self.keep
+        filled = ids >= 0
+        other = filled if keep is None else filled * keep[:, 1:]
+        if self.fusion is None:
+            return ids.clamp(min=0).long()[..., None], other[..., None]
+        theta, empty = self.fusion[:, :1], self.fusion[:, 1:]
+        own = torch.where(filled, theta, empty)
+        own = own if keep is None else own * keep[:, :1]
+        centers = self.centers[:, None].expand_as(ids)
+        index = torch.stack([centers, torch.where(filled, ids, centers)], dim=-1)
+        return index, torch.stack([own, other * (1 - theta)], dim=-1)
+
+    def compact(self, distinct: bool) -> 'GridBatch':
         """The same grids over a copy of only the rows they read, once each if `distinct`."""
-        ids = torch.cat([self.index[:, :1, 0], self.index[:, :, 1]], dim=1)
-        if distinct:
-            ids, at = ids.unique(return_inverse=True)
-            if len(ids) > 0.8 * self.x.num_rows and not self.x.is_large:
-                return self  # The copy would cost more than it saves.
-        else:
-            at = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
-        index = torch.stack([at[:, :1].expand_as(at[:, 1:]), at[:, 1:]], dim=-1)
-        return LazyGrid(self.x.take(ids.reshape(-1)), index, self.weight)
+        if not distinct:
+            return self.over(self.x.take(self.rows_read().view(-1)))
+        ids, at = self.rows_read().unique(return_inverse=True)
+        if not cost.copies_distinct(self.x, len(ids)):
+            return replace(self, is_compact=True)
+        return self.over(self.x.take(ids), at)
 
-    def apply(self, function: Callable[[Tensor], Tensor]) -> 'LazyGrid':
-        return LazyGrid(self.x.apply(function), function(self.index), function(self.weight))
+    def over(self, x: Features, at: Tensor | None = None) -> 'GridBatch':
+        """The same grids over `x`, which holds `rows_read()` at the rows `at`, or in order."""
+        if at is None:
+            at = torch.arange(x.num_rows, device=x.device).view(len(self), self.shape[1] + 1)
+        slots = replace(self.slots, ids=at[:, 1:].int().masked_fill_(self.slots.ids < 0, -1))
+        return replace(self, x=x, centers=at[:, 0], slots=slots, sweep=None, is_compact=True)
+
+    def map_grids(self, function: Callable[[Tensor], Tensor]) -> 'GridBatch':
+        """Maps `function` over the tensors that have a row for each grid."""
+        fusion = self.fusion
+        return replace(
+            self,
+            centers=function(self.centers),
+            slots=self.slots.apply(function),
+            fusion=fusion if fusion is None or len(fusion) == 1 else function(fusion),
+            keep=None if self.keep is None else function(self.keep),
+        )
 
     def dense(self) -> Tensor:
-        x = self.x
-        shape = (len(self.index), self.index.size(1), x.width)
+        x, shape = self.x, self.shape
         check_grid_memory(shape, x.dtype, x.device)
         # Any other matrix would be converted whole, so its rows are gathered a chunk at a time.
-        is_plain = (
-            isinstance(x, DenseFeatures)
-            and x.x.dtype in (torch.float32, torch.float64)
-            and x.x.is_contiguous()
-        )
+        is_plain = x.stored is not None and x.dtype in (torch.float32, torch.float64)
         if is_plain and math.prod(shape) < 2**31:
             return self._fuse()
-        out = torch.empty(shape, dtype=x.dtype, device=x.device)
         step = max(CHUNK_ELEMENTS // (shape[1] * shape[2]), 1)
-        for i in range(0, shape[0], step):
-            rows = slice(i, i + step)
-            out[rows] = LazyGrid(x, self.index[rows], self.weight[rows]).compact(False)._fuse()
+        if step >= len(self):
+            return self.compact(False)._fuse().to(x.dtype)
+        out = torch.empty(shape, dtype=x.dtype, device=x.device)
+        for rows in (slice(i, i + step) for i in range(0, len(self), step)):
+            out[rows] = self.map_grids(itemgetter(rows)).compact(False)._fuse()
         return out
 
     def _fuse(self) -> Tensor:
-        return weighted_sums(self.x.dense(), self.index, self.weight)
+        return weighted_sums(self.x.dense(), *self.terms())
+
+    # `Data` and the loaders call these on each attribute that has them.
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> 'GridBatch':
+        return self._apply(lambda t: t.to(device, non_blocking=non_blocking))
+
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> 'GridBatch':
+        return self._apply(lambda t: t.cuda(device, non_blocking))
+
+    def pin_memory(self) -> 'GridBatch':
+        return self._apply(Tensor.pin_memory)
+
+    def _apply(self, function: Callable[[Tensor], Tensor]) -> 'GridBatch':
+        fusion = None if self.fusion is None else function(self.fusion)
+        return replace(self.map_grids(function), x=self.x.apply(function), fusion=fusion)
 
 
 def check_grid_memory(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:

@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
 from .checks import as_graphs, as_node_ids, node_labels
-from .grid import check_grid_memory
+from .grid import GridBatch, check_grid_memory
 from .storage import StoredTable, read_grids
 
 CUDA_IN_WORKER = "Workers cannot read CUDA data: pass 'num_workers=0', or keep the data on the CPU"
@@ -32,6 +32,8 @@ class GridDataset(Dataset[Data]):
             such as :obj:`'train_mask'`. (default: all nodes)
         split: The column to take from a mask of shape :obj:`[N, splits]`.
     """
+
+    _materialize = True
 
     def __init__(self, data: Any, input_nodes: Any = None, *, split: int = 0) -> None:
         graphs = as_graphs(data)
@@ -65,10 +67,17 @@ class GridDataset(Dataset[Data]):
         if self._device.type == 'cuda' and get_worker_info() is not None:
             raise ValueError(CUDA_IN_WORKER)
         n_id = self._nodes[torch.as_tensor(indices, dtype=torch.long)]
+        grid: Tensor | GridBatch
         if isinstance(self._grids, Tensor):
             grid = self._grids.index_select(0, n_id)
-        else:
+        elif self._materialize:
             grid = self._grids.grids(n_id).dense()
+        elif self._device.type == 'cuda':
+            grid = self._grids.grids(n_id)
+        else:  # Only the rows that it reads follow the batch out of a worker, or to a GPU.
+            grid = self._grids.grids(n_id)
+            ids, at = grid.rows_read().unique(return_inverse=True)
+            grid = grid.over(grid.x.take(ids), at)
         y = None if self._y is None else self._y[n_id.to(self._y.device)]
         return [Data(grid=grid, y=y, n_id=n_id, num_nodes=len(n_id))]
 
@@ -88,6 +97,8 @@ class GridLoader(DataLoader):
         shuffle: Whether to reshuffle the nodes in every epoch.
         input_nodes: See :class:`GridDataset`.
         split: See :class:`GridDataset`.
+        materialize: If :obj:`False`, the grids of a table are not written out.
+            :obj:`batch.grid` is then no tensor, and only the net can read it.
         **kwargs: Further arguments of :class:`torch.utils.data.DataLoader`.
     """
 
@@ -99,13 +110,17 @@ class GridLoader(DataLoader):
         *,
         input_nodes: Any = None,
         split: int = 0,
+        materialize: bool = True,
         **kwargs: Any,
     ) -> None:
         kwargs.pop('dataset', None)  # Lightning passes it when it rebuilds a loader.
         if not _grid_datasets(data):
             data = GridDataset(data, input_nodes, split=split)
+            data._materialize = materialize
         elif input_nodes is not None:
             raise ValueError("Pass 'input_nodes' to the 'GridDataset', which is already built")
+        elif not materialize and any(part._materialize for part in _grid_datasets(data)):
+            raise ValueError("With 'materialize=False', pass the graphs and not a 'GridDataset'")
         on_cuda = any(part._device.type == 'cuda' for part in _grid_datasets(data))
         if on_cuda and kwargs.get('num_workers', 0) > 0:
             raise ValueError(CUDA_IN_WORKER)

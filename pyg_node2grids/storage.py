@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data
 
+from .devices import CPU
 from .features import Features, as_features, concatenate
-from .grid import LazyGrid, fill_weight
+from .grid import Fusion, GridBatch
+from .selection import Slots
 
 NODE_KEYS = ('grid', 'grid_offset', 'grid_index')
 GRAPH_KEYS = ('grid_num_nodes', 'grid_theta', 'grid_fill')
@@ -28,7 +30,7 @@ def store_grid(data: Data, grid: Tensor) -> None:
 
 def store_table(data: Data, neighbors: Tensor, theta: float, fill: str) -> None:
     index = torch.arange(len(neighbors), device=neighbors.device)
-    offset = neighbors.int().sub_(index.int()[:, None]).masked_fill_(neighbors < 0, 0)
+    offset = (neighbors - index.int()[:, None]).masked_fill_(neighbors < 0, 0)
     per_graph: tuple[Any, ...] = (len(neighbors), theta, fill)
     if _is_whole_batch(data):
         count = data.ptr.diff()
@@ -61,12 +63,13 @@ class StoredTable:
     offset: Tensor  # [N, k]
     fusion: Tensor  # [N, 2]: theta, and the centre's weight in an empty slot.
 
-    def grids(self, nodes: Tensor | None = None) -> LazyGrid:
+    def grids(self, nodes: Tensor | None = None) -> GridBatch:
         if nodes is None:
             nodes = torch.arange(len(self.offset), device=self.offset.device)
-        offset, fusion = self.offset[nodes], self.fusion[nodes]
-        neighbors = (offset + nodes[:, None]).masked_fill_(offset == 0, -1)
-        return LazyGrid.from_table(self.x, nodes, neighbors, fusion[:, :1], fusion[:, 1:])
+        offset, device = self.offset[nodes], self.x.device
+        ids = (offset + nodes.int()[:, None]).masked_fill_(offset == 0, -1)
+        fusion = self.fusion[nodes].to(device)
+        return GridBatch(self.x, nodes.to(device), Slots(ids.to(device)), fusion)
 
     @classmethod
     def cat(cls, tables: Sequence['StoredTable']) -> 'StoredTable':
@@ -106,11 +109,8 @@ def read_grids(data: Data) -> Tensor | StoredTable:
     while isinstance(fills, list) and isinstance(fills[0], list):  # A batch of batches.
         fills = [fill for inner in fills for fill in inner]
     fills = [fills] if isinstance(fills, str) else fills
-    fusion = torch.tensor(
-        [(theta, fill_weight(fill, theta)) for theta, fill in zip(thetas, fills, strict=True)],
-        dtype=torch.promote_types(x.dtype, torch.float32),
-        device=offset.device,
-    )
+    fusions = (Fusion(*pair) for pair in zip(thetas, fills, strict=True))
+    fusion = torch.cat([each.weights(x.dtype, CPU) for each in fusions]).to(offset.device)
     if len(fusion) == 1:
         return StoredTable(x, offset, fusion.expand(len(offset), 2))
     return StoredTable(x, offset, fusion.repeat_interleave(counts, dim=0))

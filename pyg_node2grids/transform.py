@@ -7,8 +7,9 @@ from torch_geometric.transforms import BaseTransform
 from .checks import check_choice, check_float, check_graph, check_int
 from .features import as_features
 from .grid import FILLS, check_grid_memory, to_grid
+from .selection.backends import BACKENDS, selection_device
 from .selection.edges import FLOWS, as_edges, connectivity
-from .selection.select import BACKENDS, select_rows, selection_device
+from .selection.select import select_slots
 from .storage import store_grid, store_table
 
 
@@ -72,12 +73,12 @@ class Node2GridsTransform(BaseTransform):
             check_grid_memory((x.num_rows, self.k, x.width), x.dtype, x.device)
 
         device = self.device or selection_device(edges)
-        neighbors = select_rows(edges, self.k, None, self.second_hop, self.backend, device=device)
+        slots = select_slots(edges, self.k, None, self.second_hop, self.backend, device=device)
 
         if self.materialize:
-            store_grid(data, to_grid(data.x, neighbors, self.theta, fill=self.fill))
+            store_grid(data, to_grid(data.x, slots.ids, self.theta, fill=self.fill))
         else:
-            store_table(data, neighbors.to(x.device), self.theta, self.fill)
+            store_table(data, slots.ids.to(x.device), self.theta, self.fill)
         return data
 
     def __repr__(self) -> str:

@@ -1,8 +1,18 @@
+import importlib
 import os
+import warnings
 
 import pytest
 import torch
-from helpers import DEVICES, HAS_SPARSE
+
+if not torch.cuda.is_available():  # Triton reads this when it is imported, which PyG may do.
+    os.environ['TRITON_INTERPRET'] = '1'
+
+import fake_gpu
+from helpers import DEVICES, HAS_SPARSE, HAS_TRITON
+
+from pyg_node2grids import devices
+from pyg_node2grids.training import replay
 
 # TF32 would exceed the tolerances of the parity tests.
 torch.backends.cudnn.allow_tf32 = False
@@ -14,6 +24,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line('markers', 'triton: needs Triton')
     config.addinivalue_line('markers', 'torch_sparse: needs torch_sparse and torch_scatter')
     if config.getoption('--require-torch-sparse') and not HAS_SPARSE:
         raise pytest.UsageError('torch_sparse does not import, so its tests would be skipped')
@@ -22,11 +33,37 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker('torch_sparse') and not HAS_SPARSE:
         pytest.skip('torch_sparse is not installed')
+    if item.get_closest_marker('triton') and not HAS_TRITON:
+        pytest.skip('Triton is not installed')
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(monkeypatch):
+    """A fast path that gives up fails the test, unless the test expects its warning."""
+    monkeypatch.setattr(devices, 'fallbacks', {})
+    with warnings.catch_warnings():
+        warnings.filterwarnings('error', '.*so a slower form runs instead')
+        yield
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The GPU. Without one, the CPU takes its path: fixed shapes, kernels and replayed steps."""
+    if torch.cuda.is_available():
+        return 'cuda'
+    if not HAS_TRITON:
+        pytest.skip('Triton is not installed')
+    monkeypatch.setattr(devices, 'is_gpu', lambda device: True)
+    monkeypatch.setattr(replay, 'capture', fake_gpu.capture)
+    for name in ('nadam', 'rmsprop'):
+        module = importlib.import_module(f'torch.optim.{name}')
+        monkeypatch.setattr(module, '_get_capturable_supported_devices', lambda **_: ['cpu'])
+    return 'cpu'
 
 
 @pytest.fixture(params=DEVICES)

@@ -1,6 +1,7 @@
 """Plain reference implementations and small graphs."""
 
 import gzip
+import importlib.util
 import os
 import runpy
 import subprocess
@@ -14,12 +15,20 @@ import torch.nn.functional as F
 import torch_geometric.typing
 from torch_geometric.data import Data
 
-from pyg_node2grids import Node2GridsClassifier
+from pyg_node2grids import Node2GridsClassifier, devices
 from pyg_node2grids.datasets import simulated_graph
+from pyg_node2grids.estimators.assemble import make_problem, make_trainer
+from pyg_node2grids.estimators.settings import Settings
+from pyg_node2grids.training.group import Group
+from pyg_node2grids.training.prepare import read_split
 
 REPO = Path(__file__).parents[1]
 DEVICES = ['cpu', 'cuda'] if torch.cuda.is_available() else ['cpu']
 HAS_SPARSE = torch_geometric.typing.WITH_TORCH_SPARSE and torch_geometric.typing.WITH_TORCH_SCATTER
+HAS_TRITON = importlib.util.find_spec('triton') is not None
+QUIET = dict.fromkeys(
+    ['dropout', 'conv_dropout', 'node_dropout', 'feature_dropout', 'neighbor_dropout'], 0.0
+)
 
 
 def oracle(edge_index, k, num_nodes, second_hop=True, score=None):
@@ -66,7 +75,18 @@ def small_task(seed=0, **kwargs):
 
 def classifier(preset='default', **kwargs):
     defaults = {'seed': 0, 'device': 'cpu', 'progress': False, 'epochs': 4, 'k': 6}
+    defaults['autocast'] = False  # A GPU would round more than the tests allow.
     return Node2GridsClassifier(preset, **defaults | kwargs)
+
+
+def trainer(data, preset='default', device='cpu', **kwargs):
+    """The loop of `fit`, before its first epoch."""
+    settings = Settings(**classifier(preset, **kwargs).settings)
+    labels, device = read_split(data, None, 0), devices.resolve(device)
+    settings = settings.resolved(len(labels.train.nodes))
+    return make_trainer(
+        make_problem(labels, settings, device), settings, device, 0, Group(device, False)
+    )
 
 
 def assert_same_weights(a, b, tolerance=0.0):

@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 from torch_geometric.datasets import FakeDataset
 from torch_geometric.loader import DataLoader
 
-from pyg_node2grids import GridDataset, GridLoader, Node2GridsTransform
+from pyg_node2grids import GridDataset, GridLoader, Node2GridsNet, Node2GridsTransform
 
 to_table = Node2GridsTransform(4, materialize=False)
 
@@ -42,6 +42,19 @@ def test_both_loaders(graphs):
         assert ids != sorted(ids) == list(range(41))
     assert [batch.batch_size for batch in GridLoader(data, 20)] == [20, 20, 1]
     assert GridDataset(data)[-1].n_id.tolist() == [40]
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+def test_grids_that_are_not_written_out(graphs, workers, device):
+    data, grid, _ = graphs
+    model = Node2GridsNet(5, 8, 3, k=4).to(device).eval()
+    batches = list(GridLoader(data, 16, True, materialize=False, num_workers=workers))
+    assert [torch.is_tensor(batch.grid) for batch in batches] == ['grid' in data[0]] * 3
+    for batch in batches:
+        expected = model(grid[batch.n_id].to(device))
+        assert_close(model(batch.to(device)), expected)
+    with pytest.raises(ValueError, match='pass the graphs'):
+        GridLoader(GridDataset(data), materialize=False)
 
 
 def test_input_nodes(graphs):

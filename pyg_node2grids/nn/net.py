@@ -10,9 +10,9 @@ from torch_geometric.nn.resolver import activation_resolver
 
 from ..checks import check_choice, check_float, check_graph, check_int
 from ..features import as_features
-from ..grid import LazyGrid
-from ..ops import dropout
-from ..selection import select_neighbors
+from ..grid import Fusion, GridBatch
+from ..ops import Finish, dropout
+from ..selection import Slots, select_neighbors
 from ..storage import StoredTable, read_grids
 from .conv import GridConv, LazyGridConv
 
@@ -30,8 +30,9 @@ class Node2GridsNet(torch.nn.Module):
         \mathbf{y} &= \mathbf{W}_2 \, \mathrm{ReLU}(\mathbf{W}_1 \, \mathrm{vec}(\mathbf{H}))
 
     :obj:`model(grid)`, :obj:`model(data)` and :obj:`model(x, edge_index)` all
-    return logits of shape :obj:`[n, out_channels]`. The last two project
-    :obj:`x` first where that is cheaper, and then never build the grids.
+    return logits of shape :obj:`[n, out_channels]`. From a table, the last
+    two build no grids on a GPU, nor on the CPU where projecting :obj:`x` first
+    is cheaper.
 
     Args:
         in_channels: The number of features, or :obj:`-1` to take it from the
@@ -102,12 +103,16 @@ class Node2GridsNet(torch.nn.Module):
     def in_channels(self) -> int:
         return self.conv.in_channels
 
-    def reset_parameters(self) -> None:
+    @property
+    def has_batch_norm(self) -> bool:
+        return self.norm is not None
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Draws all parameters anew, and forgets the cached neighbours."""
-        self.conv.reset_parameters()
-        torch.nn.init.uniform_(self.attention, -0.1, 0.1)
+        self.conv.reset_parameters(generator)
+        torch.nn.init.uniform_(self.attention, -0.1, 0.1, generator)
         for lin in (self.lin1, self.lin2):
-            torch.nn.init.xavier_uniform_(lin.weight)
+            torch.nn.init.xavier_uniform_(lin.weight, generator=generator)
             torch.nn.init.zeros_(lin.bias)
         if self.norm is not None:
             self.norm.reset_parameters()
@@ -120,43 +125,41 @@ class Node2GridsNet(torch.nn.Module):
                 "Node2Grids does not use 'edge_weight'. To rank neighbours by something other "
                 "than degree, pass 'score' to 'select_neighbors'"
             )
-        return self.lin2(dropout(self.embed(x, edge_index), self.dropout, self.training))
+        h = self.embed(x, edge_index)
+        return self.lin2(dropout(h, self.dropout if self.training else 0.0, _generator_of(x)))
 
     def embed(self, x: Any, edge_index: Any = None) -> Tensor:
         """Returns the input of the last layer, of shape :obj:`[n, hidden_channels]`."""
-        h = self.act(self.conv(self._grids(x, edge_index)))  # [n, positions, conv_channels]
-        h = self._attend_and_mix(dropout(h, self.conv_dropout, self.training))
+        grids = self._grids(x, edge_index)
+        gain = 1 + self.attention.mean(0) if self.heads else 1 + self.attention.sum(0)
+        gain = gain / len(gain) if self.share_slots else gain
+        rate = self.conv_dropout if self.training else 0.0
+        finish = Finish(self.act, rate, gain.view(1, 1, -1), self.share_slots)
+        if self.conv._forward_hooks or self.conv._backward_hooks:  # They see the convolution alone.
+            h = finish(self.conv(grids), _generator_of(x))
+        else:
+            h = self.conv(grids, finish=finish)
+        return self._normalize(self.lin1(h.flatten(1))).relu()
 
-        if (norm := self.norm) is not None:
+    def _normalize(self, h: Tensor) -> Tensor:
+        if (norm := self.norm) is None:
+            return h
+        if type(norm) is torch.nn.BatchNorm1d and norm.training and len(h) <= 1:
             # A last batch of one node has no variance, and uses the running statistics.
-            training = self.training and len(h) > 1
-            h = F.batch_norm(
-                h, norm.running_mean, norm.running_var, norm.weight, norm.bias, training
-            )
-        return h.relu()
-
-    def _attend_and_mix(self, h: Tensor) -> Tensor:
-        """Attention and the first dense layer, with as few passes over `h` as possible."""
-        scale = 1 + self.attention.sum(0) / max(self.heads, 1)  # [positions]
-        if self.share_slots:
-            return self.lin1((scale / len(scale)).expand(h.size(0), 1, -1).bmm(h).squeeze(1))
-        weight = self.lin1.weight
-        if torch.compiler.is_compiling() or h.size(0) <= len(weight):
-            return self.lin1((h * scale[:, None]).flatten(1))
-        weight = weight.view(len(weight), len(scale), -1) * scale[:, None]
-        return F.linear(h.flatten(1), weight.flatten(1), self.lin1.bias)
+            return F.batch_norm(h, norm.running_mean, norm.running_var, norm.weight, norm.bias)
+        return norm(h)
 
     def attention_penalty(self) -> Tensor:
         """The sum of the squared attention weights, to add to the loss (Eq. 3)."""
         return self.attention.square().sum()
 
-    def _grids(self, x: Any, edge_index: Any) -> Tensor | LazyGrid:
+    def _grids(self, x: Any, edge_index: Any) -> Tensor | GridBatch:
         if edge_index is not None:
             return self._select(x, edge_index)
-        if not isinstance(x, (Tensor, LazyGrid)):
+        if not isinstance(x, (Tensor, GridBatch)):
             x = read_grids(check_graph(x))
             x = x.grids() if isinstance(x, StoredTable) else x
-        shape = x.shape if isinstance(x, Tensor) else x.index.shape
+        shape = x.shape
         if len(shape) != 3:
             raise ValueError(
                 f'Expected grids of shape [n, k, f] (got {list(shape)}). '
@@ -169,7 +172,7 @@ class Node2GridsNet(torch.nn.Module):
             )
         return x
 
-    def _select(self, x: Any, edge_index: Any) -> LazyGrid:
+    def _select(self, x: Any, edge_index: Any) -> GridBatch:
         x = as_features(x)
         neighbors = self._cached_neighbors
         if neighbors is None:
@@ -182,7 +185,12 @@ class Node2GridsNet(torch.nn.Module):
         if self.cached:
             self._cached_neighbors = neighbors = neighbors.to(x.device)
         nodes = torch.arange(x.num_rows, device=x.device)
-        return LazyGrid.from_table(x, nodes, neighbors, self.theta, self.theta)
+        slots = Slots(neighbors.to(x.device, torch.int32))
+        return GridBatch(x, nodes, slots, Fusion(self.theta).weights(x.dtype, x.device))
+
+
+def _generator_of(x: Any) -> torch.Generator | None:
+    return x.generator if isinstance(x, GridBatch) else None
 
 
 def _activation(name: str) -> torch.nn.Module:

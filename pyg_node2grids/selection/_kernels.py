@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-LOW = 2**32 - 1
+from .edges import LOW
 
 
 def _compile(function: Callable[..., Any]) -> Any:

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from . import _kernels as kernels
 from .edges import Edges
+from .slots import Slots
 
 ROWS_PER_TASK = 2**14
 
 
-def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor | None) -> Tensor:
+def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor | None) -> Slots:
     start, degree, sources = _adjacency(edges)
     priority = degree if rank is None else (len(rank) - rank).int().numpy()
     centers = nodes.numpy()
@@ -35,12 +36,12 @@ def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor |
         len(ids), lambda s: kernels.first_hop(ids[s], start, degree, sources, priority, first[s])
     )
 
-    table = np.empty((len(centers), k), np.int64)
+    table = np.empty((len(centers), k), np.int32)
     _over_rows(
         len(centers),
         lambda s: kernels.fill_rows(centers[s], first, row_of, priority, second_hop, table[s]),
     )
-    return torch.from_numpy(table)
+    return Slots(torch.from_numpy(table), torch.from_numpy(degree[centers]).clamp_(max=k))
 
 
 def _adjacency(edges: Edges) -> tuple[ndarray, ndarray, ndarray]:

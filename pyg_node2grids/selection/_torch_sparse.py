@@ -1,72 +1,42 @@
 """Selection with torch_sparse, on the device of the edges.
 
-Nodes are relabelled by rank, so a sorted row of a `SparseTensor` is its ranking.
-The second hop is the product of the truncated first-hop matrix with itself.
+The second hop is a product of truncated first-hop matrices, for the short rows alone. Nodes are
+relabelled by rank, so a sorted row of the product is its ranking.
 """
 
 import torch
 from torch import Tensor
 from torch_geometric.typing import SparseTensor
 
-from ._ranks import edge_chunks, rank_nodes, ranks_to_ids_, short_row_chunks
+from . import _ranks
 from .edges import Edges
+from .slots import Slots
+
+CHUNKS_ON_A_GPU = 4  # Times the usual size, as each product has a cost of its own there.
 
 
-def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor | None) -> Tensor:
-    size = (edges.num_nodes, edges.num_nodes)
-    chunks = [_matrix(target, source, size).coalesce() for source, target in edge_chunks(edges)]
-    if rank is None:
-        rank = rank_nodes(torch.stack([adj.storage.rowcount() for adj in chunks]).sum(0))
+def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor | None) -> Slots:
+    first, rank = _ranks.first_hop(edges, k, rank)
 
-    pairs = []
-    while chunks:
-        row, col, _ = chunks.pop().coo()
-        pairs.append(torch.stack(_truncate(_matrix(rank[row], rank[col], size), k)[:2]))
-    row, col = torch.cat(pairs, dim=1)
-    first = _matrix(row, col, size)
+    def candidates(own: Tensor) -> Tensor:
+        row, neighbor, _ = _ranks.reachable(own, first)
+        if len(row) == 0:
+            return own.new_full((len(own), k + 1), -1)
+        # The right factor has only the rows that the left one reads.
+        needed, column = neighbor.unique(return_inverse=True)
+        reached = first[needed]
+        filled = reached >= 0
+        left = _matrix(row, column, (len(own), len(needed)))
+        right = _matrix(filled.nonzero()[:, 0], reached[filled].long(), (len(needed), len(first)))
+        ptr, ranks, _ = (left @ right).csr()
+        return _ranks.leading(ranks, ptr, k + 1)
 
-    centers = rank[nodes]
-    table = nodes.new_full((len(nodes), k), -1)
-    row, col, slot = _truncate(first.index_select(0, centers), k)
-    table[row, slot] = col
-
-    if second_hop:
-        first = first.fill_value(1.0, dtype=torch.float32)
-        for rows in short_row_chunks(table):
-            short = first.index_select(0, centers[rows])
-            reached = _without_known(short @ first, short, centers[rows])
-            row, col, slot = _truncate(reached, k, used=short.storage.rowcount())
-            table[rows[row], slot] = col
-    return ranks_to_ids_(table, rank)
+    products = _ranks.CHUNK_SIZE * (CHUNKS_ON_A_GPU if first.is_cuda else 1)
+    return _ranks.complete(first, rank, nodes, candidates if second_hop else None, products)
 
 
-def _matrix(
-    row: Tensor, col: Tensor, size: tuple[int, int], value: Tensor | None = None
-) -> SparseTensor:
-    return SparseTensor(row=row, col=col, value=value, sparse_sizes=size, trust_data=True)
-
-
-def _truncate(
-    adj: SparseTensor, k: int, used: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The row, column and slot of each entry that fits, after the `used` slots."""
-    from torch_scatter import gather_csr
-
-    row, col, _ = adj.coo()
-    ptr = adj.storage.rowptr()
-    slot = torch.arange(len(col), device=col.device)
-    if len(col) > 0:
-        slot -= gather_csr(ptr[:-1] if used is None else ptr[:-1] - used, ptr)
-    fits = (slot < k).nonzero().view(-1)
-    return row[fits], col[fits], slot[fits]
-
-
-def _without_known(reached: SparseTensor, short: SparseTensor, centers: Tensor) -> SparseTensor:
-    """Drops each row's centre and first-hop neighbours from `reached`."""
-    size = reached.sparse_sizes()
-    own = torch.arange(len(centers), device=centers.device)
-    row = torch.cat([reached.storage.row(), short.storage.row(), own])
-    col = torch.cat([reached.storage.col(), short.storage.col(), centers])
-    known = (torch.arange(len(row), device=row.device) >= reached.nnz()).float()
-    row, col, known = _matrix(row, col, size, known).coalesce('sum').coo()
-    return _matrix(row[known == 0], col[known == 0], size)
+def _matrix(row: Tensor, col: Tensor, size: tuple[int, int]) -> SparseTensor:
+    value = torch.ones(len(row), dtype=torch.float32, device=row.device)
+    return SparseTensor(
+        row=row, col=col, value=value, sparse_sizes=size, is_sorted=True, trust_data=True
+    )

@@ -12,6 +12,7 @@ from torch_geometric.typing import SparseTensor
 from ..checks import HETERO, MAX_NODES, check_choice, check_ids, check_int
 
 FLOWS = ('source_to_target', 'target_to_source')
+LOW = 2**32 - 1  # The second id of two that are packed into one int64.
 
 
 class Edges(NamedTuple):

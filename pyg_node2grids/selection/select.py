@@ -1,22 +1,16 @@
 """The one entry point to the selection back ends."""
 
-import functools
-import importlib
-import warnings
 from typing import Any
 
 import torch
-import torch_geometric.typing
 from torch import Tensor
 
 from ..checks import as_node_ids, check_choice, check_int, check_memory
-from . import _torch, _torch_sparse
+from ..devices import CPU
 from ._ranks import rank_nodes
+from .backends import BACKENDS, load_backend
 from .edges import Edges, as_edges
-
-BACKENDS = ('auto', 'torch_sparse', 'numba', 'torch')
-# Under this size, plain torch is done before numba is imported.
-LARGE_GRAPH_EDGES = 500_000
+from .slots import Slots
 
 
 def select_neighbors(
@@ -45,9 +39,10 @@ def select_neighbors(
         second_hop: Whether neighbours' neighbours fill the free slots.
         score: One value a node, which replaces the degree in the ranking.
         flow: :obj:`'source_to_target'` or :obj:`'target_to_source'`.
-        backend: :obj:`'torch_sparse'`, :obj:`'numba'`, :obj:`'torch'`, or
-            :obj:`'auto'` for torch_sparse on CUDA where it is installed, numba
-            for a large graph on the CPU, and plain torch otherwise.
+        backend: :obj:`'torch_sparse'`, :obj:`'triton'`, :obj:`'numba'`,
+            :obj:`'torch'` or :obj:`'auto'`. On a GPU, that is torch_sparse where
+            it is installed, else Triton. On the CPU, it is numba for a large
+            graph, else plain torch.
 
     Returns:
         Int64 ids of shape :obj:`[N, k]` or :obj:`[len(nodes), k]`, on the
@@ -69,10 +64,11 @@ def select_neighbors(
             )
         if score.isnan().any():
             raise ValueError(f"'score' is NaN for node {int(score.isnan().nonzero()[0])}")
-    return select_rows(edges, k, nodes, second_hop, backend, score)
+    slots = select_slots(edges, k, nodes, second_hop, backend, score)
+    return slots.ids.to(edges.source.device, torch.long)
 
 
-def select_rows(
+def select_slots(
     edges: Edges,
     k: int,
     nodes: Tensor | None,
@@ -80,11 +76,10 @@ def select_rows(
     backend: str,
     score: Tensor | None = None,
     device: torch.device | None = None,
-) -> Tensor:
-    """:func:`select_neighbors` on checked input, run on `device` if one is given."""
-    home = edges.source.device
-    device = torch.device('cpu') if backend == 'numba' else device or home
-    select = _load_backend(backend, device, len(edges.source))
+) -> Slots:
+    """:func:`select_neighbors` on checked input. It runs on `device`, and its result is there."""
+    device = CPU if backend == 'numba' else device or edges.source.device
+    select = load_backend(backend, device, len(edges.source), k)
     num_rows = edges.num_nodes if nodes is None else len(nodes)
     check_memory(
         f'A table of {num_rows:,} rows and {k:,} slots over {edges.num_nodes:,} nodes',
@@ -93,63 +88,8 @@ def select_rows(
         "Lower 'k', pass 'nodes', or number the nodes from 0 without gaps.",
     )
     if num_rows == 0:
-        return torch.empty(0, k, dtype=torch.long, device=home)
-    if nodes is None:
-        nodes = torch.arange(edges.num_nodes)
+        ids = torch.empty(0, k, dtype=torch.int32, device=device)
+        return Slots(ids, ids[:, 0])
+    nodes = torch.arange(edges.num_nodes, device=device) if nodes is None else nodes.to(device)
     rank = None if score is None else rank_nodes(score.detach().to(device))
-    return select(edges.to(device), k, nodes.to(device).contiguous(), second_hop, rank).to(home)
-
-
-def selection_device(edges: Edges) -> torch.device:
-    """The GPU, if the graph is large enough to gain and small enough to fit."""
-    num_edges = len(edges.source)
-    if (
-        edges.source.is_cpu
-        and num_edges >= LARGE_GRAPH_EDGES
-        and torch.utils.data.get_worker_info() is None  # A forked worker cannot use CUDA.
-        and torch.cuda.is_available()
-        and 96 * num_edges < torch.cuda.mem_get_info()[0]
-    ):
-        return torch.device('cuda')
-    return edges.source.device
-
-
-def _load_backend(backend: str, device: torch.device, num_edges: int) -> Any:
-    # PyG has already tried to import both, and has warned if a build is broken.
-    has_sparse = (
-        torch_geometric.typing.WITH_TORCH_SPARSE and torch_geometric.typing.WITH_TORCH_SCATTER
-    )
-    if backend == 'auto':
-        if device.type == 'cuda' and has_sparse:
-            backend = 'torch_sparse'
-        elif device.type == 'cpu' and num_edges >= LARGE_GRAPH_EDGES and _has_numba():
-            backend = 'numba'
-
-    if backend == 'numba':
-        return import_numba_backend().select
-    if backend == 'torch_sparse':
-        if not has_sparse:
-            raise ImportError(
-                "The 'torch_sparse' back end needs builds of torch_scatter and torch_sparse "
-                "that match your torch: 'pip install torch_scatter torch_sparse' with the wheel "
-                "index that PyG's installation guide names. Or pass backend='torch'."
-            )
-        return _torch_sparse.select
-    return _torch.select
-
-
-def import_numba_backend() -> Any:
-    try:
-        return importlib.import_module('._numba', __package__)
-    except (ImportError, OSError) as error:
-        raise ImportError(f"numba does not import ({error}): 'pip install -U numba'") from error
-
-
-@functools.cache
-def _has_numba() -> bool:
-    try:
-        import_numba_backend()
-    except ImportError as error:
-        warnings.warn(f'{error}. Selecting with plain torch, which is slower.', stacklevel=2)
-        return False
-    return True
+    return select(edges.to(device), k, nodes.contiguous(), second_hop, rank)

@@ -8,10 +8,10 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..checks import as_node_ids, check_int, check_memory
-from .edges import Edges, as_edges
-from .select import import_numba_backend, select_rows
-
-LOW = 2**32 - 1
+from .backends import import_numba_backend
+from .edges import LOW, Edges, as_edges
+from .select import select_slots
+from .slots import Slots
 
 
 class NeighborTable:
@@ -34,7 +34,7 @@ class NeighborTable:
         edges = edges.to(torch.device('cpu'))
 
         # These arrays may have spare rows past `num_nodes`.
-        self._table = select_rows(edges, self.k, None, True, 'numba').int().numpy()
+        self._table = select_slots(edges, self.k, None, True, 'numba').ids.numpy()
         keys = _edge_keys(edges)
         self._degree = np.bincount(keys & LOW, minlength=self.num_nodes).astype(np.int32)
         self._census = np.bincount(self._degree, minlength=self.num_nodes)  # Nodes by degree.
@@ -51,8 +51,11 @@ class NeighborTable:
 
     def __getitem__(self, nodes: Any) -> Tensor:
         """A copy of the rows of :obj:`nodes` alone, of shape :obj:`[len(nodes), k]`."""
+        return self._slots(nodes).ids.to(self._device, torch.long)
+
+    def _slots(self, nodes: Any) -> Slots:
         ids = as_node_ids('nodes', nodes, self.num_nodes).cpu()
-        return torch.from_numpy(self._table)[ids].to(self._device, torch.long)
+        return Slots(*map(torch.from_numpy, (self._table, self._degree)))[ids].narrow(self.k)
 
     def add_edges(self, edge_index: Any, num_nodes: int | None = None) -> Tensor:
         """Adds directed edges, and the nodes up to :obj:`num_nodes` or the largest new id.
@@ -117,7 +120,7 @@ class NeighborTable:
         index, short = self._edges_to_short.targets_of(rows[top > 0])
         short = short[kernels.within_reach(table, degree, short, top[top > 0][index])]
         rows = _distinct(np.concatenate([rows[moved], short]))
-        fresh = np.empty((len(rows), self.k), np.int64)
+        fresh = np.empty((len(rows), self.k), np.int32)
         kernels.fill_rows(rows, first, self._row_of, degree, True, fresh)
         changed = (fresh != table[rows]).any(1)
         write(table, rows[changed], fresh[changed])

@@ -1,5 +1,1 @@
-"""The classifier, and the one training loop behind it."""
-
-from .classifier import Node2GridsClassifier
-
-__all__ = ['Node2GridsClassifier']
+"""From the user's graphs to trained weights: prepare, feed, step and loop."""

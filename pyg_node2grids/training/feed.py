@@ -9,72 +9,97 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from .. import devices
 from ..checks import free_memory
-from ..features import LARGE_BYTES, DenseFeatures, Features, SparseFeatures
-from ..grid import LazyGrid, fill_weight
-from .scaling import Scaler
-from .settings import Settings
+from ..features import Features, Streamed, as_features, cost
+from ..grid import Fusion, GridBatch, Sweep
+from ..nn import Node2GridsNet
+from .prepare import NodeSet
 
 T = TypeVar('T')
 
-MAX_SPARSE_DENSITY = 0.05  # Above this, a dense product is faster on a CPU.
 PREFETCH = 2
 # The size of one pass through the net: it suits a CPU's cache, or bounds a GPU's memory.
-PASS_ELEMENTS = {'cpu': 2**21, 'cuda': 2**24}
+CPU_PASS_ELEMENTS, GPU_PASS_ELEMENTS = 2**21, 2**27
+MIN_PASS_GRIDS = 256
 
 
 class Feed:
-    """Turns rows of a table into grids.
+    """Turns positions in a set of nodes into grids.
 
-    A small `x` is scaled once. A large or memory-mapped one is left as it is, and its rows are
-    scaled as they are read; if it does not fit on the GPU, a thread reads them ahead of use.
+    The nodes, slots and labels are on the device. If `x` could not be placed there, a thread
+    reads the rows of the next passes, which then reach `grids` as `copied`.
     """
 
     def __init__(
         self,
-        x: Features,
-        scaler: Scaler,
-        settings: Settings,
+        nodes: NodeSet,
+        x: Features | Streamed,
+        fusion: Fusion,
         device: torch.device,
-        num_grids: int,
+        dtype: torch.dtype,
     ) -> None:
-        self.settings, self.device = settings, device
-        self.scaler: Scaler | None = scaler.to(device)
-        few_reads = num_grids * (settings.k + 1) * 8 < x.num_rows  # As in serving.
+        self.x, self.device, self.dtype = x, device, dtype
+        self.y = None if nodes.y is None else nodes.y.to(device)
+        self.source = x.x if isinstance(x, Streamed) else x
+        self.home = self.source.device  # Where batches are drawn.
 
-        to_gpu = device.type == 'cuda' and x.device != device
-        if to_gpu and not few_reads and 2 * x.num_bytes < free_memory(device):
-            x = x.apply(lambda t: t.detach().to(device))
-        stays_sparse = isinstance(x, SparseFeatures) and scaler.shift is None
-        is_small = not x.is_large and (stays_sparse or 4 * x.num_rows * x.width <= LARGE_BYTES)
-        if x.device == device and is_small and not few_reads:
-            x, self.scaler = self.scaler(_sparse_if_it_pays(x, scaler)), None
-        self.x = x
+        def all_grids(at: torch.device) -> GridBatch:
+            slots = nodes.slots.apply(lambda t: t.to(at))
+            return GridBatch(self.source, nodes.nodes.to(at), slots, fusion.weights(dtype, at))
 
-        width = max(settings.conv_channels, 0 if self.scaler is None else x.width)
-        self.pass_size = max(PASS_ELEMENTS[device.type] // (settings.k * width), 256)
+        self._all = all_grids(device)
+        self._at_home = all_grids(self.home) if isinstance(x, Streamed) else self._all
 
-    def __call__(self, batches: Iterable[tuple[Tensor, Tensor, T]]) -> Iterator[tuple[LazyGrid, T]]:
-        """Maps `(nodes, neighbors, extra)` to `(grids, extra)`."""
-        read = ((self._read(nodes, neighbors), extra) for nodes, neighbors, extra in batches)
-        for grid, extra in read if self.x.device == self.device else prefetch(read):
-            if self.x.device != self.device:
-                grid = grid.apply(lambda t: t.to(self.device, non_blocking=t.is_cpu))
-            if self.scaler is not None:
-                grid = replace(grid, x=self.scaler(grid.x, inplace=True))
-            yield grid, extra
+    def __len__(self) -> int:
+        return len(self._all)
 
-    @torch.no_grad()
-    def _read(self, nodes: Tensor, neighbors: Tensor) -> LazyGrid:
-        theta = self.settings.theta
-        grid = LazyGrid.from_table(
-            self.x, nodes, neighbors, theta, fill_weight(self.settings.fill, theta)
-        )
-        if self.scaler is not None:
-            grid = grid.compact(distinct=False)
-        if self.x.device.type == 'cpu' and self.device.type == 'cuda':
-            grid = grid.apply(Tensor.pin_memory)
-        return grid
+    def grids(self, rows: Tensor, copied: Tensor | None = None) -> GridBatch:
+        grids = self._all.map_grids(lambda t: t.index_select(0, rows))
+        if isinstance(self.x, Streamed):
+            return grids.over(self.x.receive(as_features(copied)))
+        return grids
+
+    def arguments(self, passes: Iterable[Tensor]) -> Iterator[tuple[Tensor, ...]]:
+        """Maps the positions of each pass, on `home`, to the arguments of `grids`."""
+        if not isinstance(x := self.x, Streamed):
+            yield from ((rows,) for rows in passes)
+            return
+
+        def read(rows: Tensor) -> tuple[Tensor, ...]:
+            grids = self._at_home.map_grids(lambda t: t[rows.maximum(~rows)])  # `~row` pads.
+            return rows, x.send(grids.rows_read().view(-1))
+
+        for tensors in prefetch(map(read, passes)):
+            yield tuple(devices.move(t, self.device) for t in tensors)
+
+    def pass_size(self, channels: int, copies_rows: bool = True) -> int:
+        """The most grids in one pass through a net whose first layer has `channels`."""
+        x, elements, width = self.source, CPU_PASS_ELEMENTS, channels
+        if devices.is_gpu(self.device):
+            elements = min(GPU_PASS_ELEMENTS, free_memory(self.device) // 64)
+            if isinstance(self.x, Streamed):
+                width = max(channels, 4 * x.width)
+            elif not x.is_sparse:  # Noise, or the plain form, may yet copy the rows.
+                width = max(channels, x.width // 4)
+        elif copies_rows and (isinstance(self.x, Streamed) or (x.is_large and not x.is_sparse)):
+            width = max(channels, x.width)
+        return max(elements // (self._all.shape[1] * width), MIN_PASS_GRIDS)
+
+
+@torch.no_grad()
+def infer(model: Node2GridsNet, feed: Feed, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields float32 logits a pass at a time, each with the positions that they belong to."""
+    model.eval()
+    conv, sweep = model.conv, Sweep(len(rows))
+    outputs = conv.out_channels * conv.kernel_size
+    copies_rows = not cost.keeps_projection(feed.source, len(rows) * model.k, outputs)
+    passes = rows.to(feed.home).split(feed.pass_size(conv.out_channels, copies_rows))
+    for arguments in feed.arguments(passes if len(rows) else ()):
+        grids = feed.grids(*arguments)
+        with devices.autocast(feed.device, feed.dtype):
+            logits = model(grids if grids.is_compact else replace(grids, sweep=sweep))
+        yield logits.float(), arguments[0]
 
 
 def prefetch(items: Iterator[T]) -> Iterator[T]:
@@ -87,12 +112,3 @@ def prefetch(items: Iterator[T]) -> Iterator[T]:
             if (item := pending.popleft().result()) is None:
                 return
             yield item
-
-
-def _sparse_if_it_pays(x: Features, scaler: Scaler) -> Features:
-    if not isinstance(x, DenseFeatures) or x.device.type != 'cpu' or scaler.shift is not None:
-        return x
-    dense = x.dense().detach()
-    if dense.count_nonzero() >= MAX_SPARSE_DENSITY * dense.numel():
-        return x
-    return SparseFeatures.from_tensor(dense)

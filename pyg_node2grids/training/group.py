@@ -3,14 +3,13 @@
 import atexit
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar('T')
 
@@ -21,12 +20,11 @@ def current_rank() -> int:
 
 class Group:
     def __init__(self, device: torch.device, enabled: bool) -> None:
-        self.device = device
         enabled = enabled and dist.is_available()
+        if enabled and device.type == 'cuda' and (dist.is_initialized() or _under_torchrun()):
+            torch.cuda.set_device(device)  # NCCL sends Python objects through the current one.
         if enabled and not dist.is_initialized() and _under_torchrun():
-            if device.type == 'cuda':
-                torch.cuda.set_device(device)
-            dist.init_process_group('nccl' if device.type == 'cuda' else 'gloo')
+            dist.init_process_group(backend_for(device))
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         enabled = enabled and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if enabled else (0, 1)
@@ -35,10 +33,10 @@ class Group:
         """This process's share. Shares may be uneven or empty, and never overlap."""
         return rows[self.rank :: self.size]
 
-    def sum(self, values: Tensor) -> list[float]:
+    def sum_(self, values: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(values)
-        return values.tolist()
+        return values
 
     def from_first(self, function: Callable[[], T]) -> T:
         """Runs `function` on rank 0, and gives every rank its result or its error."""
@@ -74,14 +72,6 @@ class Group:
                 'graph, and a random split needs the same seed on all'
             )
 
-    def wrap(self, model: Module) -> Module:
-        return model if self.size == 1 else DistributedDataParallel(model)
-
-    def accumulate(self, wrapped: Module, more_follows: bool) -> AbstractContextManager[Any]:
-        """Holds back the exchange of gradients until the last part of a batch."""
-        is_parallel = isinstance(wrapped, DistributedDataParallel)
-        return wrapped.no_sync() if is_parallel and more_follows else nullcontext()  # type: ignore[operator]
-
     def share_buffers(self, model: Module) -> None:
         for buffer in model.buffers() if self.size > 1 else ():
             dist.broadcast(buffer, src=0)
@@ -91,6 +81,11 @@ class Group:
         try:
             yield
         except RuntimeError as error:
+            if 'Duplicate GPU' in str(error):
+                raise RuntimeError(
+                    "Two ranks share a GPU, which NCCL cannot do. Leave out 'device', or start "
+                    "the process group yourself with the 'gloo' back end"
+                ) from error
             # gloo reports a lost peer as a plain `RuntimeError` from its own source files.
             if self.size > 1 and (isinstance(error, dist.DistError) or 'gloo' in str(error)):
                 raise RuntimeError(
@@ -98,6 +93,12 @@ class Group:
                     'see its output. Checkpoints are whole, and a new run resumes from them'
                 ) from error
             raise
+
+
+def backend_for(device: torch.device) -> str:
+    """NCCL needs a GPU for each rank. gloo also serves ranks that share one."""
+    ranks = int(os.environ.get('LOCAL_WORLD_SIZE', '1'))
+    return 'nccl' if device.type == 'cuda' and ranks <= torch.cuda.device_count() else 'gloo'
 
 
 def _under_torchrun() -> bool:

@@ -10,7 +10,7 @@ from torch_geometric.data import HeteroData
 from torch_geometric.loader import DataLoader
 
 from pyg_node2grids import Node2GridsNet, Node2GridsTransform
-from pyg_node2grids.nn.conv import GridConv
+from pyg_node2grids.features import cost
 
 
 def net(in_channels=5, hidden_channels=8, **kwargs):
@@ -29,7 +29,7 @@ def net(in_channels=5, hidden_channels=8, **kwargs):
     ],
 )
 def test_logits_and_gradients_equal_conv1d(projects_first, fill, options, device, monkeypatch):
-    monkeypatch.setattr(GridConv, '_projects_first', lambda *_: projects_first)
+    monkeypatch.setattr(cost, 'projects_first', lambda *_: projects_first)
     data, model = random_graph(31, 45), net(**options).to(device, torch.double)
     table = oracle(data.edge_index, 5, 31).to(device)
     data = data.to(device)
@@ -58,7 +58,7 @@ def test_sparse_x(layout, device):
 
 
 def test_wide_features_build_no_grid(monkeypatch):
-    monkeypatch.setattr('pyg_node2grids.grid.LazyGrid.dense', None)
+    monkeypatch.setattr('pyg_node2grids.grid.GridBatch.dense', None)
     data = random_graph(num_features=3000)
     expected = plain_grid(data.x, oracle(data.edge_index, 5, 30), 0.4)
     model = net(3000)
@@ -173,3 +173,17 @@ def test_bad_input():
     for option in ({'kernel_size': 6}, {'act': 'swoosh'}, {'heads': -1}, {'dropout': 2}):
         with pytest.raises(ValueError, match=f"'{next(iter(option))}' must be"):
             net(**option)
+
+
+@pytest.mark.parametrize('name', ['conv', 'act', 'lin1', 'norm', 'lin2'])
+def test_hooks_see_each_layer(name, gpu):
+    data, model, seen = random_graph(), net(5, 4, batch_norm=True).eval(), []
+    grid = plain_grid(data.x, oracle(data.edge_index, 5, 30), 0.4)
+    conv = F.conv1d(grid.transpose(1, 2), model.conv.weight, model.conv.bias).transpose(1, 2)
+    lin1 = model.lin1((F.elu(conv) * (1 + model.attention.mean(0))[:, None]).flatten(1))
+    norm = lin1 / (1 + 1e-5) ** 0.5
+    outputs = {'conv': conv, 'act': F.elu(conv), 'lin1': lin1, 'norm': norm}
+    expected = outputs.get(name, model.lin2(norm.relu()))
+    model.get_submodule(name).register_forward_hook(lambda _, args, out: seen.append(out.cpu()))
+    model.to(gpu)(data.x.to(gpu), data.edge_index.to(gpu))
+    assert_close(seen, [expected])

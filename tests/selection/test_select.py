@@ -12,7 +12,7 @@ from torch_geometric.datasets import Planetoid
 from torch_geometric.utils import to_undirected
 
 from pyg_node2grids import select_neighbors
-from pyg_node2grids.selection import _ranks, select
+from pyg_node2grids.selection import _ranks, backends
 
 CHAIN = torch.tensor([[1, 2, 3], [0, 1, 1]])
 CHAIN_TABLE = [[1, 2, 3], [2, 3, -1], [-1, -1, -1], [-1, -1, -1]]
@@ -178,10 +178,10 @@ def test_missing_torch_sparse(monkeypatch):
 
 def test_broken_numba_warns_once(monkeypatch, recwarn):
     monkeypatch.setitem(sys.modules, 'pyg_node2grids.selection._numba', None)
-    monkeypatch.setattr(select, 'LARGE_GRAPH_EDGES', 0)
-    select._has_numba.cache_clear()
+    monkeypatch.setattr(backends, 'LARGE_GRAPH_EDGES', 0)
+    backends._has_numba.cache_clear()
     try:
         assert [select_neighbors(CHAIN, 3).tolist() for _ in range(2)] == [CHAIN_TABLE] * 2
     finally:
-        select._has_numba.cache_clear()
+        backends._has_numba.cache_clear()
     assert ['numba does not import' in str(w.message) for w in recwarn] == [True]

@@ -4,20 +4,22 @@ import os
 import socket
 import sys
 
+import helpers
 import pytest
 import torch
 from helpers import REPO, classifier, finish, python, small_task
 from torch.testing import assert_close
 
+from pyg_node2grids import devices
+from pyg_node2grids.training.group import Group, backend_for
 from pyg_node2grids.training.loop import Trainer
 
-QUIET = dict.fromkeys(
-    ['dropout', 'conv_dropout', 'node_dropout', 'feature_dropout', 'neighbor_dropout'], 0.0
-) | {'act': 'elu', 'attention_decay': 0.01, 'consistency': 0}
+QUIET = helpers.QUIET | {'act': 'elu', 'attention_decay': 0.01, 'consistency': 0}
 # There are 101 training nodes and 49 for validation.
 CASES = {
     'uneven': QUIET | {'batch_size': 33},
-    'an empty shard': QUIET | {'batch_size': 50},
+    # Under seed 0 a unit lands on the kink of ReLU, where rounding decides its gradient.
+    'an empty shard': QUIET | {'batch_size': 50, 'seed': 1},
     'consistency': QUIET | {'batch_size': 50, 'consistency': 1, 'consistency_nodes': 31},
     'stops early': QUIET | {'epochs': 100, 'patience': 1},
 }
@@ -91,6 +93,25 @@ def test_example_under_torchrun(tmp_path):
     output = finish(python(*torchrun, f'--master-port={free_port()}', *example, env=env))
     assert output.count('Test accuracy') == 1
     assert len(classifier().load(tmp_path / 'model.pt').history) == 5
+
+
+@pytest.mark.parametrize(('gpus', 'expected'), [(1, 'gloo'), (2, 'nccl')])
+def test_ranks_that_share_a_gpu_use_gloo(gpus, expected, monkeypatch):
+    monkeypatch.setenv('LOCAL_WORLD_SIZE', '2')
+    monkeypatch.setattr(torch.cuda, 'device_count', lambda: gpus)
+    assert backend_for(torch.device('cuda', 0)) == expected
+
+
+def test_in_the_users_own_group_each_rank_takes_its_gpu(monkeypatch):
+    chosen = []
+    cuda = {'is_available': True, 'device_count': 4, 'current_device': 0}
+    group = {'is_initialized': True, 'get_rank': 6, 'get_world_size': 8}
+    for module, answers in ((torch.cuda, cuda), (torch.distributed, group)):
+        for name, answer in answers.items():
+            monkeypatch.setattr(module, name, lambda answer=answer: answer)
+    monkeypatch.setattr(torch.cuda, 'set_device', chosen.append)
+    Group(devices.resolve(None), True)
+    assert chosen == [torch.device('cuda', 2)]
 
 
 if __name__ == '__main__':

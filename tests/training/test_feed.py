@@ -7,7 +7,6 @@ from torch.testing import assert_close
 
 from pyg_node2grids import GridLoader, Node2GridsTransform
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.training import graphs, scaling
 from pyg_node2grids.training.feed import prefetch
 
 
@@ -29,9 +28,7 @@ def test_mapped_equals_in_memory(tmp_path, dtype, method, device):
     assert_close(clf.predict_proba([data, data]), expected.repeat(2, 1), atol=1e-3, rtol=0)
 
 
-def test_mapped_is_never_copied_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(scaling, 'MAX_SAMPLE_ELEMENTS', 2**16)
-    monkeypatch.setattr(graphs, 'SCAN_ELEMENTS', 2**16)
+def test_mapped_is_never_copied_whole(tmp_path):
     data = simulated_graph(20_000, num_features=500, num_train=100)
     data.x = mapped(data.x.half(), tmp_path / 'x.npy')
     with profile(profile_memory=True) as record:
@@ -39,16 +36,6 @@ def test_mapped_is_never_copied_whole(tmp_path, monkeypatch):
         next(iter(GridLoader(Node2GridsTransform(6, materialize=False)(data), 64)))
     largest = max(event.self_cpu_memory_usage for event in record.events())
     assert 0 < largest < data.x.nbytes / 2
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason='needs CUDA')
-def test_features_that_stay_on_the_host(monkeypatch):
-    data = small_task()
-    quiet = ('dropout', 'conv_dropout', 'node_dropout', 'feature_dropout', 'neighbor_dropout')
-    options = {'device': 'cuda', 'consistency': 0, 'act': 'elu', **dict.fromkeys(quiet, 0)}
-    expected = classifier(**options).fit(data).predict_proba(data)
-    monkeypatch.setattr('pyg_node2grids.training.feed.free_memory', lambda device: 0)
-    assert_close(classifier(**options).fit(data).predict_proba(data), expected, atol=1e-3, rtol=0)
 
 
 def test_prefetch_keeps_the_order_and_passes_errors_on():

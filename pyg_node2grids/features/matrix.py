@@ -1,9 +1,10 @@
 """Feature matrices that are read by row: dense, sparse, memory-mapped, or of several graphs."""
 
+import functools
 import mmap
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,19 @@ from torch_geometric.index import index2ptr, ptr2index
 from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import cumsum
 
-from .checks import HETERO
-from .ops import weighted_sums
+from ..checks import HETERO
+from .sums import weighted_sums
 
-LARGE_BYTES = 2**27  # A larger matrix is read in parts, and never copied whole.
+LARGE_BYTES = 2**27  # A larger matrix is read in parts, and never copied whole on the host.
+CHUNK_ELEMENTS = {'cpu': 2**19, 'cuda': 2**24}  # A part suits the cache, or fills a GPU.
 
 
 class Features(ABC):
     """A matrix of shape `[N, f]`, in whatever number type it came."""
+
+    is_sparse = False
+    # The row-major matrix of floats, if a kernel may read it in place. Extra columns are zeros.
+    stored: Tensor | None = None
 
     def __init__(self, shape: tuple[int, int], like: Tensor, num_bytes: int) -> None:
         self.num_rows, self.width = shape
@@ -37,6 +43,20 @@ class Features(ABC):
     @abstractmethod
     def dense(self) -> Tensor:
         """All rows. Meant for the result of `take`."""
+
+    def narrow(self, start: int, end: int) -> 'Features':
+        """The rows from `start` to `end`, as a view if possible."""
+        return self.take(torch.arange(start, end, device=self.device))
+
+    def chunks(self) -> Iterator[tuple[slice, 'Features']]:
+        """All rows in order, in parts that are small enough to copy."""
+        per_row = self.num_bytes // (12 * max(self.num_rows, 1)) if self.is_sparse else self.width
+        yield from self.split(max(CHUNK_ELEMENTS[self.device.type] // max(per_row, 1), 1))
+
+    def split(self, size: int) -> Iterator[tuple[slice, 'Features']]:
+        for start in range(0, self.num_rows, size):
+            end = min(start + size, self.num_rows)
+            yield slice(start, end), self.narrow(start, end)
 
     @abstractmethod
     def apply(self, function: Callable[[Tensor], Tensor]) -> 'Features':
@@ -62,9 +82,14 @@ class DenseFeatures(Features):
         self.x = x[:, None] if x.dim() == 1 else x
         super().__init__((len(x), self.x.size(1)), x, x.numel() * x.element_size())
         self.is_large |= self.file is not None
+        if self.x.is_floating_point() and self.x.is_contiguous():
+            self.stored = self.x
 
     def take(self, ids: Tensor) -> Features:
         return DenseFeatures(self.x.index_select(0, ids.to(self.device)))
+
+    def narrow(self, start: int, end: int) -> Features:
+        return DenseFeatures(self.x[start:end])
 
     def dense(self) -> Tensor:
         return self.x
@@ -85,8 +110,31 @@ def _reopen(*args: Any) -> DenseFeatures:
     return DenseFeatures(np.memmap(*args))
 
 
+class PaddedFeatures(Features):
+    """Rows with zeros at their end, so that each is aligned for a GPU's widest loads."""
+
+    stored: Tensor
+
+    def __init__(self, stored: Tensor, width: int) -> None:
+        self.stored = stored
+        super().__init__((len(stored), width), stored, stored.nbytes)
+
+    def take(self, ids: Tensor) -> Features:
+        return PaddedFeatures(self.stored.index_select(0, ids), self.width)
+
+    def dense(self) -> Tensor:
+        return self.stored[:, : self.width]
+
+    def apply(self, function: Callable[[Tensor], Tensor]) -> Features:
+        return PaddedFeatures(function(self.stored), self.width)
+
+    map_values = apply
+
+
 class SparseFeatures(Features):
     """CSR. torch's own CSR tensors cannot select rows, nor be sent to a worker."""
+
+    is_sparse = True
 
     def __init__(self, ptr: Tensor, col: Tensor, value: Tensor, width: int) -> None:
         self.ptr, self.col, self.value = ptr, col, value
@@ -100,8 +148,15 @@ class SparseFeatures(Features):
         row, col = x.indices()
         return cls(index2ptr(row, len(x)), col, x.values(), x.size(1))
 
+    @classmethod
+    def from_dense(cls, x: Tensor) -> 'SparseFeatures':
+        """Of a matrix on the host. NumPy finds the true values of a mask several times faster."""
+        at = torch.from_numpy(np.flatnonzero(x.bool().numpy()))
+        ptr = torch.searchsorted(at, torch.arange(len(x) + 1) * x.size(1))
+        return cls(ptr, at % x.size(1), x.reshape(-1)[at], x.size(1))
+
     def take(self, ids: Tensor) -> Features:
-        ids = ids.to(self.device)
+        ids = ids.to(self.device, torch.long)
         begin = self.ptr[ids]
         count = self.ptr[ids + 1] - begin
         ptr = cumsum(count)
@@ -109,6 +164,11 @@ class SparseFeatures(Features):
         index += torch.arange(len(index), device=self.device)
         col, value = self.col.index_select(0, index), self.value.index_select(0, index)
         return SparseFeatures(ptr, col, value, self.width)
+
+    def narrow(self, start: int, end: int) -> Features:
+        ptr = self.ptr[start : end + 1]
+        values = slice(int(ptr[0]), int(ptr[-1]))
+        return SparseFeatures(ptr - ptr[0], self.col[values], self.value[values], self.width)
 
     def rows(self) -> Tensor:
         """The row of each stored value."""
@@ -135,13 +195,14 @@ class StackedFeatures(Features):
     def __init__(self, parts: Sequence[Features]) -> None:
         self.parts = parts
         self.ptr = cumsum(torch.tensor([part.num_rows for part in parts]))
-        like = torch.empty(0, dtype=parts[0].dtype, device=parts[0].device)
+        dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
+        like = torch.empty(0, dtype=dtype, device=parts[0].device)
         num_bytes = sum(part.num_bytes for part in parts)
         super().__init__((int(self.ptr[-1]), parts[0].width), like, num_bytes)
         self.is_large = True
 
     def take(self, ids: Tensor) -> Features:
-        ids = ids.cpu()
+        ids = ids.cpu().long()
         owner = torch.bucketize(ids, self.ptr[1:], right=True)
         out = torch.empty(len(ids), self.width, dtype=self.dtype, device=self.device)
         for i in owner.unique().tolist():
@@ -189,6 +250,9 @@ def concatenate(parts: Sequence[Features]) -> Features:
             torch.cat([part.value for part in sparse]),
             parts[0].width,
         )
+    padded = [part.stored for part in parts if isinstance(part, PaddedFeatures)]
+    if len(padded) == len(parts):
+        return PaddedFeatures(torch.cat(padded), parts[0].width)
     if sparse or any(part.is_large for part in parts):
         return StackedFeatures(parts)
     return DenseFeatures(torch.cat([part.dense() for part in parts]))

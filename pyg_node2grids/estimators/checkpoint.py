@@ -4,12 +4,13 @@ import dataclasses
 import os
 from typing import Any
 
+from ..training.loop import Trainer
 from . import files
 from .fitted import Fitted
-from .loop import Trainer
 from .settings import Settings
 
-FREE_SETTINGS = ('epochs', 'patience', 'backend', 'distributed')  # These may change on resuming.
+# These may change on resuming.
+FREE_SETTINGS = ('epochs', 'patience', 'backend', 'distributed', 'autocast')
 
 
 class Checkpoint:
@@ -17,7 +18,7 @@ class Checkpoint:
         self.path, self.fingerprint = path, fingerprint
 
     def write(self, trainer: Trainer, fitted: Fitted) -> None:
-        state = {'seed': trainer.seed, 'data': self.fingerprint, **trainer.state_dict()}
+        state = {'seed': trainer.seed, 'data': self.fingerprint, **trainer.step.state_dict()}
         files.write(self.path, {**fitted.to_dict(), 'training': state})
 
     def read(self, settings: Settings, seed: int | None) -> dict[str, Any] | None:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..features import Scaler
 from ..nn import Node2GridsNet
-from .scaling import Scaler
+from ..tasks import Classes, MultiLabel, Task
 from .settings import Settings
 
 
@@ -17,7 +18,7 @@ class Fitted:
     settings: Settings
     model: Node2GridsNet
     scaler: Scaler
-    multi_label: bool
+    task: Task
     history: list[dict[str, float]]
 
     def to_dict(self) -> dict[str, Any]:
@@ -25,7 +26,7 @@ class Fitted:
             'settings': dataclasses.asdict(self.settings),
             'weights': {name: t.cpu() for name, t in self.model.state_dict().items()},
             'scaler': dataclasses.asdict(self.scaler),
-            'multi_label': self.multi_label,
+            'multi_label': isinstance(self.task, MultiLabel),
             'history': self.history,
         }
 
@@ -34,13 +35,11 @@ class Fitted:
         # The back end changes no result, and the one that was used may be missing here.
         settings = Settings(**saved['settings'] | {'backend': 'auto'})
         model = restore_net(settings, saved['weights']).to(device)
-        return cls(
-            settings, model, Scaler(**saved['scaler']), saved['multi_label'], saved['history']
-        )
+        task = (MultiLabel if saved['multi_label'] else Classes)(model.out_channels)
+        return cls(settings, model, Scaler(**saved['scaler']), task, saved['history'])
 
 
 def restore_net(settings: Settings, weights: dict[str, Tensor]) -> Node2GridsNet:
-    with torch.device('meta'):  # Draws no random numbers.
-        model = settings.net(weights['conv.weight'].size(1), len(weights['lin2.weight']))
+    model = settings.empty_net(weights['conv.weight'].size(1), len(weights['lin2.weight']))
     model.load_state_dict(weights, assign=True)
     return model.eval()

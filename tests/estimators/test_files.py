@@ -1,3 +1,4 @@
+import itertools
 import signal
 
 import pytest
@@ -7,7 +8,7 @@ from torch.testing import assert_close
 from torch_geometric.data import Data
 
 from pyg_node2grids import GridDataset, Node2GridsClassifier
-from pyg_node2grids.training.loop import Trainer
+from pyg_node2grids.training.step import Step
 
 RUN = {'epochs': 6, 'batch_size': 40, 'consistency': 1, 'neighbor_dropout': 0.1, 'batch_norm': True}
 
@@ -98,16 +99,17 @@ def test_bad_files(path, damage, message):
 
 @pytest.mark.parametrize('optimizer', ['adam', 'nadam', 'rmsprop'])
 def test_ctrl_c_keeps_the_best_and_resumes(path, monkeypatch, optimizer):
-    data, update, run = small_task(), Trainer._update, RUN | {'optimizer': optimizer}
+    data, update, run = small_task(), Step.update, RUN | {'optimizer': optimizer}
+    steps = itertools.count()
 
-    def interrupt(self, step):
-        update(self, step)
-        if step == 10:  # Within the fourth epoch.
+    def interrupt(self, rates):
+        update(self, rates)
+        if next(steps) == 10:  # Within the fourth epoch.
             raise KeyboardInterrupt
 
     clf = classifier(**run)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, '_update', interrupt)
+        patch.setattr(Step, 'update', interrupt)
         clf.fit(data, checkpoint=path)
     assert_same_weights(clf, classifier(**run | {'epochs': 3}).fit(data))
     assert_same_weights(clf, Node2GridsClassifier.load(path, device='cpu'))

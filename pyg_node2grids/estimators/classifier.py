@@ -1,6 +1,7 @@
 """Node classification in three lines."""
 
 import copy
+import dataclasses
 import os
 from typing import Any
 
@@ -9,19 +10,20 @@ from torch import Tensor
 from torch_geometric.data import Data
 from tqdm.auto import tqdm
 
-from ..checks import as_node_ids, check_choice, check_graph, check_int, check_memory
-from ..features import DenseFeatures, Features, as_features
+from .. import devices
+from ..checks import as_node_ids, check_graph, check_int, check_memory
+from ..features import Features, Scaler, as_features, cost, sparse_if_it_pays
 from ..nn import Node2GridsNet
 from ..selection import NeighborTable
+from ..training.feed import infer
+from ..training.graphs import Graphs
+from ..training.group import Group, current_rank
+from ..training.loop import Trainer
+from ..training.prepare import NodeSet, Problem, read_split
 from . import files
+from .assemble import make_feed, make_problem, make_trainer
 from .checkpoint import Checkpoint
-from .feed import Feed
 from .fitted import Fitted, restore_net
-from .graphs import Graphs
-from .group import Group, current_rank
-from .loop import Trainer, infer
-from .losses import probabilities
-from .problem import build_problem
 from .settings import Settings
 
 
@@ -51,7 +53,7 @@ class Node2GridsClassifier:
     ) -> None:
         self._settings = Settings.from_preset(preset, **overrides)
         self.seed = None if seed is None else check_int('seed', seed, 0)
-        self.device = _resolve_device(device)
+        self.device = devices.resolve(device)
         self.progress = progress
         self._result: Fitted | None = None
 
@@ -95,27 +97,32 @@ class Node2GridsClassifier:
             checkpoint: A file to write after every epoch, and to resume from
                 if it exists.
         """
-        settings, device = self._settings, self.device
-        group = Group(device, settings.distributed)
-        with group.naming_failures():
-            problem = group.on_all(lambda: build_problem(data, val_data, settings, device))
+        device = self.device
+        group = Group(device, self._settings.distributed)
+        with group.naming_failures(), devices.current(device), torch.enable_grad():
+            settings, problem = group.on_all(lambda: self._prepare(data, val_data))
             if group.size > 1:
                 group.check_same_data(problem.fingerprint())
             file = None if checkpoint is None else Checkpoint(checkpoint, problem.fingerprint())
             seed, saved = group.from_first(lambda: self._starting_point(file))
-            devices = [device] if device.type == 'cuda' else []
-            with torch.random.fork_rng(devices), torch.enable_grad():
-                trainer = Trainer(problem, seed, group)
-                if saved is not None:
-                    trainer.load_state_dict(saved['training'])
-                    trainer.best, trainer.history = saved['weights'], saved['history']
-                try:
-                    self._run(trainer, file)
-                except KeyboardInterrupt:
-                    self._result = self._best_of(trainer) if trainer.best else self._result
-                    raise
-        self._result = self._best_of(trainer)
+            if saved is not None:
+                problem = dataclasses.replace(problem, scaler=Scaler(**saved['scaler']))
+            trainer = make_trainer(problem, settings, device, seed, group)
+            if saved is not None:
+                trainer.step.load_state_dict(saved['training'])
+                trainer.best, trainer.history = saved['weights'], saved['history']
+            try:
+                self._run(trainer, problem, file)
+            except KeyboardInterrupt:
+                self._result = self._best_of(trainer, problem) if trainer.best else self._result
+                raise
+        self._result = self._best_of(trainer, problem)
         return self
+
+    def _prepare(self, data: Any, val_data: Any) -> tuple[Settings, Problem]:
+        labels = read_split(data, val_data, self._settings.split)
+        settings = self._settings.resolved(len(labels.train.nodes))
+        return settings, make_problem(labels, settings, self.device)
 
     def _starting_point(self, file: Checkpoint | None) -> tuple[int, dict[str, Any] | None]:
         saved = None if file is None else file.read(self._settings, self.seed)
@@ -123,7 +130,7 @@ class Node2GridsClassifier:
             return saved['training']['seed'], saved
         return int(torch.randint(2**62, ())) if self.seed is None else self.seed, None
 
-    def _run(self, trainer: Trainer, file: Checkpoint | None) -> None:
+    def _run(self, trainer: Trainer, problem: Problem, file: Checkpoint | None) -> None:
         group = trainer.group
         with tqdm(
             total=self._settings.epochs,
@@ -134,15 +141,15 @@ class Node2GridsClassifier:
             while not trainer.is_done:
                 trainer.run_epoch()
                 if file is not None:
-                    group.from_first(lambda: file.write(trainer, self._best_of(trainer)))
+                    group.from_first(lambda: file.write(trainer, self._best_of(trainer, problem)))
                 shown = {key: value for key, value in trainer.history[-1].items() if key != 'epoch'}
                 bar.set_postfix(shown, refresh=False)
                 bar.update()
 
-    def _best_of(self, trainer: Trainer) -> Fitted:
+    def _best_of(self, trainer: Trainer, problem: Problem) -> Fitted:
         assert trainer.best is not None
-        model, problem = restore_net(self._settings, trainer.best).to(self.device), trainer.problem
-        return Fitted(self._settings, model, problem.scaler, problem.multi_label, trainer.history)
+        model = restore_net(self._settings, trainer.best).to(self.device)
+        return Fitted(self._settings, model, problem.scaler, problem.task, trainer.history)
 
     def predict(
         self, data: Any, nodes: Any = None, *, table: NeighborTable | None = None
@@ -156,42 +163,44 @@ class Node2GridsClassifier:
             table: Supplies the neighbours, so that none are selected and
                 :obj:`data` needs only :obj:`x`.
         """
-        logits = self._logits(data, nodes, table)
-        return (logits > 0).long() if self._fitted.multi_label else logits.argmax(1)
+        return self._fitted.task.predict(self._logits(data, nodes, table))
 
     def predict_proba(
         self, data: Any, nodes: Any = None, *, table: NeighborTable | None = None
     ) -> Tensor:
         r"""Returns probabilities of shape :obj:`[n, c]`. The arguments are :meth:`predict`'s."""
-        return probabilities(self._logits(data, nodes, table), self._fitted.multi_label)
+        return self._fitted.task.probabilities(self._logits(data, nodes, table))
 
     def _logits(self, data: Any, nodes: Any, table: NeighborTable | None) -> Tensor:
         fitted, s = self._fitted, self._settings
-        graphs = Graphs(data, s)
+        graphs = Graphs(data)
         x = self._check_width(graphs.x)
         if nodes is None:
-            nodes = torch.arange(x.num_rows)
+            nodes = torch.arange(x.num_rows, device=x.device)
         else:
             nodes = as_node_ids('nodes', nodes, x.num_rows, s.split)
         if table is None:
-            neighbors = graphs.select(nodes, s.k, self.device)
+            slots = graphs.select(s.selection(), nodes, self.device)
         elif table.k != s.k or table.num_nodes > x.num_rows or not s.second_hop:
             raise ValueError(
                 f"{table} must have the classifier's k={s.k} and at most the {x.num_rows} nodes "
                 "of 'x', and the classifier must have 'second_hop=True'"
             )
         else:
-            neighbors = table[nodes]
+            slots = table._slots(nodes)
 
-        feed = Feed(x, fitted.scaler, s, self.device, len(nodes))
-        out = torch.empty(len(nodes), fitted.model.out_channels, device=x.device)
-        for logits, rows in infer(fitted.model, feed, nodes, neighbors):
-            out[rows] = logits
+        if not cost.reads_few(x, len(nodes) * (s.k + 1)):
+            x = sparse_if_it_pays(x)
+        out = torch.empty(len(nodes), fitted.task.out_channels, device=self.device)
+        with devices.current(self.device):
+            feed = make_feed(NodeSet(x, nodes, slots), fitted.scaler, s, self.device, len(nodes))
+            rows = torch.arange(len(nodes), device=feed.home)
+            for logits, at in infer(fitted.model, feed, rows):
+                out[at] = logits
         if not (finite := out.sum(1).isfinite()).all():
-            raise ValueError(
-                f"'x' has a NaN or infinite value at or near node {int(nodes[~finite.cpu()][0])}"
-            )
-        return out
+            node = int(nodes[~finite.to(nodes.device)][0])
+            raise ValueError(f"'x' has a NaN or infinite value at or near node {node}")
+        return out.to(x.device)
 
     def transform(self, data: Data, *, materialize: bool = True) -> Data:
         r"""Returns a copy of the graph as :attr:`model` expects it: scaled, and with grids.
@@ -202,7 +211,9 @@ class Node2GridsClassifier:
         x = self._check_width(as_features(data.x))
         cure = "Use 'predict', which reads 'x' in parts."
         check_memory("A scaled copy of 'x'", 8 * x.num_rows * x.width, x.device, cure)
-        data.x = self._fitted.scaler.to(x.device)(DenseFeatures(x.dense())).dense()
+        data.x = self._fitted.scaler.to(x.device)(
+            as_features(x.dense().clone()), inplace=True
+        ).dense()
         return self._settings.transform(materialize)(data)
 
     def _check_width(self, x: Features) -> Features:
@@ -234,18 +245,3 @@ class Node2GridsClassifier:
             ) from error
         classifier._settings = classifier._result.settings
         return classifier
-
-
-def _resolve_device(device: torch.device | str | None) -> torch.device:
-    if device is None:
-        device = 'cuda' if torch.cuda.is_available() else 'cpu'
-    device = torch.device(device)
-    check_choice('device', device.type, ('cpu', 'cuda'))
-    if device.type == 'cpu':
-        return torch.device('cpu')
-    if not torch.cuda.is_available():
-        raise ValueError(f"'{device}' was asked for, but torch finds no GPU: pass device='cpu'")
-    if device.index is None:
-        index = int(os.environ.get('LOCAL_RANK', torch.cuda.current_device()))
-        return torch.device('cuda', index % torch.cuda.device_count())
-    return device

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric.transforms as T
-from helpers import REPO, assert_same_weights, classifier, small_task
+from helpers import REPO, assert_same_weights, classifier, small_task, trainer
 from torch.testing import assert_close
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.datasets import Planetoid
@@ -13,9 +13,8 @@ from torch_geometric.datasets import Planetoid
 from pyg_node2grids import NeighborTable, Node2GridsClassifier
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.datasets._named import Task, score
-from pyg_node2grids.training.loop import Trainer
 
-PRESETS = json.loads((REPO / 'pyg_node2grids/training/presets.json').read_text())
+PRESETS = json.loads((REPO / 'pyg_node2grids/estimators/presets.json').read_text())
 NOISY = {'consistency': 1.0, 'feature_dropout': 0.2, 'node_dropout': 0.2, 'neighbor_dropout': 0.2}
 
 
@@ -168,18 +167,17 @@ def test_a_batch_in_parts_equals_the_whole(monkeypatch):
     quiet = dict.fromkeys(['dropout', 'conv_dropout', *NOISY], 0) | {'consistency': 1}
     options = {'batch_size': 1000, 'attention_decay': 0.1, 'act': 'elu', **quiet}
     whole = classifier(**options).fit(data)
-    monkeypatch.setattr('pyg_node2grids.training.feed.PASS_ELEMENTS', {'cpu': 1})
+    monkeypatch.setattr('pyg_node2grids.training.feed.CPU_PASS_ELEMENTS', 1)
     assert_same_weights(classifier(**options).fit(data), whole, 1e-3)
 
 
-def test_weight_decay_leaves_no_denormals(monkeypatch):
-    trainers = []
-    run_epoch = Trainer.run_epoch
-    monkeypatch.setattr(Trainer, 'run_epoch', lambda self: trainers.append(self) or run_epoch(self))
+def test_weight_decay_leaves_no_denormals():
     data = small_task()
     data.x[:, -1] = 0  # Its weights feel only the decay.
-    classifier(batch_size=2, epochs=40, patience=None, weight_decay=0.01).fit(data)
-    model, state = trainers[0].model, trainers[0].optimizer.state
+    run = trainer(data, batch_size=2, epochs=40, patience=None, weight_decay=0.01)
+    while not run.is_done:
+        run.run_epoch()
+    model, state = run.step.model, run.step.optimizer.state
     for t in (model.conv.weight, *state[model.conv.weight].values()):
         assert not ((t != 0) & (t.abs() < torch.finfo().tiny)).any()
 

@@ -10,16 +10,14 @@ from typing import Any
 import torch
 
 from ..checks import check_choice, check_float, check_int
+from ..features import SCALINGS
+from ..grid import Fusion
 from ..nn import Node2GridsNet
+from ..training.graphs import Selection
+from ..training.noise import Noise
+from ..training.step import OPTIMIZERS
 from ..transform import Node2GridsTransform
-from .scaling import SCALINGS
 
-OPTIMIZERS = {
-    'adam': torch.optim.Adam,
-    'adamw': torch.optim.AdamW,
-    'nadam': torch.optim.NAdam,
-    'rmsprop': torch.optim.RMSprop,
-}
 AUTOMATIC = ('weight_decay', 'consistency')
 COUNTS = ('epochs', 'batch_size', 'consistency_nodes', 'views')
 WEIGHTS = ('lr', 'attention_decay', 'temperature', *AUTOMATIC)
@@ -62,7 +60,7 @@ class Settings:
     epochs: int = 200
     patience: int | None = 20
     averaging: float = 0.0
-    autocast: bool = False
+    autocast: bool | str = 'auto'
     # Noise, and consistency under it.
     feature_dropout: float = 0.0
     node_dropout: float = 0.0
@@ -99,10 +97,10 @@ class Settings:
         check_choice('optimizer', self.optimizer, OPTIMIZERS)
         check_choice('schedule', self.schedule, ('constant', 'cosine'))
         check_choice('scaling', self.scaling, SCALINGS)
+        check_choice('autocast', self.autocast, ('auto', True, False))
         # The transform and the net check their own arguments.
         self.transform(materialize=False)
-        with torch.device('meta'):
-            self.net(1, 1)
+        self.empty_net(1, 1)
 
     @classmethod
     def from_preset(cls, preset: str, **overrides: Any) -> 'Settings':
@@ -124,9 +122,20 @@ class Settings:
         chosen = {name: automatic[name] for name in AUTOMATIC if getattr(self, name) == 'auto'}
         return dataclasses.replace(self, **chosen)
 
-    def net(self, in_channels: int, out_channels: int) -> Node2GridsNet:
+    def selection(self) -> Selection:
+        return Selection(**self._arguments_of(Selection))
+
+    def fusion(self) -> Fusion:
+        return Fusion(self.theta, self.fill)
+
+    def noise(self) -> Noise:
+        return Noise(self.neighbor_dropout, self.node_dropout, self.feature_dropout)
+
+    def empty_net(self, in_channels: int, out_channels: int) -> Node2GridsNet:
+        """A net without values, for which no random number is drawn."""
         arguments = self._arguments_of(Node2GridsNet)
-        return Node2GridsNet(in_channels, out_channels=out_channels, **arguments)
+        with torch.device('meta'):
+            return Node2GridsNet(in_channels, out_channels=out_channels, **arguments)
 
     def transform(self, materialize: bool) -> Node2GridsTransform:
         arguments = self._arguments_of(Node2GridsTransform)

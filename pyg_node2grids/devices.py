@@ -1,0 +1,91 @@
+"""Which device does the work, and whether its fast paths can be trusted."""
+
+import os
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .checks import check_choice
+
+CPU = torch.device('cpu')
+
+fallbacks: dict[tuple[str, torch.device], str] = {}  # The cause, for each path that was given up.
+_passed: set[Hashable] = set()
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether work is queued, so that shapes should be fixed and no value read back."""
+    return device.type == 'cuda'
+
+
+def has_cuda() -> bool:
+    """A process that was forked after its parent touched CUDA cannot use it."""
+    return not torch.cuda._is_in_bad_fork() and torch.cuda.is_available()
+
+
+def resolve(device: torch.device | str | None) -> torch.device:
+    """The CPU or one GPU. Among several ranks, 'cuda' means this rank's own."""
+    device = torch.device(('cuda' if has_cuda() else 'cpu') if device is None else device)
+    check_choice('device', device.type, ('cpu', 'cuda'))
+    if device.type == 'cpu':
+        return CPU
+    if not torch.cuda.is_available():
+        raise ValueError(f"'{device}' was asked for, but torch finds no GPU: pass device='cpu'")
+    if device.index is not None:
+        return device
+    index = torch.cuda.current_device()
+    if 'LOCAL_RANK' in os.environ:
+        index = int(os.environ['LOCAL_RANK'])
+    elif index == 0 and dist.is_available() and dist.is_initialized():
+        index = dist.get_rank()
+    return torch.device('cuda', index % torch.cuda.device_count())
+
+
+def current(device: torch.device) -> torch.cuda.device:
+    """Makes a GPU the one that streams, graphs and kernels use. Does nothing for the CPU."""
+    return torch.cuda.device(device if device.type == 'cuda' else -1)
+
+
+def working_dtype(device: torch.device, autocast: bool | str) -> torch.dtype:
+    if autocast == 'auto':
+        autocast = device.type == 'cuda' and torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.bfloat16 if autocast else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    # Casts that were cached would be stale in a CUDA graph.
+    enabled = dtype != torch.float32
+    return torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False)
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """Only a copy to a GPU may return early: the host would read its own before it arrives."""
+    return tensor.to(device, non_blocking=device.type == 'cuda')
+
+
+def works(name: str, device: torch.device, check: Callable[[], Any], case: Hashable = ()) -> bool:
+    """Whether the fast path `name` passes `check`, which runs once for each device and `case`."""
+    if (name, device, case) not in _passed and (name, device) not in fallbacks:
+        try:
+            check()
+            _passed.add((name, device, case))
+        except Exception as error:  # Compilers and drivers raise many kinds.
+            give_up(name, device, error)
+    return (name, device, case) in _passed
+
+
+def give_up(name: str, device: torch.device, error: Exception) -> None:
+    fallbacks[name, device] = cause = f'{type(error).__name__}: {error}'
+    warnings.warn(
+        f"{name} does not work on '{device}', so a slower form runs instead. {cause}", stacklevel=2
+    )
+
+
+def check_agreement(what: str, got: Tensor, expected: Tensor, tolerance: float) -> None:
+    error, size = (got.double() - expected).norm(), expected.double().norm()
+    if not error <= tolerance * size:  # NaN fails too.
+        raise ArithmeticError(f'{what} differs from the plain form by {float(error / size):.1%}')

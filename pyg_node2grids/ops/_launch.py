@@ -1,0 +1,155 @@
+"""The kernels as torch operators, so that autograd and `torch.compile` see through them."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.library import triton_op, wrap_triton
+
+from . import _kernels
+
+TILE_ROWS = 64
+MAX_SHARES = 264  # Twice the multiprocessors of an H100.
+MAX_PARTIAL_ELEMENTS = 2**24  # Of the weight gradients of all shares.
+OPTIONS = {'num_warps': 4, 'num_stages': 2}
+
+
+@triton_op('pyg_node2grids::gather_conv', mutates_args=())
+def forward(
+    x: Tensor,
+    centers: Tensor,
+    slots: Tensor,
+    fusion: Tensor | None,
+    keep: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    notes: Tensor | None,
+    notes_weight: Tensor | None,
+    gain: Tensor,
+    seed: Tensor | None,
+    act: str,
+    p: float,
+    pool: bool,
+    dtype: torch.dtype,
+    precision: str,
+) -> Tensor:
+    """All tensors are contiguous. `bias` is `[1 or n, C]`, and products are taken in `dtype`."""
+    inputs = x, centers, slots, fusion, keep, weight, bias, notes, notes_weight, gain, seed
+    out = x.new_empty(slots.size(0), gain.size(1 if pool else 2), weight.size(0), dtype=dtype)
+    _convolve(inputs, out, None, None, act, p, pool, precision)
+    return out
+
+
+@triton_op('pyg_node2grids::gather_conv_backward', mutates_args=())
+def backward(
+    grad: Tensor,
+    out: Tensor,
+    x: Tensor,
+    centers: Tensor,
+    slots: Tensor,
+    fusion: Tensor | None,
+    keep: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    notes: Tensor | None,
+    notes_weight: Tensor | None,
+    gain: Tensor,
+    seed: Tensor | None,
+    act: str,
+    p: float,
+    pool: bool,
+    precision: str,
+) -> list[Tensor]:
+    """The gradients of `weight`, `bias` and `gain`, and of `notes_weight` if there are notes."""
+    inputs = x, centers, slots, fusion, keep, weight, bias, notes, notes_weight, gain, seed
+    shape, n, positions = _shape(inputs, out.dtype, precision), slots.size(0), gain.size(2)
+    channels, width, taps = weight.shape
+    blocks = triton.cdiv(channels, shape['BC'])
+    tiles = triton.cdiv(n, shape['ROWS'] // shape['PP'])
+    shares = min(tiles, MAX_SHARES, max(MAX_PARTIAL_ELEMENTS // weight.numel(), 1))
+
+    def partial(*size: int) -> Tensor:
+        return x.new_empty(size, dtype=torch.float32)
+
+    def sum_over_grids(grad: Tensor, *relu: Tensor | None) -> Tensor:
+        total = partial(shares, taps, width, channels)
+        programs = taps * triton.cdiv(width, shape['BF']), shares, blocks
+        wrap_triton(_kernels.weight_gradient)[programs](
+            *inputs[:5], grad, *relu[:2], total, *relu[2:], n, _noise(p)[1], **shape, **OPTIONS
+        )
+        return total.sum(0).permute(2, 1, 0)
+
+    if act == 'relu' and not pool and notes is None and bias.size(0) == gain.size(0) == 1:
+        bias_grad, gain_grad = partial(shares, channels), partial(shares * blocks, 1, positions)
+        weight_grad = sum_over_grids(grad, out, gain, bias_grad, gain_grad)
+        return [weight_grad, bias_grad.sum(0, True), gain_grad.sum(0, True)]
+
+    # Any other output does not show the slope, so the convolution is run again.
+    z_grad, gain_grad = out.new_empty(n, positions, channels), partial(blocks, n, *gain.shape[1:])
+    _convolve(inputs, z_grad, grad, gain_grad, act, p, pool, precision)
+    grads = [
+        sum_over_grids(z_grad, None, None, None, None),
+        z_grad.sum(1, dtype=torch.float32).sum_to_size(bias.shape),
+        gain_grad.sum(0).sum_to_size(gain.shape),
+    ]
+    if notes is not None:
+        grads.append((z_grad.flatten(0, 1).t() @ notes.flatten(0, 1).to(out.dtype)).float())
+    return grads
+
+
+def _convolve(
+    inputs: tuple[Any, ...],
+    out: Tensor,
+    grad: Tensor | None,
+    gain_grad: Tensor | None,
+    act: str,
+    p: float,
+    pool: bool,
+    precision: str,
+) -> None:
+    *grids, weight, bias, notes, notes_weight, gain, seed = inputs
+    shape, n = _shape(inputs, out.dtype, precision), out.size(0)
+    taps = weight.permute(2, 1, 0).to(out.dtype, memory_format=torch.contiguous_format).contiguous()
+    if notes is not None:
+        notes_weight = notes_weight.t().to(out.dtype).contiguous()
+    programs = triton.cdiv(n, shape['ROWS'] // shape['PP']), triton.cdiv(shape['C'], shape['BC'])
+    wrap_triton(_kernels.convolve)[programs](
+        *(*grids, taps, bias, notes, notes_weight, gain, seed, out, grad, gain_grad, n, *_noise(p)),
+        G=gain.size(1),
+        E=0 if notes is None else notes.size(2),
+        ACT=act,
+        POOL=pool,
+        OWN_BIAS=bias.size(0) > 1,
+        OWN_GAIN=gain.size(0) > 1,
+        **shape,
+        **OPTIONS,
+    )
+
+
+def _shape(inputs: tuple[Any, ...], dtype: torch.dtype, precision: str) -> dict[str, Any]:
+    """The compile-time arguments that both kernels take."""
+    x, _, slots, fusion, _, weight, *_ = inputs
+    channels, width, taps = map(int, weight.shape)
+    padded = triton.next_power_of_2(int(slots.size(1)) - taps + 1)
+    rows = max(padded, TILE_ROWS)
+    most_columns = 256 // dtype.itemsize * TILE_ROWS // rows  # A tile of 16 KB.
+    return {
+        'F': width,
+        'STRIDE': int(x.size(1)),
+        'K': int(slots.size(1)),
+        'T': taps,
+        'C': channels,
+        'OWN_FUSION': fusion is not None and fusion.size(0) > 1,
+        'PRECISION': precision,
+        'PP': padded,
+        'ROWS': rows,
+        'BF': max(min(triton.next_power_of_2(width), most_columns), 16),
+        'BC': max(min(triton.next_power_of_2(channels), 64), 16),
+    }
+
+
+def _noise(p: float) -> tuple[int, float]:
+    """How many in 65,536 are dropped, and the factor of the others."""
+    dropped = round(p * 2**16)
+    return dropped, 2**16 / (2**16 - dropped) if dropped < 2**16 else 0.0

@@ -1,0 +1,115 @@
+"""Which back end selects, and on which device."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch_geometric.typing
+from torch import Tensor
+
+from .. import devices
+from ..checks import free_memory
+from . import _torch, _torch_sparse
+from .edges import Edges
+from .slots import Slots
+
+BACKENDS = ('auto', 'torch_sparse', 'triton', 'numba', 'torch')
+# Under this size, plain torch is done before numba is imported or a kernel compiled.
+LARGE_GRAPH_EDGES = 500_000
+MAX_TRITON_SLOTS = 256
+TRITON_BYTES_PER_EDGE = 32
+
+Select = Callable[[Edges, int, Tensor, bool, Tensor | None], Slots]
+
+
+def selection_device(edges: Edges, gpu: torch.device | None = None) -> torch.device:
+    """`gpu` or the current one, if the graph is large enough to gain and small enough to fit."""
+    num_edges = len(edges.source)
+    in_worker = torch.utils.data.get_worker_info() is not None
+    if edges.source.is_cpu and num_edges >= LARGE_GRAPH_EDGES and not in_worker:
+        device = gpu or (torch.device('cuda') if devices.has_cuda() else devices.CPU)
+        if device.type == 'cuda' and 96 * num_edges < free_memory(device):
+            return device
+    return edges.source.device
+
+
+def load_backend(backend: str, device: torch.device, num_edges: int, k: int) -> Select:
+    if backend == 'auto':
+        backend = choose_backend(device, num_edges, k)
+    if backend == 'numba':
+        return import_numba_backend().select
+    if backend == 'torch_sparse':
+        if not _has_torch_sparse():
+            raise ImportError(
+                "The 'torch_sparse' back end needs builds of torch_scatter and torch_sparse "
+                "that match your torch: 'pip install torch_scatter torch_sparse' with the wheel "
+                "index that PyG's installation guide names. Or pass backend='torch'."
+            )
+        return _torch_sparse.select
+    if backend == 'triton':
+        if not _has_triton():
+            raise ImportError("The 'triton' back end needs Triton, as in torch's CUDA builds")
+        if not devices.is_gpu(device) and os.environ.get('TRITON_INTERPRET') != '1':
+            raise ValueError(
+                f"The 'triton' back end runs on a GPU, but selection is on '{device}': move the "
+                "edges there, or pass backend='auto'"
+            )
+        if k <= MAX_TRITON_SLOTS and _works('triton', device, k):
+            return _import('triton').select
+    return _torch.select
+
+
+def choose_backend(device: torch.device, num_edges: int, k: int) -> str:
+    if not devices.is_gpu(device):
+        return 'numba' if num_edges >= LARGE_GRAPH_EDGES and _has_numba() else 'torch'
+    if _has_torch_sparse() and _works('torch_sparse', device, k):  # It may be a CPU build.
+        return 'torch_sparse'
+    # It sorts all edges at once, where plain torch takes them in parts.
+    fits = num_edges < 2**31 and TRITON_BYTES_PER_EDGE * num_edges < free_memory(device)
+    return 'triton' if fits and _has_triton() else 'torch'
+
+
+def _works(backend: str, device: torch.device, k: int) -> bool:
+    def check() -> None:
+        generator, n = torch.Generator().manual_seed(0), 2 * k + 9
+        ends = (torch.rand(2, 3 * n, generator=generator, device='cpu') ** 2 * n).long().to(device)
+        arguments = Edges(ends[0], ends[1], n), k, torch.arange(n, device=device), True, None
+        if not torch.equal(_import(backend).select(*arguments).ids, _torch.select(*arguments).ids):
+            raise ArithmeticError('Its table differs from that of plain torch')
+
+    return devices.works(f'Selection with {backend}', device, check, k)
+
+
+def _import(backend: str) -> Any:
+    return importlib.import_module(f'._{backend}', __package__)
+
+
+def _has_torch_sparse() -> bool:
+    # PyG has already tried to import both, and has warned if a build is broken.
+    return torch_geometric.typing.WITH_TORCH_SPARSE and torch_geometric.typing.WITH_TORCH_SCATTER
+
+
+def _has_triton() -> bool:
+    return importlib.util.find_spec('triton') is not None
+
+
+def import_numba_backend() -> Any:
+    try:
+        return _import('numba')
+    except (ImportError, OSError) as error:
+        raise ImportError(f"numba does not import ({error}): 'pip install -U numba'") from error
+
+
+@functools.cache
+def _has_numba() -> bool:
+    try:
+        import_numba_backend()
+    except ImportError as error:
+        warnings.warn(f'{error}. Selecting with plain torch, which is slower.', stacklevel=2)
+        return False
+    return True

@@ -1,0 +1,101 @@
+"""Runs a function of tensors as a CUDA graph, once that has been seen to give the same result."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from .. import devices
+
+GRAPH = 'The CUDA graph of a step'
+TOLERANCE = 0.02  # Atomic sums may differ from run to run.
+
+
+class Replay:
+    """The first call is eager, the second is captured and checked, and later ones are replayed.
+
+    `function` takes tensors of fixed shape. It draws only from `generator`, and changes only
+    the tensors that `state` returns, in place.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., None],
+        state: Callable[[], list[Tensor]],
+        generator: torch.Generator,
+    ) -> None:
+        self.function, self.state, self.generator = function, state, generator
+        self.is_warm = False
+        self.replay: Callable[[], None] | None = None
+        self.inputs: list[Tensor] = []
+
+    def __call__(self, *inputs: Tensor) -> None:
+        if self.replay is not None:
+            for static, new in zip(self.inputs, inputs, strict=True):
+                static.copy_(new)
+            self.replay()
+        elif self.is_warm and (GRAPH, inputs[0].device) not in devices.fallbacks:
+            self._capture(inputs)
+        else:  # This compiles the kernels, and lets the optimiser make its state.
+            self.function(*inputs)
+            self.is_warm = True
+
+    def _capture(self, inputs: tuple[Tensor, ...]) -> None:
+        """Leaves the result of one eager call, whatever becomes of the graph."""
+        self.inputs = [t.clone() for t in inputs]
+        before = self._snapshot()
+        self.function(*self.inputs)
+        expected = self._snapshot()
+        try:
+            replay = capture(lambda: self.function(*self.inputs), self.generator)
+            self._restore(before)
+            replay()
+            start, want = (_joined(tensors) for tensors, _ in (before, expected))
+            change = _joined(self.state()) - start
+            if (want - start).isfinite().all():  # The loop reports a loss that has diverged.
+                devices.check_agreement('Its result', change, want - start, TOLERANCE)
+            self.replay = replay
+        except Exception as error:  # Drivers raise many kinds.
+            devices.give_up(GRAPH, inputs[0].device, error)
+        self._restore(expected)
+
+    def _snapshot(self) -> tuple[list[Tensor], Tensor]:
+        return [t.clone() for t in self.state()], self.generator.get_state()
+
+    def _restore(self, snapshot: tuple[list[Tensor], Tensor]) -> None:
+        for tensor, value in zip(self.state(), snapshot[0], strict=True):
+            tensor.copy_(value)
+        self.generator.set_state(snapshot[1])
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    """Without the counters and sums, whose large changes would hide those of the weights."""
+    return torch.cat([t.flatten().float() for t in tensors if t.dim() > 0])
+
+
+def capture(work: Callable[[], None], generator: torch.Generator) -> Callable[[], None]:
+    """Records `work`, which may run while it is recorded."""
+    stream, current = torch.cuda.Stream(), torch.cuda.current_stream()
+
+    def record(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        graph.register_generator_state(generator)
+        # Other threads go on pinning memory and watching NCCL.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode='thread_local'):
+            work()
+        return graph
+
+    stream.wait_stream(current)
+    with torch.cuda.stream(stream):
+        work()  # Libraries set up each stream on its first use, which a capture forbids.
+    current.wait_stream(stream)
+    try:
+        return record(work).replay
+    except Exception:
+        # A capture that fails may leave its stream current, and the generators unusable until
+        # another has ended well.
+        torch.cuda.set_stream(current)
+        with suppress(Exception):
+            record(lambda: torch.zeros(1, device=generator.device))
+        raise

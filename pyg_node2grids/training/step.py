@@ -1,0 +1,149 @@
+"""One training step, as two functions of tensors that read nothing back to the host."""
+
+import copy
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import devices
+from ..nn import Node2GridsNet
+from ..tasks import UNKNOWN, Task
+from .feed import Feed
+from .noise import Noise
+
+OPTIMIZERS = {
+    'adam': torch.optim.Adam,
+    'adamw': torch.optim.AdamW,
+    'nadam': torch.optim.NAdam,
+    'rmsprop': torch.optim.RMSprop,
+}
+
+
+class Objective(NamedTuple):
+    task: Task
+    label_smoothing: float = 0.0
+    views: int = 0  # Of consistency training, or 0 without it.
+    temperature: float = 1.0
+
+
+class Update(NamedTuple):
+    optimizer: str
+    weight_decay: float = 0.0
+    attention_decay: float = 0.0
+    averages: bool = False
+
+
+class Step:
+    """`accumulate` adds the gradients of a pass, and `update` applies them.
+
+    Both change their tensors in place only, so that a CUDA graph can hold either.
+    """
+
+    def __init__(
+        self, model: Node2GridsNet, feed: Feed, noise: Noise, objective: Objective, update: Update
+    ) -> None:
+        self.model, self.feed, self.noise, self.objective = model, feed, noise, objective
+        self.averaged = copy.deepcopy(model) if update.averages else model
+        self.attention_decay = update.attention_decay
+        self.generator = torch.Generator(feed.device)
+        self.label_loss = torch.zeros((), dtype=torch.double, device=feed.device)  # A running sum.
+
+        # One buffer holds all gradients, so that one call clears or exchanges them.
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        sizes = [p.numel() + -p.numel() % 4 for p in self.parameters]  # Aligned to 16 bytes.
+        self.gradients = self.parameters[0].new_zeros(sum(sizes))
+        self._grads = []
+        for parameter, part in zip(self.parameters, self.gradients.split(sizes), strict=True):
+            parameter.grad = part[: parameter.numel()].view_as(parameter)
+            self._grads.append(parameter.grad)
+
+        self.lr = self.gradients.new_zeros(())
+        weights = [p for p in model.parameters() if p is not model.attention]
+        is_gpu = devices.is_gpu(feed.device)
+        options = {'fused': True} if update.optimizer.startswith('adam') else {'foreach': is_gpu}
+        self.optimizer = OPTIMIZERS[update.optimizer](
+            [{'params': weights}, {'params': [model.attention], 'weight_decay': 0.0}],
+            lr=self.lr,
+            weight_decay=update.weight_decay,
+            capturable=is_gpu,
+            **options,
+        )
+        self.optimizer._warned_capturable_if_run_uncaptured = True  # The first step is eager.
+        self._pairs = list(zip(_floats(self.averaged), _floats(model), strict=True))
+
+    def accumulate(self, weights: Tensor, rows: Tensor, copied: Tensor | None = None) -> None:
+        """`rows` are positions in the feed. A negative one pads: it is read as `~row`, for nothing.
+
+        `weights` are those of each node's label loss and of its disagreement between views.
+        """
+        task, smoothing, views, temperature = self.objective
+        feed, copies, is_real = self.feed, max(views, 1), rows >= 0
+        rows = rows.maximum(~rows)
+        grids = replace(feed.grids(rows, copied), generator=self.generator)
+        with devices.autocast(feed.device, feed.dtype):
+            logits = self.model(self.noise(grids, self.model.k, copies))
+        logits = logits.float()
+
+        assert feed.y is not None
+        y = feed.y.index_select(0, rows)
+        y = torch.where(is_real.view(-1, *[1] * (y.dim() - 1)), y, UNKNOWN)
+        if copies == 1:
+            label_loss = task.loss(logits, y, smoothing).sum()
+        else:
+            label_loss = task.loss(logits, torch.cat([y] * copies), smoothing).sum() / copies
+        loss = label_loss * weights[0]
+        if views > 0:
+            spread = task.disagreement(logits.view(views, len(rows), -1), temperature)
+            loss = loss + (spread * is_real).sum() * weights[1]
+
+        found = [grad.contiguous() for grad in torch.autograd.grad(loss, self.parameters)]
+        torch._foreach_add_(self._grads, found)
+        self.label_loss += label_loss.detach()
+
+    @torch.no_grad()
+    def update(self, rates: Tensor) -> None:
+        """`rates` are the learning rate, and the share of the new weights in their mean."""
+        attention = self.model.attention
+        if self.attention_decay > 0 and attention.grad is not None:
+            attention.grad.add_(attention, alpha=2 * self.attention_decay)  # Of the penalty.
+        self.lr.copy_(rates[0])
+        self.optimizer.step()
+        self.gradients.zero_()
+        if self.averaged is not self.model:
+            share = rates[1]
+            for mean, new in self._pairs:
+                mean.lerp_(new, share)
+
+    @torch.no_grad()
+    def flush_tiny_values(self) -> None:
+        """Weight decay drives unused weights to denormal numbers, on which a CPU can crawl."""
+        for weight in self.parameters:
+            weight.copy_(F.hardshrink(weight, 1e-12))
+            for moment in self.optimizer.state.get(weight, {}).values():
+                moment.copy_(F.hardshrink(moment, 1e-32))
+
+    def tensors(self) -> list[Tensor]:
+        """All that the two functions change."""
+        moments = [t for state in self.optimizer.state.values() for t in state.values()]
+        nets = [t for net in {self.model: 0, self.averaged: 0} for t in net.state_dict().values()]
+        return [*nets, *moments, self.gradients, self.label_loss, self.lr]
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {'model': self.model, 'averaged': self.averaged, 'optimizer': self.optimizer}
+        return {name: part.state_dict() for name, part in parts.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state['model'])
+        self.averaged.load_state_dict(state['averaged'])
+        # The options are this device's, whichever wrote the file.
+        groups = self.optimizer.state_dict()['param_groups']
+        self.optimizer.load_state_dict({**state['optimizer'], 'param_groups': groups})
+        for group in self.optimizer.param_groups:
+            group['lr'] = self.lr
+
+
+def _floats(model: Node2GridsNet) -> list[Tensor]:
+    return [t for t in model.state_dict().values() if t.is_floating_point()]

@@ -1,0 +1,134 @@
+"""`fit` and `predict` as they run on a GPU. See the `gpu` fixture for how they run without one."""
+
+import pytest
+import torch
+from helpers import QUIET, assert_same_weights, classifier, trainer
+from torch.testing import assert_close
+
+from pyg_node2grids import devices
+from pyg_node2grids.datasets import simulated_graph
+from pyg_node2grids.features import Streamed, cost
+from pyg_node2grids.grid import GridBatch
+from pyg_node2grids.training import replay
+from pyg_node2grids.training.step import Step
+
+SMALL = {'k': 3, 'conv_channels': 8, 'hidden_channels': 8, 'epochs': 2, 'consistency_nodes': 5}
+NOISY = dict.fromkeys(QUIET, 0.25) | {'consistency': 1, 'schedule': 'cosine', 'batch_size': 8}
+WHOLE = QUIET | {'consistency': 0, 'batch_size': 21}  # The order of the nodes changes nothing.
+
+
+@pytest.fixture
+def data():
+    return simulated_graph(60, num_features=7, num_train=21, avg_degree=2)
+
+
+@pytest.fixture
+def on_the_cpu(data):
+    """Name this before `gpu`."""
+    clf = classifier(**SMALL | WHOLE | {'epochs': 4}).fit(data)
+    return clf, clf.predict_proba(data)
+
+
+@pytest.mark.parametrize('x', ['dense', 'sparse', 'streamed'])
+def test_equals_the_cpu(on_the_cpu, gpu, data, x, monkeypatch):
+    if x == 'dense':
+        monkeypatch.setattr(GridBatch, 'dense', write_no_large_grid(GridBatch.dense))
+    prepare_x(x, data, monkeypatch)
+    clf = classifier(device=gpu, **SMALL | WHOLE | {'epochs': 4}).fit(data)
+    assert_close(clf.history, on_the_cpu[0].history, atol=1e-4, rtol=0)
+    assert_close(clf.predict_proba(data), on_the_cpu[1], atol=1e-4, rtol=0)
+
+
+def write_no_large_grid(dense):
+    def checked(grids):
+        assert grids.x.dtype == torch.double, "Only the twin of a kernel's check writes grids"
+        return dense(grids)
+
+    return checked
+
+
+def prepare_x(kind, data, monkeypatch):
+    if kind == 'sparse':
+        data.x = data.x.to_sparse()
+        monkeypatch.setattr(cost, 'stays_sparse_on_gpu', lambda x: True)
+    elif kind == 'streamed':
+        monkeypatch.setattr(
+            'pyg_node2grids.estimators.assemble.place', lambda *args: Streamed(*args[:4])
+        )
+
+
+@pytest.mark.parametrize(
+    ('x', 'options'),
+    [
+        ('dense', {'optimizer': 'adamw', 'act': 'relu', 'attention_decay': 0.1}),
+        ('dense', {'optimizer': 'nadam', 'batch_norm': True, 'share_slots': True, 'labels': 3}),
+        ('sparse', {'optimizer': 'rmsprop', 'scaling': 'l2', 'lr': 1e-4}),
+        ('streamed', {'act': 'softmax', 'heads': 0}),
+    ],
+    ids=str,
+)
+def test_replayed_steps_equal_eager_ones(gpu, data, x, options, monkeypatch):
+    """A step that read a value back, or froze a rate or its noise, could not pass."""
+    prepare_x(x, data, monkeypatch)
+    options = SMALL | NOISY | options
+    if options.pop('labels', 0):
+        data.y = (data.x[:, :3] > 0).float()
+    replayed, eager = (trainer(data, device=gpu, **options) for _ in range(2))
+    eager.accumulate, eager.update = eager.step.accumulate, eager.step.update
+    for run in (replayed, eager) * 2:
+        run.run_epoch()
+    assert replayed.accumulate.replay is not None and replayed.update.replay is not None
+    assert_close(replayed.history, eager.history, atol=1e-4, rtol=0)
+    assert_close(replayed.step.tensors(), eager.step.tensors(), atol=1e-4, rtol=1e-4)
+
+
+def test_every_node_counts_once_in_passes_of_one_shape(gpu, data, monkeypatch):
+    monkeypatch.setattr('pyg_node2grids.training.feed.Feed.pass_size', lambda *_: 3)
+    run, seen = trainer(data, device=gpu, **SMALL | WHOLE | {'batch_size': 8}), []
+    run.accumulate = lambda weights, rows: seen.append(rows)
+    run.run_epoch()
+    rows = torch.stack(seen).cpu()
+    assert rows.shape == (9, 3) and sorted(rows[rows >= 0].tolist()) == list(range(21))
+    assert (rows.view(3, 9) >= 0).sum(1).tolist() == [8, 8, 5]
+
+
+@pytest.mark.parametrize('fault', ['cannot be built', 'disagrees'])
+def test_a_graph_that_fails_is_given_up_with_one_warning(gpu, data, fault, monkeypatch):
+    options = SMALL | NOISY | {'device': gpu, 'epochs': 1, 'act': 'relu'}
+    expected = classifier(**options).fit(data)
+
+    def capture(work, generator):
+        work()
+        if fault == 'cannot be built':
+            raise RuntimeError('operation not permitted when stream is capturing')
+        return lambda: None
+
+    monkeypatch.setattr(replay, 'capture', capture)
+    with pytest.warns(UserWarning, match='CUDA graph.*(not permitted|differs)') as warned:
+        fits = [classifier(**options).fit(data) for _ in range(2)]
+    assert len(warned) == len(devices.fallbacks) == 1
+    for clf in fits:
+        assert_same_weights(clf, expected, 1e-4)
+
+
+def test_a_step_that_waits_for_the_host_is_noticed(gpu, data, monkeypatch):
+    update = Step.update
+    monkeypatch.setattr(Step, 'update', lambda self, rates: update(self, rates * bool(rates[0])))
+    with pytest.warns(UserWarning, match='CUDA graph'):
+        classifier(device=gpu, **SMALL | WHOLE).fit(data)
+
+
+def test_a_checkpoint_moves_between_devices(on_the_cpu, gpu, data, tmp_path):
+    for device, epochs in (('cpu', 1), (gpu, 4)):
+        clf = classifier(device=device, **SMALL | WHOLE | {'epochs': epochs})
+        clf.fit(data, checkpoint=tmp_path / 'run.pt')
+    assert_close(clf.history, on_the_cpu[0].history, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason='needs CUDA')
+def test_cuda_data_on_the_cpu_while_the_gpu_is_busy(on_the_cpu, data):
+    busy, data = torch.randn(8192, 8192, device='cuda'), data.clone().cuda()
+    for _ in range(20):
+        busy @ busy
+    clf = classifier(**SMALL | WHOLE | {'epochs': 4}).fit(data)
+    assert_close(clf.history, on_the_cpu[0].history, atol=1e-4, rtol=0)
