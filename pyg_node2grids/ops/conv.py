@@ -68,7 +68,16 @@ def _project_if_it_pays(grids: GridBatch, weight: Tensor) -> tuple[GridBatch, Te
 def _gather(grids: GridBatch, projected: Tensor, taps: int) -> Tensor:
     index, weight = grids.terms()
     if taps > 1:
-        tap = torch.arange(taps, device=index.device)
-        index = (index.unfold(1, taps, 1) * taps + tap).flatten(2)  # [n, positions, terms * taps]
-        weight = weight.unfold(1, taps, 1).flatten(2)
+        # A position sums `taps * terms` neighbouring entries of the flattened row.
+        n, k, terms = index.shape
+        shape, within = (
+            (n, k - taps + 1, taps * terms),
+            torch.arange(taps * terms, device=index.device),
+        )
+        columns = (
+            torch.arange(0, shape[1] * terms, terms, device=index.device)[:, None] + within
+        ).view(-1)
+        tap = (within // terms).repeat(shape[1])
+        index = tap.add(index.flatten(1).gather(1, columns.expand(n, -1)), alpha=taps).view(shape)
+        weight = weight.flatten(1).gather(1, columns.expand(n, -1)).view(shape)
     return weighted_sums(projected.view(-1, projected.size(1) // taps), index, weight)

@@ -44,9 +44,10 @@ def convolve(grid: Tensor, weight: Tensor, bias: Tensor, notes: Notes | None = N
 
 
 def add_terms(h: Tensor, bias: Tensor | None, notes: Notes | None) -> Tensor:
-    """Adds to `h` in place."""
+    """May overwrite `h`."""
+    add = Tensor.add if torch.is_grad_enabled() else Tensor.add_  # Autograd would copy a view.
     if bias is not None:
-        h += bias.unsqueeze(-2)
+        h = add(h, bias.unsqueeze(-2).to(h.dtype))
     if notes is not None:
-        h += F.linear(notes.values.to(notes.weight.dtype), notes.weight)
+        h = add(h, F.linear(notes.values.to(notes.weight.dtype), notes.weight))
     return h
