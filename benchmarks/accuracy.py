@@ -7,13 +7,24 @@ import statistics
 from typing import Any
 
 from baselines import BASELINES, run_baseline
-from common import PLANETOID, Results, load, make_parser, mean_std, print_table, run_classifier
+from common import (
+    PLANETOID,
+    Results,
+    load,
+    make_parser,
+    mean_std,
+    print_table,
+    recipes_of,
+    run_classifier,
+)
 
-METHODS = ('paper', 'tuned', 'default', *BASELINES)
-VARIANTS = {
-    'default, bfloat16': {'autocast': True},
-    'default, float16 x': {},
-}
+METHODS = ('paper', 'tuned', 'default', 'default/v1', *BASELINES)
+VARIANTS = {f'{name}, bfloat16': {'autocast': True} for name in ('default', 'default/v1')}
+
+
+def options_of(name: str, method: str) -> dict[str, Any]:
+    preset = f'{method}/{name}' if method in ('paper', 'tuned') else method.split(',')[0]
+    return {'preset': preset, **VARIANTS.get(method, {})}
 
 
 def run(args: Any, name: str, method: str, seed: int) -> dict[str, Any]:
@@ -21,10 +32,7 @@ def run(args: Any, name: str, method: str, seed: int) -> dict[str, Any]:
     if method in BASELINES:  # PyG's examples normalise the rows of the Planetoid sets only.
         patience = 50 if method == 'GAT' else None  # Its epochs are the slowest by far.
         return run_baseline(task.data, args.device, seed, method, name in PLANETOID, patience)
-    if method.endswith('float16 x'):
-        task = task._replace(data=task.data.clone().apply(lambda x: x.half(), 'x'))
-    preset = f'{method}/{name}' if method in ('paper', 'tuned') else 'default'
-    return run_classifier(task, args.device, seed, {'preset': preset, **VARIANTS.get(method, {})})
+    return run_classifier(task, args.device, seed, options_of(name, method))
 
 
 def main() -> None:
@@ -35,10 +43,10 @@ def main() -> None:
     results = Results(args, args.name)
 
     def cell(name: str, method: str) -> str:
-        rows = [
-            results.get(run, args, name, method, seed, dataset=name, method=method, seed=seed)
-            for seed in range(args.runs)
-        ]
+        key: dict[str, Any] = {'dataset': name, 'method': method}
+        if method not in BASELINES:
+            key['settings'] = recipes_of(**options_of(name, method))
+        rows = [results.get(run, args, name, method, s, **key, seed=s) for s in range(args.runs)]
         seconds = statistics.median(row['seconds'] for row in rows)
         return f'{mean_std(row["test"] for row in rows)} ({seconds:.1f} s)'
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from common import IMAGES, Results, load, make_parser, make_trainer, print_table
+from common import IMAGES, Results, load, make_parser, make_trainer, print_table, recipes_of
 from matplotlib import pyplot
 from torch import Tensor
 
@@ -36,10 +36,12 @@ def main() -> None:
     parser = make_parser(__doc__, runs=10)
     parser.add_argument('--image', default=IMAGES / 'attention.png')
     args = parser.parse_args()
-    results, table = Results(args, 'attention'), []
+    results, table, key = Results(args, 'attention'), [], {'settings': recipes_of('paper/cora')}
     figure, axes = pyplot.subplots(1, 3, figsize=(10, 2.8), layout='constrained', sharey=True)
     for order, ax in zip(ORDERS, axes, strict=True):
-        rows = [results.get(run, args, order, s, order=order, seed=s) for s in range(args.runs)]
+        rows = [
+            results.get(run, args, order, s, **key, order=order, seed=s) for s in range(args.runs)
+        ]
         values = torch.tensor([row['attention'] for row in rows])
         ax.bar(range(8), values.mean(0), yerr=values.std(0, correction=0), color='#0072b2')
         ax.axhline(0, color='black', linewidth=0.8)

@@ -18,13 +18,13 @@ from typing import Any
 import psutil
 import torch
 
-from pyg_node2grids import Node2GridsClassifier, devices
+from pyg_node2grids import Node2GridsClassifier
 from pyg_node2grids.datasets._named import Task, load_task
-from pyg_node2grids.estimators import assemble
+from pyg_node2grids.estimators.run import Run
 from pyg_node2grids.estimators.settings import Settings
 from pyg_node2grids.training.group import Group
 from pyg_node2grids.training.loop import Trainer
-from pyg_node2grids.training.prepare import Problem, read_split
+from pyg_node2grids.training.prepare import Problem
 
 RESULTS = Path(__file__).parent / 'results'
 IMAGES = Path(__file__).parents[1] / 'docs' / 'images'
@@ -108,12 +108,27 @@ def make_trainer(
     **overrides: Any,
 ) -> Trainer:
     """The loop of `Node2GridsClassifier.fit`, so that an epoch can be timed without selection."""
-    labels, where = read_split(data, None, 0), devices.resolve(device)
-    settings = Settings.from_preset(preset, **overrides).resolved(len(labels.train.nodes))
-    problem = assemble.make_problem(labels, settings, where)
+    run = prepared_run(data, device, preset, **overrides)
+    run.seed = seed
     if edit is not None:
-        edit(problem)
-    return assemble.make_trainer(problem, settings, where, seed, Group(where, enabled=False))
+        edit(run.problem)
+    return run.next_trainer()
+
+
+def prepared_run(data: Any, device: str, preset: str, **overrides: Any) -> Run:
+    """All that `fit` does before it trains."""
+    classifier = Node2GridsClassifier(preset, device=device, **overrides)
+    return Run(classifier, data, None, classifier._task_of, Group(classifier.device, False))
+
+
+def recipes_of(preset: str = 'default', **overrides: Any) -> list[dict[str, Any]]:
+    """Part of a row's key, so that a changed preset is measured again."""
+    options, plain = Node2GridsClassifier(preset, **overrides)._candidates, Settings().to_dict()
+    return [
+        {key: value for key, value in recipe.to_dict().items() if value != plain[key]}
+        for recipes in options.values()
+        for recipe in recipes
+    ]
 
 
 def paper_scores(args: Any, results: Results, name: str, **changes: Any) -> list[float]:
@@ -123,7 +138,7 @@ def paper_scores(args: Any, results: Results, name: str, **changes: Any) -> list
     def run(seed: int) -> dict[str, Any]:
         return run_classifier(load(name, args.root), args.device, seed, settings)
 
-    key = {'dataset': name, 'changes': changes}
+    key = {'dataset': name, 'settings': recipes_of(**settings)}
     return [results.get(run, seed, **key, seed=seed)['test'] for seed in range(args.runs)]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import r2_score, roc_auc_score
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import index_to_mask, remove_self_loops, to_undirected
@@ -31,7 +31,8 @@ MASKS = ('train_mask', 'val_mask', 'test_mask')
 def load_graph(folder: Path, name: str, split: int) -> Data:
     """The graph, undirected and without loops. Sparse features stay sparse."""
     file = np.load(folder / f'{name}.npz')
-    y = torch.from_numpy(file['y']).long()
+    y = torch.from_numpy(file['y'])
+    y = y.float() if y.is_floating_point() else y.long()
     edge_index = remove_self_loops(torch.from_numpy(file['edge_index']).long())[0]
     data = Data(edge_index=to_undirected(edge_index, num_nodes=len(y)), y=y, num_nodes=len(y))
     if 'x' not in file:
@@ -44,15 +45,22 @@ def load_graph(folder: Path, name: str, split: int) -> Data:
         masks = [torch.from_numpy(file[key][:, split % file[key].shape[1]]) for key in MASKS]
     else:
         order = torch.from_numpy(np.random.RandomState(split).permutation(len(y)))
-        order = order[y[order] >= 0]
+        order = order if y.is_floating_point() else order[y[order] >= 0]
         ends = (0.1, 0.2) if name.startswith('amazon') else (0.5, 0.75)
         parts = order.tensor_split([int(len(order) * end) for end in ends])
         masks = [index_to_mask(part, len(y)) for part in parts]
     return data.update(dict(zip(MASKS, masks, strict=True)))
 
 
-def percent(name: str, proba: Tensor, y: Tensor) -> float:
-    """The graph's usual metric: the area under the ROC curve, or the accuracy."""
-    if proba.size(1) == 2 and name not in BINARY_BY_ACCURACY:
+def metric_of(name: str, y: Tensor) -> str:
+    if y.is_floating_point():
+        return 'r2'
+    return 'roc_auc' if y.max() == 1 and name not in BINARY_BY_ACCURACY else 'accuracy'
+
+
+def percent(metric: str, proba: Tensor, y: Tensor) -> float:
+    if metric == 'r2':
+        return round(100 * float(r2_score(y.cpu(), proba.cpu())), 2)
+    if metric == 'roc_auc':
         return round(100 * float(roc_auc_score(y.cpu(), proba[:, 1].cpu())), 2)
     return round(100 * float((proba.argmax(1) == y).double().mean()), 2)

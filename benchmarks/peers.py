@@ -94,7 +94,7 @@ class Peer(nn.Module):
         self.roots = nn.ModuleList(nn.Linear(width, width) for _ in layers)
         self.messages = nn.ModuleList(nn.Linear(width, width) for _ in layers)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in layers)
-        self.out = nn.Linear(width, int(data.y.max()) + 1)
+        self.out = nn.Linear(width, 1 if data.y.is_floating_point() else int(data.y.max()) + 1)
 
     def forward(self, mask: Tensor) -> Tensor:
         p, q = self.p * self.training, self.x_dropout * self.training
@@ -116,20 +116,26 @@ class Peer(nn.Module):
 def train_peer(
     data: Data, options: dict[str, Any], seed: int, score: Callable[[Tensor, Tensor], float]
 ) -> Tensor:
-    """Every node's probabilities, at the step with the best validation `score`."""
+    """Every node's probabilities or value, at the step with the best validation `score`."""
     torch.manual_seed(seed)
     model = Peer(data, options).to(data.y.device)
     optimizer = getattr(torch.optim, options['optimizer'])(
         model.parameters(), options['lr'], weight_decay=options['weight_decay'], fused=True
     )
-    best, everyone = (-1.0, torch.empty(0)), torch.ones_like(data.train_mask)
+    best, everyone = (-torch.inf, torch.empty(0)), torch.ones_like(data.train_mask)
+    y, is_real = data.y[data.train_mask], data.y.is_floating_point()
     for step in range(1, options['steps'] + 1):
         optimizer.zero_grad()
-        F.cross_entropy(model.train()(data.train_mask), data.y[data.train_mask]).backward()
+        out = model.train()(data.train_mask)
+        loss = (
+            F.mse_loss(out[:, 0], (y - y.mean()) / y.std()) if is_real else F.cross_entropy(out, y)
+        )
+        loss.backward()
         optimizer.step()
         if step % STEPS_PER_VALIDATION == 0:
             with torch.no_grad():
-                proba = model.eval()(everyone).softmax(1)
+                out = model.eval()(everyone)
+            proba = out[:, 0] * y.std() + y.mean() if is_real else out.softmax(1)
             found = score(proba[data.val_mask], data.y[data.val_mask])
             best = (found, proba) if found > best[0] else best
     return best[1]

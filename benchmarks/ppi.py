@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from common import Results, load, make_parser, mean_std, print_table, run_classifier
+from common import Results, load, make_parser, mean_std, print_table, recipes_of, run_classifier
 
 NARROW = {'conv_channels': 64, 'hidden_channels': 200, 'epochs': 50}  # Minutes on a CPU.
 METHODS = {
@@ -30,7 +30,8 @@ def main() -> None:
     args = parser.parse_args()
     results, table = Results(args, 'ppi'), []
     for method in args.methods:
-        rows = [results.get(run, args, method, s, method=method, seed=s) for s in range(args.runs)]
+        key = {'method': method, 'settings': recipes_of(**METHODS[method])}
+        rows = [results.get(run, args, method, s, **key, seed=s) for s in range(args.runs)]
         table.append([method, *(mean_std(r[key] for r in rows) for key in ('val', 'test'))])
     print_table([f'{args.runs} seeds', 'validation', 'test'], table)
 

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
-import psutil
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 from torch_geometric.data import Data, HeteroData
+
+from .arrays import as_array, as_tensor
 
 MAX_NODES = 2**31 - 1  # Tables are stored as int32.
 HETERO = "'HeteroData' is not supported: call 'data.to_homogeneous()' first"
@@ -25,10 +27,17 @@ def check_int(name: str, value: Any, low: int, high: float = math.inf) -> int:
 
 
 def check_float(name: str, value: Any, high: float = math.inf) -> float:
-    if not isinstance(value, Real) or not (math.isfinite(value) and 0 <= float(value) <= high):
+    is_number = isinstance(value, Real) and value is not True
+    if not (is_number and math.isfinite(value) and 0 <= float(value) <= high):
         allowed = 'of at least 0' if high == math.inf else f'from 0 to {high}'
         raise ValueError(f"'{name}' must be a number {allowed} (got {value!r})")
     return float(value)
+
+
+def check_bool(name: str, value: Any) -> bool:
+    if not isinstance(value, (Integral, np.bool_)) or value not in (0, 1):
+        raise ValueError(f"'{name}' must be True or False (got {value!r})")
+    return bool(value)
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
@@ -41,7 +50,7 @@ def check_ids(name: str, ids: Tensor, num_nodes: int, low: int = 0) -> int:
     if ids.numel() == 0:
         return -1
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
-        raise ValueError(f"'{name}' must hold integer node ids (got {ids.dtype})")
+        raise ValueError(f"'{name}' must hold integer node ids (got {ids.dtype}): use .long()")
     least, most = map(int, ids.aminmax())
     if least < low or most >= num_nodes:
         raise ValueError(
@@ -52,26 +61,50 @@ def check_ids(name: str, ids: Tensor, num_nodes: int, low: int = 0) -> int:
 
 
 def as_node_ids(name: str, nodes: Any, num_nodes: int, split: int = 0) -> Tensor:
-    """Turns ids, a mask, or column `split` of an `[N, splits]` mask into int64 ids."""
-    nodes = torch.as_tensor(nodes)
+    """The one reader of node sets: ids, a mask, or column `split` of an `[N, splits]` mask."""
+    nodes = as_tensor(name, sorted(nodes) if isinstance(nodes, (set, frozenset)) else nodes)
+    is_as_long = nodes.dim() in (1, 2) and len(nodes) == num_nodes
     # PyTorch's own indexing reads uint8 as a mask too.
     if nodes.dtype in (torch.bool, torch.uint8):
-        if nodes.dim() not in (1, 2) or len(nodes) != num_nodes:
+        if not is_as_long or (nodes.dtype == torch.uint8 and (nodes > 1).any()):
             raise ValueError(
-                f"The mask '{name}' has shape {list(nodes.shape)}, but there are {num_nodes} nodes"
+                f"The mask '{name}' is {nodes.dtype} of shape {list(nodes.shape)}, but must have "
+                f'True or False for each of {num_nodes} nodes. For ids, use .long()'
             )
         masks = nodes if nodes.dim() == 2 else nodes[:, None]
         split = check_int('split', split, 0, masks.size(1) - 1) if nodes.dim() == 2 else 0
         return masks[:, split].nonzero().view(-1)
+    could_be_ids = num_nodes <= 2 and nodes.dim() == 1 and not nodes.is_floating_point()
+    if is_as_long and num_nodes and not could_be_ids:
+        values = nodes.nan_to_num(0)
+        if ((values == 0) | (values == 1)).all():
+            raise ValueError(
+                f"'{name}' has a 0 or 1 for each node, which would be read as ids. For a mask, "
+                'fill any gaps and use .bool(), or .astype(bool)'
+            )
     if nodes.dim() > 1:
         raise ValueError(
             f"'{name}' must be a boolean mask or a vector of node ids "
             f'(got {nodes.dtype} of shape {list(nodes.shape)})'
         )
     check_ids(name, nodes, num_nodes)
-    if name.endswith('_mask') and len(nodes) == num_nodes > 2 and int(nodes.max()) <= 1:
-        raise ValueError(f"'{name}' holds only 0 and 1, which would be read as ids: use .bool()")
     return nodes.reshape(-1).long()
+
+
+def named_nodes(name: str, nodes: Any, graph: Data, num_nodes: int, split: int = 0) -> Tensor:
+    """As `as_node_ids`. Values that are no numbers are looked up in the graph's `node_names`."""
+    if 'node_names' in graph and not isinstance(nodes, (Tensor, set, frozenset)):
+        wanted = as_array(nodes).reshape(-1)
+        if wanted.dtype.kind not in 'biuf':
+            nodes = node_names(graph, torch.arange(num_nodes)).get_indexer(wanted)
+            if (nodes < 0).any():
+                raise ValueError(f"'{name}' holds unknown ids: {wanted[nodes < 0][:5].tolist()}")
+    return as_node_ids(name, nodes, num_nodes, split)
+
+
+def node_names(graph: Data, nodes: Tensor) -> Any:
+    """The user's ids, as `from_pandas` keeps them. `node_row` follows the nodes into a subgraph."""
+    return graph.node_names[graph.node_row[nodes.to(graph.node_row.device)].cpu().numpy()]
 
 
 def check_graph(data: Any) -> Data:
@@ -84,42 +117,27 @@ def check_graph(data: Any) -> Data:
 
 def as_graphs(data: Any) -> list[Data]:
     """Reads a graph, or each graph of a list or dataset, exactly once."""
-    if isinstance(data, (Data, HeteroData)) or not hasattr(data, '__len__'):
+    if isinstance(data, DataLoader):
+        raise TypeError(
+            "Pass the dataset, 'loader.dataset', and not a loader: batches are made here"
+        )
+    if isinstance(data, (Data, HeteroData, dict)) or not hasattr(data, '__len__'):
         return [check_graph(data)]
     if len(data) == 0:
         raise ValueError('Expected at least one graph (got an empty list or dataset)')
     return [check_graph(data[i]) for i in range(len(data))]
 
 
-def node_labels(graph: Data, num_nodes: int) -> Tensor:
-    if graph.y is None:
-        raise ValueError("A graph has no labels 'y'")
-    y = torch.as_tensor(graph.y)
-    if y.dim() not in (1, 2) or len(y) != num_nodes:
-        raise ValueError(
-            f"'y' must have one row for each of {num_nodes} nodes (got shape {list(y.shape)})"
-        )
-    return y
-
-
-def free_memory(device: torch.device) -> int:
-    """The bytes that can still be allocated on `device`."""
-    if device.type == 'cuda':
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
-    try:  # A container's limit is not part of the host's figure.
-        limit = int(Path('/sys/fs/cgroup/memory.max').read_text())
-    except (OSError, ValueError):
-        return int(free)
-    used = psutil.Process().memory_info()
-    return int(min(free, limit - (used.rss - used.shared)))
-
-
-def check_memory(what: str, num_bytes: int, device: torch.device, cure: str) -> None:
-    # Asking the system takes longer than a small allocation does.
-    if num_bytes > 2**26 and num_bytes > (free := free_memory(device)):
-        raise MemoryError(
-            f'{what} needs {num_bytes / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB '
-            f"are free on '{device}'. {cure}"
-        )
+def node_attributes(graph: Data, num_nodes: int) -> list[str]:
+    """Those with a value for each node and no meaning here, as `from_networkx` leaves them."""
+    ours = ('x', 'y', 'batch', 'n_id', 'adj_t', 'adj')
+    return [
+        key
+        for key, value in graph.items()
+        if isinstance(value, (Tensor, np.ndarray, list))
+        and getattr(value, 'ndim', 1) > 0
+        and len(value) == num_nodes
+        and key not in ours
+        and not key.startswith(('edge_', 'node_', 'grid'))
+        and not key.endswith('_mask')
+    ]

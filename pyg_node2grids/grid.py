@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import as_node_ids, check_choice, check_float, check_ids, check_memory
-from .features import Features, as_features, cost, weighted_sums
+from .arrays import as_tensor
+from .checks import as_node_ids, check_choice, check_float, check_ids
+from .features import Context, Features, Layout, as_features, cost, weighted_sums
+from .memory import check_memory
 from .selection import Slots
 
 FILLS = ('fuse', 'zero', 'center')
@@ -44,7 +46,7 @@ def to_grid(
         nodes = torch.arange(features.num_rows)
     else:
         nodes = as_node_ids('nodes', nodes, features.num_rows)
-    neighbors = torch.as_tensor(neighbors)
+    neighbors = as_tensor('neighbors', neighbors)
     if neighbors.dim() != 2 or len(neighbors) != len(nodes) or neighbors.size(1) == 0:
         raise ValueError(
             f"'neighbors' must have shape [{len(nodes)}, k], one row for each centre "
@@ -86,6 +88,7 @@ class GridBatch:
     keep: Tensor | None = None  # [n, 1 + k], noise: a factor for the centre and for each slot.
     generator: torch.Generator | None = None  # Of all noise in the net. (default: torch's own)
     sweep: Sweep | None = None
+    context: Context | None = None  # With it, the centre stays apart, and nothing is fused.
     is_compact: bool = False  # Whether rows of `x` that are not read have been looked for.
 
     def __len__(self) -> int:
@@ -105,12 +108,12 @@ class GridBatch:
         ids, keep = self.slots.ids, self.keep
         filled = ids >= 0
         other = filled if keep is None else filled * keep[:, 1:]
+        centers = self.centers[:, None].expand_as(ids)
         if self.fusion is None:
-            return ids.clamp(min=0).long()[..., None], other[..., None]
+            return torch.where(filled, ids, centers)[..., None], other[..., None]
         theta, empty = self.fusion[:, :1], self.fusion[:, 1:]
         own = torch.where(filled, theta, empty)
         own = own if keep is None else own * keep[:, :1]
-        centers = self.centers[:, None].expand_as(ids)
         index = torch.stack([centers, torch.where(filled, ids, centers)], dim=-1)
         return index, torch.stack([own, other * (1 - theta)], dim=-1)
 
@@ -139,9 +142,26 @@ class GridBatch:
             slots=self.slots.apply(function),
             fusion=fusion if fusion is None or len(fusion) == 1 else function(fusion),
             keep=None if self.keep is None else function(self.keep),
+            context=None if self.context is None else self.context.apply(function),
         )
 
+    def narrow(self, k: int) -> 'GridBatch':
+        """The first `k` slots."""
+        if k == self.shape[1]:
+            return self
+        context = self.context and self.context.over_slots(lambda t: t[:, :k])
+        return replace(self, slots=self.slots.narrow(k), context=context)
+
+    def with_center(self) -> 'GridBatch':
+        """The plain rows `[n, 1 + k, f]`, the centre's first."""
+        ids = torch.cat([self.centers[:, None].int(), self.slots.ids], dim=1)
+        return replace(self, slots=Slots(ids), fusion=None, keep=None, context=None)
+
     def dense(self) -> Tensor:
+        if (context := self.context) is not None:
+            width = 2 * self.x.width + context.notes.size(2) + 4 * context.means.size(2)
+            check_grid_memory((len(self), 1 + self.shape[1], width), torch.float, self.x.device)
+            return context.write(self.with_center().dense())
         x, shape = self.x, self.shape
         check_grid_memory(shape, x.dtype, x.device)
         # Any other matrix would be converted whole, so its rows are gathered a chunk at a time.
@@ -172,6 +192,15 @@ class GridBatch:
     def _apply(self, function: Callable[[Tensor], Tensor]) -> 'GridBatch':
         fusion = None if self.fusion is None else function(self.fusion)
         return replace(self.map_grids(function), x=self.x.apply(function), fusion=fusion)
+
+
+def described_grids(
+    rows: Tensor, layout: Layout, nodes: Tensor, ids: Tensor, shares: Tensor
+) -> GridBatch:
+    """Of a matrix that has each node's context beside its features."""
+    x, notes, means = layout.split(rows)
+    context = Context.gather(notes, torch.cat([nodes[:, None], ids], dim=1), shares, means[nodes])
+    return GridBatch(as_features(x), nodes, Slots(ids), None, context=context)
 
 
 def check_grid_memory(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:

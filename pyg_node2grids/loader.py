@@ -1,5 +1,6 @@
 """Mini-batches of nodes."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
-from .checks import as_graphs, as_node_ids, node_labels
+from .checks import as_graphs, as_node_ids, check_bool
 from .grid import GridBatch, check_grid_memory
+from .labels import join_labels, read_labels
 from .storage import StoredTable, read_grids
 
 CUDA_IN_WORKER = "Workers cannot read CUDA data: pass 'num_workers=0', or keep the data on the CPU"
@@ -114,9 +116,14 @@ class GridLoader(DataLoader):
         **kwargs: Any,
     ) -> None:
         kwargs.pop('dataset', None)  # Lightning passes it when it rebuilds a loader.
+        if kwargs.pop('collate_fn', None) not in (None, _collate):
+            warnings.warn(
+                "'collate_fn' is ignored, as a batch is gathered at once. Apply it to each batch",
+                stacklevel=2,
+            )
         if not _grid_datasets(data):
             data = GridDataset(data, input_nodes, split=split)
-            data._materialize = materialize
+            data._materialize = check_bool('materialize', materialize)
         elif input_nodes is not None:
             raise ValueError("Pass 'input_nodes' to the 'GridDataset', which is already built")
         elif not materialize and any(part._materialize for part in _grid_datasets(data)):
@@ -165,5 +172,5 @@ def _cat_grids(stored: list[Tensor | StoredTable]) -> Tensor | StoredTable:
 def _cat_labels(graphs: list[Data], sizes: list[int]) -> Tensor | None:
     if all(graph.y is None for graph in graphs):
         return None
-    labels = [node_labels(graph, size) for graph, size in zip(graphs, sizes, strict=True)]
-    return labels[0] if len(labels) == 1 else torch.cat(labels)
+    pairs = zip(graphs, sizes, strict=True)
+    return join_labels([read_labels(graph, size) for graph, size in pairs]).values

@@ -4,22 +4,23 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch_geometric.data import Data
 
-from .checks import check_graph, check_int
-from .features import as_features
+from .checks import check_graph, check_int, node_names
+from .features import features_of
 from .grid import to_grid
 from .nn import Node2GridsNet
-from .selection import select_neighbors
-from .selection.edges import Edges, as_edges, connectivity
+from .selection.edges import Edges, edges_of
+from .selection.select import Selection, select_slots
 from .transform import Node2GridsTransform
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-__all__ = ['plot_attention', 'plot_grid', 'plot_history']
+__all__ = ['plot_attention', 'plot_explanation', 'plot_grid', 'plot_history']
 
 CENTER, FIRST, SECOND, UNUSED = '#d55e00', '#0072b2', '#7fc4ec', '#d0d0d0'
 MAX_UNUSED, MAX_FEATURES = 12, 40  # More would not be legible.
@@ -56,26 +57,56 @@ def plot_history(history: Sequence[dict[str, float]]) -> 'Figure':
     return figure
 
 
+def plot_explanation(explanation: Any, top: int = 10) -> 'Figure':
+    """Draws the `top` nodes and features of :meth:`explain`, by the size of their effect."""
+    mask, labels = explanation.node_mask.cpu(), explanation.label_mask.cpu()
+    figure, (left, right) = _subplots(1, 2, figsize=(9, 1.2 + 0.3 * check_int('top', top, 1)))
+    effects, node = mask.sum(1), int(explanation.index)
+
+    nodes = _strongest(effects + labels, top)
+    ids = node_names(explanation, nodes) if 'node_names' in explanation else nodes.tolist()
+    names = [
+        f'{name} (itself)' if u == node else str(name) for name, u in zip(ids, nodes, strict=True)
+    ]
+    places = np.arange(len(nodes))
+    left.barh(places - 0.2, effects[nodes].numpy(), 0.4, color=FIRST, label='its features')
+    left.barh(places + 0.2, labels[nodes].numpy(), 0.4, color=CENTER, label='its label')
+    left.set_yticks(places, names)
+    left.legend(frameon=False)
+
+    columns = _strongest(mask.sum(0), top)
+    right.barh(range(len(columns)), mask.sum(0)[columns].numpy(), color=FIRST)
+    right.set_yticks(range(len(columns)), [explanation.feature_names[i] for i in columns.tolist()])
+    for ax, title in ((left, 'Nodes'), (right, 'Features')):
+        ax.axvline(0, color='black', linewidth=0.8)
+        ax.set(title=title, xlabel=f'effect on {explanation.target_name}')
+        ax.invert_yaxis()
+    return figure
+
+
+def _strongest(effects: torch.Tensor, count: int) -> torch.Tensor:
+    sizes, order = effects.abs().topk(min(count, len(effects)))
+    return order[sizes > 0]
+
+
 def plot_grid(data: Data, node: int, transform: Node2GridsTransform | None = None) -> 'Figure':
     """Draws the neighbourhood of `node` beside the grid that `transform` makes of it."""
     t = transform or Node2GridsTransform()
-    num_nodes = as_features(check_graph(data).x).num_rows
+    num_nodes = features_of(check_graph(data)).num_rows
     node = check_int('node', node, 0, num_nodes - 1)
-    edges = as_edges(connectivity(data), num_nodes, t.flow).to(torch.device('cpu'))
-    row = select_neighbors(
-        torch.stack(edges[:2]), t.k, num_nodes, nodes=[node], second_hop=t.second_hop
-    )
+    edges = edges_of(data, num_nodes, t.flow).ranked_by(t.rank).to(torch.device('cpu'))
+    row = select_slots(edges, Selection(t.k, t.second_hop, rank=t.rank), torch.tensor([node])).ids
     grid = to_grid(data.x, row, t.theta, nodes=[node], fill=t.fill)[0].detach().float().cpu()
     slots = [u for u in row[0].tolist() if u >= 0]
 
     figure, (left, right) = _subplots(1, 2, figsize=(10, 4.2), width_ratios=(1, 1.25))
-    num_first = _draw_neighborhood(left, edges, node, slots)
+    first = _draw_neighborhood(left, edges, node, slots)
     shown = grid.abs().sum(0).argsort(descending=True, stable=True)[:MAX_FEATURES].sort().values
     right.imshow(grid[:, shown].numpy(), cmap='Greys', aspect='auto', interpolation='nearest')
     names = [f'node {u}' for u in slots] + ['empty'] * (t.k - len(slots))
     right.set_yticks(range(t.k), [f'{name}  [{j}]' for j, name in enumerate(names)], fontsize=8)
     for j, label in enumerate(right.get_yticklabels()):
-        label.set_color(FIRST if j < num_first else '#3d94c9' if j < len(slots) else 'grey')
+        label.set_color('grey' if j >= len(slots) else FIRST if slots[j] in first else '#3d94c9')
     right.set(xticks=[], title=f'Its grid: k = {t.k}, theta = {t.theta}')
     some = len(shown) < grid.size(1)
     right.set_xlabel(
@@ -84,8 +115,8 @@ def plot_grid(data: Data, node: int, transform: Node2GridsTransform | None = Non
     return figure
 
 
-def _draw_neighborhood(ax: Any, edges: Edges, node: int, slots: list[int]) -> int:
-    """Draws two rings around `node`, and returns the number of its first-hop slots."""
+def _draw_neighborhood(ax: Any, edges: Edges, node: int, slots: list[int]) -> list[int]:
+    """Draws two rings around `node`, and returns its first-hop slots."""
 
     def neighbors_of(v: int) -> set[int]:
         return set(edges.source[edges.target == v].tolist()) - {v}
@@ -95,6 +126,7 @@ def _draw_neighborhood(ax: Any, edges: Edges, node: int, slots: list[int]) -> in
     reach = {u: neighbors_of(u) - own - {node} for u in first}
     spare = sorted(own - chosen)[:MAX_UNUSED]
     outer = chosen - own
+    far = sorted(outer - set().union(*reach.values()))  # A walk can reach past two hops.
     outer |= set(sorted(set().union(*reach.values()) - chosen)[: MAX_UNUSED - len(spare)])
 
     # Each neighbour gets an arc of the outer ring for the nodes first reached through it.
@@ -104,6 +136,8 @@ def _draw_neighborhood(ax: Any, edges: Edges, node: int, slots: list[int]) -> in
         outer -= set(arcs[u])
     step = 2 * math.pi / max(sum(max(len(arc), 1) for arc in arcs.values()), 1)
     place, at = {node: (0.0, 0.0)}, 0.0
+    for i, u in enumerate(far):
+        place[u] = (2.8 * math.cos(0.4 * i), 2.8 * math.sin(0.4 * i))
     for u, arc in arcs.items():
         angle = at + step * max(len(arc) - 1, 0) / 2
         place[u] = (math.cos(angle), math.sin(angle))
@@ -116,7 +150,7 @@ def _draw_neighborhood(ax: Any, edges: Edges, node: int, slots: list[int]) -> in
     groups = (
         ('centre', CENTER, [node]),
         ('first hop', FIRST, first),
-        ('second hop', SECOND, slots[len(first) :]),
+        ('beyond' if far else 'second hop', SECOND, [u for u in slots if u not in own]),
         ('not selected', UNUSED, [u for u in place if u != node and u not in chosen]),
     )
     for name, color, members in groups:
@@ -129,7 +163,7 @@ def _draw_neighborhood(ax: Any, edges: Edges, node: int, slots: list[int]) -> in
     ax.margins(0.08)
     ax.axis('off')
     ax.legend(loc='upper center', bbox_to_anchor=(0.5, 0), ncols=4, **LEGEND)
-    return len(first)
+    return first
 
 
 def _subplots(*args: Any, **kwargs: Any) -> Any:

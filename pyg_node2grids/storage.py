@@ -5,6 +5,7 @@ These attributes end up in users' `pre_transform` caches: their meaning must not
 - `grid_offset`, int32 `[N, k]`: `id - row`, or 0 for an empty slot. Offsets survive batching.
 - `grid_index`, `arange(N)`, and `grid_num_nodes`: they show removed or reordered nodes.
 - `grid_theta`, `grid_fill`: one value, or in a batch one for each graph.
+- `grid_share`, `[N, 1 + k, 2]`, and `grid_layout`, `[graphs, 3]`: only if `x` holds a context.
 """
 
 from collections.abc import Sequence
@@ -16,26 +17,30 @@ from torch import Tensor
 from torch_geometric.data import Batch, Data
 
 from .devices import CPU
-from .features import Features, as_features, concatenate
-from .grid import Fusion, GridBatch
+from .features import Features, Layout, as_features, concatenate, features_of
+from .grid import Fusion, GridBatch, described_grids
 from .selection import Slots
 
-NODE_KEYS = ('grid', 'grid_offset', 'grid_index')
-GRAPH_KEYS = ('grid_num_nodes', 'grid_theta', 'grid_fill')
+NODE_KEYS = ('grid', 'grid_offset', 'grid_index', 'grid_share')
+GRAPH_KEYS = ('grid_num_nodes', 'grid_theta', 'grid_fill', 'grid_layout')
 
 
 def store_grid(data: Data, grid: Tensor) -> None:
     _replace(data, {'grid': grid})
 
 
-def store_table(data: Data, neighbors: Tensor, theta: float, fill: str) -> None:
+def store_table(data: Data, slots: Slots, fusion: Fusion, layout: Layout | None = None) -> None:
+    neighbors, (theta, fill) = slots.ids, fusion
     index = torch.arange(len(neighbors), device=neighbors.device)
     offset = (neighbors - index.int()[:, None]).masked_fill_(neighbors < 0, 0)
     per_graph: tuple[Any, ...] = (len(neighbors), theta, fill)
     if _is_whole_batch(data):
         count = data.ptr.diff()
         per_graph = (count, torch.full_like(count, theta, dtype=torch.float), [fill] * len(count))
-    values = dict(zip(GRAPH_KEYS, per_graph, strict=True))
+    values = dict(zip(GRAPH_KEYS, per_graph, strict=False))
+    if layout is not None:
+        layouts = [layout] * (data.num_graphs if _is_whole_batch(data) else 1)
+        values |= {'grid_share': slots.shares(), 'grid_layout': torch.tensor(layouts)}
     _replace(data, {'grid_offset': offset, 'grid_index': index, **values})
 
 
@@ -62,12 +67,17 @@ class StoredTable:
     x: Features
     offset: Tensor  # [N, k]
     fusion: Tensor  # [N, 2]: theta, and the centre's weight in an empty slot.
+    shares: Tensor | None = None
+    layout: Layout | None = None
 
     def grids(self, nodes: Tensor | None = None) -> GridBatch:
         if nodes is None:
             nodes = torch.arange(len(self.offset), device=self.offset.device)
         offset, device = self.offset[nodes], self.x.device
         ids = (offset + nodes.int()[:, None]).masked_fill_(offset == 0, -1)
+        if self.layout is not None and self.shares is not None:
+            tensors = (t.to(device) for t in (nodes, ids, self.shares[nodes]))
+            return described_grids(self.x.dense(), self.layout, *tensors)
         fusion = self.fusion[nodes].to(device)
         return GridBatch(self.x, nodes.to(device), Slots(ids.to(device)), fusion)
 
@@ -75,10 +85,14 @@ class StoredTable:
     def cat(cls, tables: Sequence['StoredTable']) -> 'StoredTable':
         if len(tables) == 1:
             return tables[0]
+        shares = [table.shares for table in tables if table.shares is not None]
+        x = concatenate([table.x for table in tables])
         return cls(
-            concatenate([table.x for table in tables]),
+            as_features(x.dense()) if shares else x,
             torch.cat([table.offset for table in tables]),
             torch.cat([table.fusion for table in tables]),
+            torch.cat(shares) if shares else None,
+            tables[0].layout,
         )
 
 
@@ -92,7 +106,7 @@ def read_grids(data: Data) -> Tensor | StoredTable:
             "'model(data.x, data.edge_index)'. If the transform is a dataset's 'pre_transform', "
             "the cache on disk is older than it: pass 'force_reload=True'"
         )
-    x, offset = as_features(data.x), data.grid_offset
+    x, offset = features_of(data), data.grid_offset
     counts = torch.as_tensor(data.grid_num_nodes, device=offset.device).view(-1)
     if not (
         len(offset) == x.num_rows == int(counts.sum())
@@ -111,6 +125,8 @@ def read_grids(data: Data) -> Tensor | StoredTable:
     fills = [fills] if isinstance(fills, str) else fills
     fusions = (Fusion(*pair) for pair in zip(thetas, fills, strict=True))
     fusion = torch.cat([each.weights(x.dtype, CPU) for each in fusions]).to(offset.device)
-    if len(fusion) == 1:
-        return StoredTable(x, offset, fusion.expand(len(offset), 2))
-    return StoredTable(x, offset, fusion.repeat_interleave(counts, dim=0))
+    is_one = len(fusion) == 1
+    fusion = fusion.expand(len(offset), 2) if is_one else fusion.repeat_interleave(counts, dim=0)
+    if 'grid_share' not in data:
+        return StoredTable(x, offset, fusion)
+    return StoredTable(x, offset, fusion, data.grid_share, Layout(*data.grid_layout[0].tolist()))

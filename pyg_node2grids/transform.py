@@ -4,12 +4,13 @@ import torch
 from torch_geometric.data import Data
 from torch_geometric.transforms import BaseTransform
 
-from .checks import check_choice, check_float, check_graph, check_int
-from .features import as_features
-from .grid import FILLS, check_grid_memory, to_grid
+from .checks import check_bool, check_choice, check_float, check_graph, check_int
+from .features import features_of
+from .grid import FILLS, Fusion, check_grid_memory, to_grid
+from .selection import Slots
 from .selection.backends import BACKENDS, selection_device
-from .selection.edges import FLOWS, as_edges, connectivity
-from .selection.select import select_slots
+from .selection.edges import FLOWS, edges_of
+from .selection.select import RANKS, Selection, select_slots
 from .storage import store_grid, store_table
 
 
@@ -38,7 +39,10 @@ class Node2GridsTransform(BaseTransform):
         device: Where selection runs. The output is on the input's device.
             (default: the GPU, if there is one and the graph is large)
         backend: The back end of :func:`select_neighbors`.
+        rank: :obj:`'degree'`, or :obj:`'walk'`, which reads :obj:`data.edge_weight`.
     """
+
+    rank = 'degree'  # For a transform that was pickled before it had one.
 
     def __init__(
         self,
@@ -51,40 +55,43 @@ class Node2GridsTransform(BaseTransform):
         flow: str = 'source_to_target',
         device: torch.device | str | None = None,
         backend: str = 'auto',
+        rank: str = 'degree',
     ) -> None:
         check_choice('fill', fill, FILLS)
         check_choice('flow', flow, FLOWS)
         check_choice('backend', backend, BACKENDS)
+        check_choice('rank', rank, RANKS)
         self.k = check_int('k', k, 1)
         self.theta = check_float('theta', theta, 1)
-        self.materialize = bool(materialize)
-        self.second_hop = bool(second_hop)
+        self.materialize = check_bool('materialize', materialize)
+        self.second_hop = check_bool('second_hop', second_hop)
         self.fill = fill
         self.flow = flow
         self.device = None if device is None else torch.device(device)
         self.backend = backend
+        self.rank = rank
 
     def forward(self, data: Data) -> Data:
-        x = as_features(check_graph(data).x)
-        if data.num_nodes != x.num_rows:
-            raise ValueError(f"'x' has {x.num_rows} rows, but there are {data.num_nodes} nodes")
-        edges = as_edges(connectivity(data), x.num_rows, self.flow)
+        x = features_of(check_graph(data))
+        edges = edges_of(data, x.num_rows, self.flow).ranked_by(self.rank)
         if self.materialize:
             check_grid_memory((x.num_rows, self.k, x.width), x.dtype, x.device)
 
+        how = Selection(self.k, self.second_hop, self.flow, self.backend, self.rank)
         device = self.device or selection_device(edges)
-        slots = select_slots(edges, self.k, None, self.second_hop, self.backend, device=device)
+        slots = select_slots(edges, how, device=device)
 
         if self.materialize:
             store_grid(data, to_grid(data.x, slots.ids, self.theta, fill=self.fill))
         else:
-            store_table(data, slots.ids.to(x.device), self.theta, self.fill)
+            store_table(data, Slots(slots.ids.to(x.device)), Fusion(self.theta, self.fill))
         return data
 
     def __repr__(self) -> str:
         # PyG compares this text to spot a stale cache: it names what changes the result, only.
+        rank = '' if self.rank == 'degree' else f', rank={self.rank!r}'
         return (
             f'{self.__class__.__name__}(k={self.k}, theta={self.theta}, '
             f'materialize={self.materialize}, second_hop={self.second_hop}, '
-            f'fill={self.fill!r}, flow={self.flow!r})'
+            f'fill={self.fill!r}, flow={self.flow!r}{rank})'
         )

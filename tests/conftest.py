@@ -9,7 +9,7 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported, whic
     os.environ['TRITON_INTERPRET'] = '1'
 
 import fake_gpu
-from helpers import DEVICES, HAS_SPARSE, HAS_TRITON
+from helpers import DEVICES, HAS_SPARSE, HAS_TRITON, MODELS
 
 from pyg_node2grids import devices
 from pyg_node2grids.training import replay
@@ -64,6 +64,12 @@ def gpu(monkeypatch):
         module = importlib.import_module(f'torch.optim.{name}')
         monkeypatch.setattr(module, '_get_capturable_supported_devices', lambda **_: ['cpu'])
     return 'cpu'
+
+
+@pytest.fixture(params=MODELS.values(), ids=list(MODELS))
+def kind(request):
+    """Arguments of an estimator, for each kind of model."""
+    return request.param
 
 
 @pytest.fixture(params=DEVICES)

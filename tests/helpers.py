@@ -15,20 +15,25 @@ import torch.nn.functional as F
 import torch_geometric.typing
 from torch_geometric.data import Data
 
-from pyg_node2grids import Node2GridsClassifier, devices
+from pyg_node2grids import Node2GridsClassifier, Node2GridsRegressor
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.estimators.assemble import make_problem, make_trainer
-from pyg_node2grids.estimators.settings import Settings
+from pyg_node2grids.estimators.run import Run
 from pyg_node2grids.training.group import Group
-from pyg_node2grids.training.prepare import read_split
 
 REPO = Path(__file__).parents[1]
 DEVICES = ['cpu', 'cuda'] if torch.cuda.is_available() else ['cpu']
 HAS_SPARSE = torch_geometric.typing.WITH_TORCH_SPARSE and torch_geometric.typing.WITH_TORCH_SCATTER
 HAS_TRITON = importlib.util.find_spec('triton') is not None
-QUIET = dict.fromkeys(
-    ['dropout', 'conv_dropout', 'node_dropout', 'feature_dropout', 'neighbor_dropout'], 0.0
-)
+QUIET = {'dropout': 0.0} | {
+    f'{name}_dropout': 0.0 for name in ('conv', 'node', 'feature', 'neighbor', 'label')
+}
+# A preset and overrides for each kind of model.
+MODELS = {
+    'context': {'net': 'context'},
+    'mean': {'net': 'mean', 'consistency_nodes': 32},
+    'paper': {'preset': 'default/v1'},
+    'blend': {'preset': 'best', 'consistency_nodes': 32},
+}
 
 
 def oracle(edge_index, k, num_nodes, second_hop=True, score=None):
@@ -73,20 +78,20 @@ def small_task(seed=0, **kwargs):
     return simulated_graph(300, **{'num_features': 10, 'num_train': 101, 'seed': seed} | kwargs)
 
 
-def classifier(preset='default', **kwargs):
+def classifier(preset='default', kind=Node2GridsClassifier, **kwargs):
     defaults = {'seed': 0, 'device': 'cpu', 'progress': False, 'epochs': 4, 'k': 6}
     defaults['autocast'] = False  # A GPU would round more than the tests allow.
-    return Node2GridsClassifier(preset, **defaults | kwargs)
+    return kind(preset, **defaults | kwargs)
 
 
-def trainer(data, preset='default', device='cpu', **kwargs):
+def regressor(preset='default', **kwargs):
+    return classifier(preset, Node2GridsRegressor, **kwargs)
+
+
+def trainer(data, preset='default', **kwargs):
     """The loop of `fit`, before its first epoch."""
-    settings = Settings(**classifier(preset, **kwargs).settings)
-    labels, device = read_split(data, None, 0), devices.resolve(device)
-    settings = settings.resolved(len(labels.train.nodes))
-    return make_trainer(
-        make_problem(labels, settings, device), settings, device, 0, Group(device, False)
-    )
+    clf = classifier(preset, **kwargs)
+    return Run(clf, data, None, clf._task_of, Group(clf.device, False)).next_trainer()
 
 
 def assert_same_weights(a, b, tolerance=0.0):

@@ -16,7 +16,7 @@ before, threads, events = set(sys.modules), threading.active_count(), []
 sys.addaudithook(lambda event, args: event.startswith('socket.') and events.append(event))
 import pyg_node2grids, pyg_node2grids.datasets, pyg_node2grids.plot
 added = {name.split('.')[0] for name in set(sys.modules) - before}
-print(sorted(added & {'ogb', 'numba', 'triton', 'matplotlib'}), events)
+print(sorted(added & {'ogb', 'numba', 'triton', 'matplotlib', 'sklearn', 'pandas'}), events)
 assert threading.active_count() == threads
 """
     assert finish(python('-c', script)).splitlines()[-1] == '[] []'
@@ -40,7 +40,7 @@ def test_command_line(capsys):
     main(['--epochs', '10'])
     assert printed_score(capsys) > 60
     with pytest.raises(SystemExit):
-        main(['--preset', 'best'])
+        main(['--preset', 'finest'])
     assert 'tuned/cora' in capsys.readouterr().err
 
 

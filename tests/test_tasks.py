@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from pyg_node2grids.metrics import evaluate
 from pyg_node2grids.tasks import Classes, MultiLabel
 
 # The mean (0.75, 0.25), squared and normalised, is the target (0.9, 0.1).
@@ -35,4 +36,4 @@ def test_label_smoothing():
 def test_unknown_labels_count_for_nothing():
     task, logits, y = MultiLabel(3), torch.tensor([[0.0, 5.0, 1.0]]), torch.tensor([[1, -1, 1]])
     assert task.loss(logits, y).tolist() == pytest.approx([math.log(2) + math.log1p(math.exp(-1))])
-    assert task.score_terms(logits, y).tolist() == [2, 3]
+    assert evaluate('f1_micro', task, logits, y) == pytest.approx(2 / 3)

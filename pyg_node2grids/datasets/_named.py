@@ -39,6 +39,7 @@ def score(predicted: Tensor, y: Tensor) -> float:
 
 def load_task(name: str, root: str | Path) -> Task:
     check_choice('dataset', name, NAMES)
+    root = Path(root).expanduser()
     if name == 'simulated':
         return Task(simulated_graph())
     if name in PLANETOID:

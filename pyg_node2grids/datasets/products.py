@@ -36,6 +36,7 @@ def load_products(
             It asks on the terminal first.
     """
     check_choice('split', split, ('official', 'paper'))
+    root = Path(root).expanduser()
     folder = Path(root, 'ogbn_products_pyg')  # ogb prefers this older name.
     folder = folder if folder.exists() else Path(root, 'ogbn_products')
     # Given an incomplete folder, ogb would ask on stdin and might delete it.

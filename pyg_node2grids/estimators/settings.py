@@ -1,27 +1,57 @@
 """What a training run can be told, and the named presets."""
 
-import dataclasses
 import inspect
-import json
-from dataclasses import dataclass
-from importlib import resources
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from ..checks import check_choice, check_float, check_int
-from ..features import SCALINGS
-from ..grid import Fusion
-from ..nn import Node2GridsNet
-from ..training.graphs import Selection
+from ..checks import check_bool, check_choice, check_float, check_int
+from ..features import SCALINGS, Layout
+from ..grid import FILLS, Fusion
+from ..labels import plain_names
+from ..metrics import check_metric
+from ..nn import ContextNet, MeanNet, Node2GridsNet
+from ..selection import Selection
+from ..selection.backends import BACKENDS
+from ..selection.edges import FLOWS
+from ..tasks import Classes, Regression, Task
 from ..training.noise import Noise
 from ..training.step import OPTIMIZERS
-from ..transform import Node2GridsTransform
 
-AUTOMATIC = ('weight_decay', 'consistency')
-COUNTS = ('epochs', 'batch_size', 'consistency_nodes', 'views')
-WEIGHTS = ('lr', 'attention_decay', 'temperature', *AUTOMATIC)
-RATES = ('feature_dropout', 'node_dropout', 'neighbor_dropout', 'label_smoothing', 'averaging')
+AUTOMATIC = ('weight_decay', 'consistency', 'feature_dropout')
+COUNTS = {'epochs': 1, 'batch_size': 1, 'consistency_nodes': 1, 'views': 1}  # The least of each.
+COUNTS |= {'split': 0, 'consistency_warmup': 0, 'depth': 0}
+WEIGHTS = ('lr', 'attention_decay', 'temperature', 'weight_decay', 'consistency')
+RATES = (
+    *('feature_dropout', 'node_dropout', 'neighbor_dropout', 'label_dropout'),
+    *('label_smoothing', 'averaging'),
+)
+SWITCHES = ('second_hop', 'inductive', 'distributed', 'use_labels', 'summaries', 'calibrate')
+CHOICES = {
+    'net': ('paper', 'context', 'mean'),
+    'rank': ('auto', 'degree', 'walk'),
+    'fill': FILLS,
+    'flow': FLOWS,
+    'backend': BACKENDS,
+    'scaling': SCALINGS,
+    'missing': ('auto', 'mean', 'error'),
+    'optimizer': OPTIMIZERS,
+    'schedule': ('constant', 'cosine'),
+    'autocast': ('auto', True, False),
+}
+# What the nets of a blend have in common, as they read the same grids.
+SHARED = (
+    *('k', 'second_hop', 'flow', 'backend', 'rank', 'scaling', 'missing', 'use_labels'),
+    *('summaries', 'neighbor_dropout', 'inductive', 'split', 'metric', 'class_weight'),
+)
+# What fitted weights depend on.
+SHAPING = (
+    *('net', 'k', 'hidden_channels', 'conv_channels', 'kernel_size', 'heads', 'depth'),
+    *('batch_norm', 'share_slots', 'use_labels', 'summaries', 'scaling'),
+)
 
 
 @dataclass(frozen=True)
@@ -39,8 +69,14 @@ class Settings:
     fill: str = 'fuse'
     flow: str = 'source_to_target'
     backend: str = 'auto'
+    rank: str = 'degree'
     scaling: str = 'auto'
+    missing: str = 'auto'
+    use_labels: bool = False
+    summaries: bool = False
     # The net.
+    net: str = 'paper'
+    depth: int = 0
     hidden_channels: int = 64
     conv_channels: int = 32
     kernel_size: int = 2
@@ -62,7 +98,8 @@ class Settings:
     averaging: float = 0.0
     autocast: bool | str = 'auto'
     # Noise, and consistency under it.
-    feature_dropout: float = 0.0
+    feature_dropout: float = 0.0  # Or 'auto', until `resolved`.
+    label_dropout: float = 0.0
     node_dropout: float = 0.0
     neighbor_dropout: float = 0.0
     label_smoothing: float = 0.0
@@ -71,6 +108,10 @@ class Settings:
     consistency_warmup: int = 200
     views: int = 2
     temperature: float = 0.5
+    # The objective.
+    metric: Any = 'auto'
+    class_weight: Any = None
+    calibrate: bool = False
     # The data.
     inductive: bool = False
     split: int = 0
@@ -78,49 +119,57 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
-            if hasattr(value, 'item'):  # A NumPy number would not load with `weights_only`.
-                object.__setattr__(self, name, value.item())
-        for name in COUNTS:
-            check_int(name, getattr(self, name), 1)
-        for name in WEIGHTS:
-            if name not in AUTOMATIC or getattr(self, name) != 'auto':
-                check_float(name, getattr(self, name))
-        for name in RATES:
-            if check_float(name, getattr(self, name), 1) == 1:
+            if name != 'metric':
+                object.__setattr__(self, name, storable(value) if not callable(value) else value)
+        for name, least in COUNTS.items():
+            check_int(name, getattr(self, name), least)
+        for name in (*WEIGHTS, *RATES):
+            value = getattr(self, name)
+            if (name in AUTOMATIC and value == 'auto') or (name == 'consistency' and value is True):
+                continue
+            if check_float(name, value, 1 if name in RATES else math.inf) == 1 and name in RATES:
                 raise ValueError(f"'{name}' must be less than 1")
+        for name in SWITCHES:
+            check_bool(name, getattr(self, name))
+        for name, choices in CHOICES.items():
+            check_choice(name, getattr(self, name), choices)
         if self.temperature == 0:
             raise ValueError("'temperature' must be more than 0")
         if self.patience is not None:
             check_int('patience', self.patience, 1)
-        check_int('split', self.split, 0)
-        check_int('consistency_warmup', self.consistency_warmup, 0)
-        check_choice('optimizer', self.optimizer, OPTIMIZERS)
-        check_choice('schedule', self.schedule, ('constant', 'cosine'))
-        check_choice('scaling', self.scaling, SCALINGS)
-        check_choice('autocast', self.autocast, ('auto', True, False))
-        # The transform and the net check their own arguments.
-        self.transform(materialize=False)
-        self.empty_net(1, 1)
+        check_metric(self.metric)
+        if isinstance(self.class_weight, Mapping):
+            for weight in self.class_weight.values():
+                check_float('class_weight', weight)
+        elif self.class_weight not in (None, 'balanced'):
+            raise ValueError(
+                "'class_weight' must be None, 'balanced', or a mapping from classes to weights "
+                f'(got {self.class_weight!r})'
+            )
+        check_bool('share_slots', self.share_slots)
+        self.empty_net(Layout(1), 1)  # The net checks its own arguments.
 
-    @classmethod
-    def from_preset(cls, preset: str, **overrides: Any) -> 'Settings':
-        presets = json.loads(resources.files(__package__).joinpath('presets.json').read_text())
-        check_choice('preset', preset, presets)
-        for name in ('materialize', 'cached'):  # Neither changes a result of the classifier.
-            overrides.pop(name, None)
-        names = [field.name for field in dataclasses.fields(cls)]
-        if unknown := sorted(set(overrides) - set(names)):
-            raise ValueError(f'Unknown settings {unknown}. The settings are {sorted(names)}')
-        return cls(**presets[preset] | overrides)
-
-    def resolved(self, num_labels: int) -> 'Settings':
-        """Replaces 'auto'. Both regularisers make up for scarce labels, and fade as those grow."""
+    def resolved(self, num_labels: int, is_bag: bool = False) -> 'Settings':
+        """Replaces 'auto'. The first two make up for scarce labels, and fade as those grow."""
         automatic: dict[str, Any] = {
             'weight_decay': min(4 / num_labels**1.5, 0.01),
             'consistency': float(num_labels < 500),
+            'feature_dropout': 0.5 * is_bag,  # A word can be spared, and a measurement cannot.
         }
         chosen = {name: automatic[name] for name in AUTOMATIC if getattr(self, name) == 'auto'}
-        return dataclasses.replace(self, **chosen)
+        return replace(self, **chosen) if chosen else self
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: storable(value) for name, value in vars(self).items()}
+
+    def metric_for(self, task: Task) -> Any:
+        if self.metric != 'auto':
+            return self.metric
+        is_weighted = self.class_weight is not None and isinstance(task, Classes)
+        return 'balanced_accuracy' if is_weighted else task.metric
+
+    def calibrates(self, task: Task) -> bool:
+        return self.calibrate and self.class_weight is None and not isinstance(task, Regression)
 
     def selection(self) -> Selection:
         return Selection(**self._arguments_of(Selection))
@@ -129,18 +178,37 @@ class Settings:
         return Fusion(self.theta, self.fill)
 
     def noise(self) -> Noise:
-        return Noise(self.neighbor_dropout, self.node_dropout, self.feature_dropout)
+        labels = self.label_dropout * (self.use_labels and self.net == 'context')
+        return Noise(self.neighbor_dropout, self.node_dropout, self.feature_dropout, labels)
 
-    def empty_net(self, in_channels: int, out_channels: int) -> Node2GridsNet:
+    def empty_net(self, layout: Layout, out_channels: int) -> Node2GridsNet:
         """A net without values, for which no random number is drawn."""
-        arguments = self._arguments_of(Node2GridsNet)
+        arguments = self._arguments_of(Node2GridsNet) | {'out_channels': out_channels}
+        unfused = {
+            key: v for key, v in arguments.items() if key not in ('kernel_size', 'share_slots')
+        }
         with torch.device('meta'):
-            return Node2GridsNet(in_channels, out_channels=out_channels, **arguments)
-
-    def transform(self, materialize: bool) -> Node2GridsTransform:
-        arguments = self._arguments_of(Node2GridsTransform)
-        return Node2GridsTransform(materialize=materialize, **arguments)
+            if self.net == 'paper':
+                net = Node2GridsNet(layout.features, **arguments)
+            elif self.net == 'mean':
+                net = MeanNet(layout, **unfused)
+            else:
+                net = ContextNet(layout, depth=self.depth, **unfused)
+        net._selection, net._fill = self.selection(), self.fill
+        return net
 
     def _arguments_of(self, cls: type) -> dict[str, Any]:
         names = inspect.signature(cls).parameters
         return {name: value for name, value in vars(self).items() if name in names}
+
+
+def storable(value: Any) -> Any:
+    """As the types of Python itself, which load with `weights_only`. No function can be stored."""
+    if isinstance(value, Mapping) or hasattr(value, 'to_dict'):
+        pairs = dict(value.items())
+        return dict(zip(plain_names(pairs), map(storable, pairs.values()), strict=True))
+    if callable(value):
+        return 'auto'
+    if hasattr(value, 'item'):
+        return value.item() if math.prod(value.shape) == 1 else value.tolist()
+    return value

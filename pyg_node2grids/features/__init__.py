@@ -1,18 +1,23 @@
 """Rows of `x`, wherever they live. Nothing outside this package knows the kinds of matrix."""
 
-from .columns import survey
-from .matrix import Features, as_features, concatenate
+from .context import Context, Layout
+from .matrix import Features, concatenate
 from .placement import Streamed, place, sparse_if_it_pays
+from .read import as_features, features_of
 from .scaling import SCALINGS, Scaler
 from .sums import weighted_sums
+from .survey import survey
 
 __all__ = [
     'SCALINGS',
+    'Context',
     'Features',
+    'Layout',
     'Scaler',
     'Streamed',
     'as_features',
     'concatenate',
+    'features_of',
     'place',
     'sparse_if_it_pays',
     'survey',

@@ -5,7 +5,7 @@ is projected to. No choice changes a result beyond rounding.
 """
 
 from .. import devices
-from ..checks import free_memory
+from ..memory import free_memory
 from .matrix import LARGE_BYTES, Features
 
 # What these cost on a CPU, in multiply-adds of a matrix product.

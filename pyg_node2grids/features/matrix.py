@@ -1,21 +1,17 @@
 """Feature matrices that are read by row: dense, sparse, memory-mapped, or of several graphs."""
 
 import functools
-import mmap
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.index import index2ptr, ptr2index
-from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import cumsum
 
-from ..checks import HETERO
+from ..arrays import ranges
 from .sums import weighted_sums
 
 LARGE_BYTES = 2**27  # A larger matrix is read in parts, and never copied whole on the host.
@@ -72,16 +68,9 @@ class Features(ABC):
 
 
 class DenseFeatures(Features):
-    def __init__(self, x: Tensor | np.ndarray) -> None:
-        self.file = x if isinstance(x, np.memmap) else None
-        if isinstance(x, np.ndarray):
-            x = x.copy() if min(x.strides) < 0 else x  # A tensor cannot view a reversed array.
-            with warnings.catch_warnings():  # Nothing here writes to `x`.
-                warnings.filterwarnings('ignore', 'The given NumPy array is not writable')
-                x = torch.from_numpy(x)
+    def __init__(self, x: Tensor) -> None:
         self.x = x[:, None] if x.dim() == 1 else x
         super().__init__((len(x), self.x.size(1)), x, x.numel() * x.element_size())
-        self.is_large |= self.file is not None
         if self.x.is_floating_point() and self.x.is_contiguous():
             self.stored = self.x
 
@@ -96,18 +85,6 @@ class DenseFeatures(Features):
 
     def apply(self, function: Callable[[Tensor], Tensor]) -> Features:
         return DenseFeatures(function(self.x))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned worker maps the file again, where pickling would copy it.
-        file: Any = self.file
-        if file is None or not isinstance(file.base, mmap.mmap) or file.mode == 'c':
-            return DenseFeatures, (self.x,)
-        order = 'C' if file.flags.c_contiguous else 'F'
-        return _reopen, (file.filename, file.dtype, 'r', file.offset, file.shape, order)
-
-
-def _reopen(*args: Any) -> DenseFeatures:
-    return DenseFeatures(np.memmap(*args))
 
 
 class PaddedFeatures(Features):
@@ -158,10 +135,7 @@ class SparseFeatures(Features):
     def take(self, ids: Tensor) -> Features:
         ids = ids.to(self.device, torch.long)
         begin = self.ptr[ids]
-        count = self.ptr[ids + 1] - begin
-        ptr = cumsum(count)
-        index = (begin - ptr[:-1]).repeat_interleave(count)
-        index += torch.arange(len(index), device=self.device)
+        ptr, index = ranges(begin, self.ptr[ids + 1] - begin)
         col, value = self.col.index_select(0, index), self.value.index_select(0, index)
         return SparseFeatures(ptr, col, value, self.width)
 
@@ -169,6 +143,11 @@ class SparseFeatures(Features):
         ptr = self.ptr[start : end + 1]
         values = slice(int(ptr[0]), int(ptr[-1]))
         return SparseFeatures(ptr - ptr[0], self.col[values], self.value[values], self.width)
+
+    def transposed(self) -> 'SparseFeatures':
+        col, order = self.col.sort(stable=True)
+        ptr = index2ptr(col, self.width)
+        return SparseFeatures(ptr, self.rows()[order], self.value[order], self.num_rows)
 
     def rows(self) -> Tensor:
         """The row of each stored value."""
@@ -215,25 +194,6 @@ class StackedFeatures(Features):
 
     def apply(self, function: Callable[[Tensor], Tensor]) -> Features:
         return StackedFeatures([part.apply(function) for part in self.parts])
-
-
-def as_features(x: Any) -> Features:
-    """Wraps a user's `x`. A dense one is not copied."""
-    if x is None:
-        raise ValueError(
-            "The graph has no node features 'x'. Add some first, with 'T.Constant()' "
-            "or 'T.OneHotDegree(max_degree)'"
-        )
-    if isinstance(x, dict):
-        raise TypeError(HETERO)
-    if isinstance(x, SparseTensor):
-        x = x.to_torch_sparse_coo_tensor()
-    if not isinstance(x, (Tensor, np.ndarray)):
-        raise TypeError(f"'x' must be a tensor or a NumPy array (got '{type(x).__name__}')")
-    is_sparse = isinstance(x, Tensor) and x.layout != torch.strided
-    if x.ndim not in ((2,) if is_sparse else (1, 2)) or 0 in x.shape[1:]:
-        raise ValueError(f"'x' must have shape [num_nodes, num_features] (got {list(x.shape)})")
-    return SparseFeatures.from_tensor(x) if is_sparse else DenseFeatures(x)  # type: ignore[arg-type]
 
 
 def concatenate(parts: Sequence[Features]) -> Features:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import devices
-from ..checks import free_memory
+from ..memory import free_memory
 from . import cost
 from .matrix import (
     CHUNK_ELEMENTS,

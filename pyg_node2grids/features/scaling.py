@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch_geometric.utils import scatter
 
-from .columns import Survey
 from .matrix import DenseFeatures, Features, SparseFeatures
+from .survey import Survey
 
 SCALINGS = ('auto', 'none', 'l1', 'l2', 'standard')
 MIN_BAG_WIDTH = 32  # With fewer features, the length of a row is too valuable to lose.
+MAX_TABLE_WIDTH = 4096
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,7 @@ class Scaler:
             return cls(scale=_unless_ones(_unit(peak).expand_as(peak)), norm=int(scaling[1]))
 
         width, constant = int(varies.sum()), ~varies & (peak > 0)
-        nonzero = columns.num_nonzero - columns.num_rows * int(constant.sum())
-        rest = len(peak) - int(constant.sum())
-        if scaling == 'auto' and rest >= MIN_BAG_WIDTH and 2 * nonzero < columns.num_rows * rest:
+        if scaling == 'auto' and _is_bag(columns.num_nonzero[~constant] / columns.num_rows):
             # Keep the zeros. A stray column in large units must not take over the row.
             limit = 10 * peak[varies].median() if width else 1
             scale = torch.where(peak > limit, limit / peak, 1).masked_fill(constant, 0)
@@ -47,6 +46,10 @@ class Scaler:
             )
         # 'auto' gives rows a length of about one here too, so that one learning rate fits both.
         return cls(columns.mean, scale / max(width, 1) ** 0.5 if scaling == 'auto' else scale)
+
+    def live_columns(self, width: int) -> Tensor:
+        """Those that are not ignored."""
+        return torch.arange(width) if self.scale is None else self.scale.nonzero().view(-1).cpu()
 
     def to(self, device: torch.device) -> 'Scaler':
         shift, scale = (None if t is None else t.to(device) for t in (self.shift, self.scale))
@@ -78,6 +81,12 @@ class Scaler:
             length = torch.linalg.vector_norm(out, self.norm, dim=1, keepdim=True)
             out = torch.div(out, length.masked_fill_(length == 0, 1), out=target)
         return DenseFeatures(out.detach().to(dtype).contiguous())
+
+
+def _is_bag(density: Tensor) -> bool:
+    """Mostly zeros, like words, and not a few measurements beside one-hot categories."""
+    is_table = len(density) <= MAX_TABLE_WIDTH and 5 * (density > 0.9).sum() > density.sum()
+    return len(density) >= MIN_BAG_WIDTH and bool(density.mean() < 0.5) and not is_table
 
 
 def _exact_dtype(x: Tensor) -> torch.dtype:

@@ -1,5 +1,6 @@
-"""The net, and its first layer."""
+"""The nets, and their first layer."""
 
+from .context_net import ContextNet, MeanNet, UnfusedNet
 from .net import Node2GridsNet
 
-__all__ = ['Node2GridsNet']
+__all__ = ['ContextNet', 'MeanNet', 'Node2GridsNet', 'UnfusedNet']

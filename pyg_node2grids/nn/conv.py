@@ -1,6 +1,7 @@
 """The convolution over slots, on dense grids or straight from a table."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch.nn import Parameter, UninitializedParameter
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..grid import GridBatch
-from ..ops import Finish, convolve, gather_conv
+from ..ops import Finish, Notes, convolve, gather_conv
 
 
 class GridConv(torch.nn.Module):
@@ -32,17 +33,24 @@ class GridConv(torch.nn.Module):
             torch.nn.init.uniform_(self.weight, -bound, bound, generator)
         torch.nn.init.zeros_(self.bias)
 
-    def forward(self, grid: Tensor | GridBatch, finish: Finish | None = None) -> Tensor:
-        """With `finish`, what follows the convolution may run in the same kernel."""
+    def forward(
+        self,
+        grid: Tensor | GridBatch,
+        finish: Finish | None = None,
+        shift: Tensor | None = None,
+        notes: Notes | None = None,
+    ) -> Tensor:
+        """With `finish`, what follows may run in the same kernel. `shift` is `[n, channels]`."""
         if grid.shape[2] != self.weight.size(1):
             raise ValueError(
                 f'The input has {grid.shape[2]} features, but the net was built for '
                 f"{self.weight.size(1)}. If a dataset's 'pre_transform' has changed, pass "
                 "'force_reload=True'"
             )
+        bias = self.bias if shift is None else self.bias + shift
         if isinstance(grid, GridBatch):
-            return gather_conv(grid, self.weight, self.bias, finish)
-        h = convolve(grid, self.weight, self.bias)
+            return gather_conv(grid, self.weight, bias, finish, notes)
+        h = convolve(grid, self.weight, bias, notes)
         return h if finish is None else finish(h)
 
     def extra_repr(self) -> str:
@@ -55,7 +63,7 @@ class LazyGridConv(LazyModuleMixin, GridConv):
     cls_to_become = GridConv
 
     @torch.inference_mode(False)  # Or the weight could never be trained.
-    def initialize_parameters(self, grid: Tensor | GridBatch, finish: Finish | None = None) -> None:
+    def initialize_parameters(self, grid: Tensor | GridBatch, *args: Any, **kwargs: Any) -> None:
         if isinstance(self.weight, UninitializedParameter):
             self.in_channels = grid.shape[2]
             self.weight.materialize((self.out_channels, self.in_channels, self.kernel_size))

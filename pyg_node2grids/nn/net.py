@@ -1,5 +1,7 @@
 """The Node2Grids net."""
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,11 +10,14 @@ from torch import Tensor
 from torch.nn import Linear, Parameter
 from torch_geometric.nn.resolver import activation_resolver
 
-from ..checks import check_choice, check_float, check_graph, check_int
-from ..features import as_features
+from ..checks import check_bool, check_choice, check_float, check_graph, check_int
+from ..features import Features, as_features
 from ..grid import Fusion, GridBatch
-from ..ops import Finish, dropout
-from ..selection import Slots, select_neighbors
+from ..ops import Finish, Notes, dropout
+from ..selection import Selection, Slots
+from ..selection.adjacency import scramble
+from ..selection.edges import as_edges
+from ..selection.select import select_slots
 from ..storage import StoredTable, read_grids
 from .conv import GridConv, LazyGridConv
 
@@ -56,6 +61,12 @@ class Node2GridsNet(torch.nn.Module):
             every slot, which makes it read their attention-weighted mean.
     """
 
+    # An estimator sets these, so that `model(x, edge_index)` follows its settings.
+    _selection: Selection | None = None
+    _fill = 'fuse'
+    _check_scaled: Callable[[Features], None] | None = None
+    _cache: tuple[Slots, int] | None = None  # With the signature of its edges.
+
     def __init__(
         self,
         in_channels: int,
@@ -84,8 +95,8 @@ class Node2GridsNet(torch.nn.Module):
         self.heads = check_int('heads', heads, 0)
         self.dropout = check_float('dropout', dropout, 1)
         self.conv_dropout = check_float('conv_dropout', conv_dropout, 1)
-        self.cached = cached
-        self.share_slots = share_slots
+        self.cached = check_bool('cached', cached)
+        self.share_slots = check_bool('share_slots', share_slots)
         conv_channels = check_int('conv_channels', conv_channels, 1)
         kernel_size = check_int('kernel_size', kernel_size, 1, self.k)
         positions = self.k - kernel_size + 1
@@ -95,7 +106,9 @@ class Node2GridsNet(torch.nn.Module):
         self.act = _activation('none' if act is None else act)
         self.attention = Parameter(torch.empty(self.heads, positions), requires_grad=self.heads > 0)
         self.lin1 = Linear(conv_channels * (1 if share_slots else positions), self.hidden_channels)
-        self.norm = torch.nn.BatchNorm1d(self.hidden_channels) if batch_norm else None
+        self.norm: Any = None
+        if check_bool('batch_norm', batch_norm):
+            self.norm = torch.nn.BatchNorm1d(self.hidden_channels)
         self.lin2 = Linear(self.hidden_channels, self.out_channels)
         self.reset_parameters()
 
@@ -105,41 +118,46 @@ class Node2GridsNet(torch.nn.Module):
 
     @property
     def has_batch_norm(self) -> bool:
-        return self.norm is not None
+        return hasattr(self.norm, 'running_mean')
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Draws all parameters anew, and forgets the cached neighbours."""
         self.conv.reset_parameters(generator)
         torch.nn.init.uniform_(self.attention, -0.1, 0.1, generator)
         for lin in (self.lin1, self.lin2):
-            torch.nn.init.xavier_uniform_(lin.weight, generator=generator)
-            torch.nn.init.zeros_(lin.bias)
+            if isinstance(lin, Linear):
+                torch.nn.init.xavier_uniform_(lin.weight, generator=generator)
+                torch.nn.init.zeros_(lin.bias)
         if self.norm is not None:
             self.norm.reset_parameters()
-        self._cached_neighbors: Tensor | None = None
+        self._cache = None
 
-    def forward(self, x: Any, edge_index: Any = None, edge_weight: None = None) -> Tensor:
+    def forward(self, x: Any, edge_index: Any = None, edge_weight: Any = None) -> Tensor:
         """Returns the logits of grids, of a transformed graph or batch, or of a plain graph."""
-        if edge_weight is not None:
-            raise ValueError(
-                "Node2Grids does not use 'edge_weight'. To rank neighbours by something other "
-                "than degree, pass 'score' to 'select_neighbors'"
-            )
-        h = self.embed(x, edge_index)
-        return self.lin2(dropout(h, self.dropout if self.training else 0.0, _generator_of(x)))
+        h = self.embed(x, edge_index, edge_weight)
+        return self.lin2(dropout(h, self.dropout if self.training else 0.0, generator_of(x)))
 
-    def embed(self, x: Any, edge_index: Any = None) -> Tensor:
+    def embed(self, x: Any, edge_index: Any = None, edge_weight: Any = None) -> Tensor:
         """Returns the input of the last layer, of shape :obj:`[n, hidden_channels]`."""
-        grids = self._grids(x, edge_index)
-        gain = 1 + self.attention.mean(0) if self.heads else 1 + self.attention.sum(0)
+        grids, gain = self._grids(x, edge_index, edge_weight), self._gain()
         gain = gain / len(gain) if self.share_slots else gain
         rate = self.conv_dropout if self.training else 0.0
-        finish = Finish(self.act, rate, gain.view(1, 1, -1), self.share_slots)
-        if self.conv._forward_hooks or self.conv._backward_hooks:  # They see the convolution alone.
-            h = finish(self.conv(grids), _generator_of(x))
-        else:
-            h = self.conv(grids, finish=finish)
+        h = self._convolve(grids, Finish(self.act, rate, gain.view(1, 1, -1), self.share_slots))
         return self._normalize(self.lin1(h.flatten(1))).relu()
+
+    def _gain(self) -> Tensor:
+        return 1 + self.attention.mean(0) if self.heads else 1 + self.attention.sum(0)
+
+    def _convolve(
+        self,
+        grids: Tensor | GridBatch,
+        finish: Finish,
+        shift: Tensor | None = None,
+        notes: Notes | None = None,
+    ) -> Tensor:
+        if self.conv._forward_hooks or self.conv._backward_hooks:  # They see the convolution alone.
+            return finish(self.conv(grids, shift=shift, notes=notes), generator_of(grids))
+        return self.conv(grids, finish=finish, shift=shift, notes=notes)
 
     def _normalize(self, h: Tensor) -> Tensor:
         if (norm := self.norm) is None:
@@ -153,13 +171,19 @@ class Node2GridsNet(torch.nn.Module):
         """The sum of the squared attention weights, to add to the loss (Eq. 3)."""
         return self.attention.square().sum()
 
-    def _grids(self, x: Any, edge_index: Any) -> Tensor | GridBatch:
+    def _grids(self, x: Any, edge_index: Any, edge_weight: Any) -> Tensor | GridBatch:
         if edge_index is not None:
-            return self._select(x, edge_index)
+            return self._select(x, edge_index, edge_weight)
         if not isinstance(x, (Tensor, GridBatch)):
+            if self._check_scaled is not None and check_graph(x).x is not None:
+                self._check_scaled(as_features(x.x))
             x = read_grids(check_graph(x))
             x = x.grids() if isinstance(x, StoredTable) else x
-        shape = x.shape
+        self._check_grids(x)
+        return x
+
+    def _check_grids(self, grids: Tensor | GridBatch) -> None:
+        shape = grids.shape
         if len(shape) != 3:
             raise ValueError(
                 f'Expected grids of shape [n, k, f] (got {list(shape)}). '
@@ -170,26 +194,40 @@ class Node2GridsNet(torch.nn.Module):
                 f'The grids have k={shape[1]} slots, but the net was built for k={self.k}. '
                 "If a dataset's 'pre_transform' has changed, pass 'force_reload=True'"
             )
-        return x
 
-    def _select(self, x: Any, edge_index: Any) -> GridBatch:
+    def _select(self, x: Any, edge_index: Any, edge_weight: Any) -> GridBatch:
         x = as_features(x)
-        neighbors = self._cached_neighbors
-        if neighbors is None:
-            neighbors = select_neighbors(edge_index, self.k, x.num_rows)
-        elif len(neighbors) != x.num_rows:
+        if self._check_scaled is not None:
+            self._check_scaled(x)
+        slots, nodes = self._slots(x, edge_index, edge_weight), torch.arange(x.num_rows)
+        fusion = Fusion(self.theta, self._fill).weights(x.dtype, x.device)
+        return GridBatch(x, nodes.to(x.device), slots, fusion)
+
+    def _slots(self, x: Features, edge_index: Any, edge_weight: Any) -> Slots:
+        how, cache = self._selection or Selection(self.k), self._cache if self.cached else None
+        if cache is not None and len(cache[0].ids) != x.num_rows:
             raise ValueError(
-                f"The net has cached a graph of {len(neighbors)} nodes, but 'x' has {x.num_rows} "
-                "rows. Pass 'cached=False' if the graph changes"
+                f"The net has cached a graph of {len(cache[0].ids)} nodes, but 'x' has "
+                f"{x.num_rows} rows. Pass 'cached=False' if the graph changes"
             )
-        if self.cached:
-            self._cached_neighbors = neighbors = neighbors.to(x.device)
-        nodes = torch.arange(x.num_rows, device=x.device)
-        slots = Slots(neighbors.to(x.device, torch.int32))
-        return GridBatch(x, nodes, slots, Fusion(self.theta).weights(x.dtype, x.device))
+        edges = as_edges(edge_index, x.num_rows, how.flow, edge_weight).ranked_by(how.rank)
+        signature = 0
+        if self.cached:  # It does not depend on the order of the edges.
+            mixed = scramble(edges.source.long(), -31 * edges.target.long())
+            signature = int((mixed ^ mixed >> 15).sum()) + len(mixed)
+        if cache is not None and cache[1] != signature:
+            warnings.warn(
+                'The edges have changed, but the net keeps its cached neighbours. Set '
+                "'model.cached = False' to select anew",
+                stacklevel=2,
+            )
+        slots, signature = cache or (select_slots(edges, how), signature)
+        slots = slots.apply(lambda t: t.to(x.device))
+        self._cache = (slots, signature) if self.cached else None
+        return slots
 
 
-def _generator_of(x: Any) -> torch.Generator | None:
+def generator_of(x: Any) -> torch.Generator | None:
     return x.generator if isinstance(x, GridBatch) else None
 
 

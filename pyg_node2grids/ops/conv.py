@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import devices
@@ -28,6 +29,8 @@ def gather_conv(
             return out
 
     grids, projected = _project_if_it_pays(grids, weight)
+    if finish is not None and notes is None and finish.is_linear_pool and weight.size(2) == 1:
+        return _pool_first(grids, projected, weight, bias, finish.gain)
     if projected is None:
         h = convolve(grids.dense(), weight, bias, notes)
     else:
@@ -65,18 +68,35 @@ def _project_if_it_pays(grids: GridBatch, weight: Tensor) -> tuple[GridBatch, Te
     return grids, project() if cost.projects_first(grids.x, reads, outputs) else None
 
 
+def _pool_first(
+    grids: GridBatch, projected: Tensor | None, weight: Tensor, bias: Tensor, gain: Tensor
+) -> Tensor:
+    """Without an activation, the pooled rows are one weighted sum."""
+    if projected is None and grids.x.stored is None:
+        grids = grids.compact(distinct=False)
+    index, factor = grids.terms()
+    factor = (gain[..., None] * factor[:, None]).flatten(2)  # [n, groups, k * terms]
+    index = index.flatten(1)[:, None].expand_as(factor)
+    if projected is None:
+        h = F.linear(
+            weighted_sums(grids.x.dense(), index, factor).to(weight.dtype), weight[:, :, 0]
+        )
+    else:
+        h = weighted_sums(projected, index, factor)
+    return (h + gain.sum(2, keepdim=True) * bias.unsqueeze(-2)).to(weight.dtype)
+
+
 def _gather(grids: GridBatch, projected: Tensor, taps: int) -> Tensor:
     index, weight = grids.terms()
     if taps > 1:
         # A position sums `taps * terms` neighbouring entries of the flattened row.
         n, k, terms = index.shape
-        shape, within = (
-            (n, k - taps + 1, taps * terms),
-            torch.arange(taps * terms, device=index.device),
+        shape, device = (n, k - taps + 1, taps * terms), index.device
+        starts, within = (
+            torch.arange(shape[1], device=device),
+            torch.arange(shape[2], device=device),
         )
-        columns = (
-            torch.arange(0, shape[1] * terms, terms, device=index.device)[:, None] + within
-        ).view(-1)
+        columns = (starts[:, None] * terms + within).view(-1)
         tap = (within // terms).repeat(shape[1])
         index = tap.add(index.flatten(1).gather(1, columns.expand(n, -1)), alpha=taps).view(shape)
         weight = weight.flatten(1).gather(1, columns.expand(n, -1)).view(shape)

@@ -18,6 +18,10 @@ class Finish(NamedTuple):
     gain: Tensor  # [1 or n, groups, positions]. Unless it pools, there is one group.
     pool: bool  # Whether each group is summed over the positions, to [n, groups, channels].
 
+    @property
+    def is_linear_pool(self) -> bool:
+        return self.pool and self.dropout == 0 and isinstance(self.act, torch.nn.Identity)
+
     def __call__(self, h: Tensor, generator: torch.Generator | None = None) -> Tensor:
         h = dropout(self.act(h), self.dropout, generator)
         gain = self.gain.to(h.dtype)

@@ -1,7 +1,7 @@
 """From a graph to its neighbour table."""
 
-from .select import select_neighbors
+from .select import Selection, select_neighbors
 from .slots import Slots
 from .table import NeighborTable
 
-__all__ = ['NeighborTable', 'Slots', 'select_neighbors']
+__all__ = ['NeighborTable', 'Selection', 'Slots', 'select_neighbors']

@@ -10,7 +10,9 @@ import numba
 import numpy as np
 from numpy import ndarray
 
+from .adjacency import ONE
 from .edges import LOW
+from .walk import RESTART
 
 
 def _compile(function: Callable[..., Any]) -> Any:
@@ -216,3 +218,47 @@ def within_reach(table: ndarray, priority: ndarray, rows: ndarray, keys: ndarray
         last = table[v, table.shape[1] - 1]
         out[i] = last < 0 or keys[i] >= _key(priority, last)
     return out
+
+
+@_compile
+def walk(
+    centers: ndarray,
+    ptr: ndarray,
+    col: ndarray,
+    share: ndarray | None,
+    degree: ndarray,
+    steps: int,
+    keys: ndarray,
+) -> None:
+    """The twin of `walk._walk`, a row at a time. A node's priority is its mass."""
+    width = keys.shape[1]
+    mass, touched = np.zeros(len(degree), np.int32), np.empty(width * (width + 1) + 2, np.int64)
+    for i, center in enumerate(centers):
+        row, size = keys[i], 1
+        row[0] = ONE << 32 | LOW - center
+        for _ in range(steps):
+            mass[center], touched[0], count = ONE // RESTART, center, 1
+            for j in range(size):
+                u, moving = LOW - (row[j] & LOW), (row[j] >> 32) * (RESTART - 1) // RESTART
+                stay = moving // (degree[u] + 1)
+                touched[count] = u
+                count += (mass[u] == 0) & (stay > 0)
+                mass[u] += stay
+                for e in range(ptr[u], min(ptr[u + 1], ptr[u] + width)):
+                    w = np.uint64(col[e])
+                    sent = stay if share is None else (moving - stay) * share[e] // ONE
+                    touched[count] = w
+                    count += (mass[w] == 0) & (sent > 0)
+                    mass[w] += sent
+            size = 0
+            for j in range(count):  # They come nearly in order, so few entries move.
+                u = touched[j]
+                key, mass[u] = np.int64(mass[u]) << 32 | LOW - u, 0
+                if size < width or key > row[width - 1]:
+                    size = min(size + 1, width)
+                    at = size - 1
+                    while at > 0 and row[at - 1] < key:
+                        row[at] = row[at - 1]
+                        at -= 1
+                    row[at] = key
+        row[size:] = 0

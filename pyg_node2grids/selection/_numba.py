@@ -13,6 +13,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from . import _kernels as kernels
+from .adjacency import Rows
 from .edges import Edges
 from .slots import Slots
 
@@ -42,6 +43,15 @@ def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor |
         lambda s: kernels.fill_rows(centers[s], first, row_of, priority, second_hop, table[s]),
     )
     return Slots(torch.from_numpy(table), torch.from_numpy(degree[centers]).clamp_(max=k))
+
+
+def walk(rows: Rows, degree: Tensor, centers: Tensor, width: int, steps: int) -> Tensor:
+    arrays = [None if t is None else t.numpy() for t in (*rows, degree)]
+    keys, nodes = np.zeros((len(centers), width), np.int64), centers.contiguous().numpy()
+    size = min(ROWS_PER_TASK, max(-(-len(nodes) // torch.get_num_threads()), 1))
+    parts = [slice(start, start + size) for start in range(0, len(nodes), size)]
+    _run(len(parts), lambda i: kernels.walk(nodes[parts[i]], *arrays, steps, keys[parts[i]]))
+    return torch.from_numpy(keys)
 
 
 def _adjacency(edges: Edges) -> tuple[ndarray, ndarray, ndarray]:

@@ -50,7 +50,7 @@ def first_hop(edges: Edges, k: int, rank: Tensor | None) -> tuple[Tensor, Tensor
 
 def _edge_chunks(edges: Edges) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields some targets, and the sorted pairs of their distinct edges without loops."""
-    source, target, n = edges
+    source, target, n = edges[:3]
     count = min(len(source) // CHUNK_SIZE + 1, MAX_EDGE_CHUNKS, n)
     chunk = target.remainder(count).to(torch.uint8).masked_fill_(source == target, count)
     for i in range(count):

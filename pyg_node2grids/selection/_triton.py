@@ -43,7 +43,7 @@ def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor |
 
 def _distinct_edges(edges: Edges) -> Tensor:
     """Sorted pairs `target << 32 | source`, with -1 in place of all loops."""
-    source, target, _ = edges
+    source, target = edges[:2]
     key = source.new_empty(len(source), dtype=torch.long)
     if len(key) == 0:
         return key.new_full((1,), -1)

@@ -13,7 +13,7 @@ import torch_geometric.typing
 from torch import Tensor
 
 from .. import devices
-from ..checks import free_memory
+from ..memory import free_memory
 from . import _torch, _torch_sparse
 from .edges import Edges
 from .slots import Slots
@@ -47,8 +47,8 @@ def load_backend(backend: str, device: torch.device, num_edges: int, k: int) -> 
         if not _has_torch_sparse():
             raise ImportError(
                 "The 'torch_sparse' back end needs builds of torch_scatter and torch_sparse "
-                "that match your torch: 'pip install torch_scatter torch_sparse' with the wheel "
-                "index that PyG's installation guide names. Or pass backend='torch'."
+                "that match your torch: 'pip install --no-build-isolation torch_scatter "
+                "torch_sparse', or the wheels of PyG's installation guide. Or pass backend='torch'"
             )
         return _torch_sparse.select
     if backend == 'triton':
@@ -66,7 +66,7 @@ def load_backend(backend: str, device: torch.device, num_edges: int, k: int) -> 
 
 def choose_backend(device: torch.device, num_edges: int, k: int) -> str:
     if not devices.is_gpu(device):
-        return 'numba' if num_edges >= LARGE_GRAPH_EDGES and _has_numba() else 'torch'
+        return 'numba' if num_edges >= LARGE_GRAPH_EDGES and has_numba() else 'torch'
     if _has_torch_sparse() and _works('torch_sparse', device, k):  # It may be a CPU build.
         return 'torch_sparse'
     # It sorts all edges at once, where plain torch takes them in parts.
@@ -106,7 +106,7 @@ def import_numba_backend() -> Any:
 
 
 @functools.cache
-def _has_numba() -> bool:
+def has_numba() -> bool:
     try:
         import_numba_backend()
     except ImportError as error:

@@ -1,16 +1,30 @@
 """The one entry point to the selection back ends."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..checks import as_node_ids, check_choice, check_int, check_memory
+from ..arrays import as_tensor
+from ..checks import as_node_ids, check_bool, check_choice, check_int
 from ..devices import CPU
+from ..memory import check_memory
 from ._ranks import rank_nodes
+from .adjacency import Adjacency
 from .backends import BACKENDS, load_backend
 from .edges import Edges, as_edges
 from .slots import Slots
+from .walk import walk_slots
+
+RANKS = ('degree', 'walk')
+
+
+class Selection(NamedTuple):
+    k: int
+    second_hop: bool = True
+    flow: str = 'source_to_target'
+    backend: str = 'auto'
+    rank: str = 'degree'
 
 
 def select_neighbors(
@@ -23,6 +37,8 @@ def select_neighbors(
     score: Tensor | None = None,
     flow: str = 'source_to_target',
     backend: str = 'auto',
+    rank: str = 'degree',
+    edge_weight: Any = None,
 ) -> Tensor:
     r"""Selects the :math:`k` nodes that fill each node's grid.
 
@@ -31,8 +47,11 @@ def select_neighbors(
     neighbours by falling degree, then :obj:`-1`. Ties go to the smaller id.
     Every back end gives the same table, in :math:`O(E + N k^2)` memory.
 
+    With :obj:`rank='walk'`, the row holds instead the nodes with the most weight
+    under a short lazy random walk from :math:`v`, the heaviest first.
+
     Args:
-        edge_index: The edges, of shape :obj:`[2, E]`, or a sparse :obj:`adj_t`.
+        edge_index: The edges, of shape :obj:`[2, E]`, or a sparse matrix.
         k: The number of slots.
         num_nodes: The number of nodes. (default: inferred from the edges)
         nodes: The rows to select, as ids or a mask. (default: all)
@@ -43,6 +62,8 @@ def select_neighbors(
             :obj:`'torch'` or :obj:`'auto'`. On a GPU, that is torch_sparse where
             it is installed, else Triton. On the CPU, it is numba for a large
             graph, else plain torch.
+        rank: :obj:`'degree'` or :obj:`'walk'`.
+        edge_weight: One value an edge, at least 0, which the walk follows.
 
     Returns:
         Int64 ids of shape :obj:`[N, k]` or :obj:`[len(nodes), k]`, on the
@@ -50,11 +71,19 @@ def select_neighbors(
     """
     k = check_int('k', k, 1)
     check_choice('backend', backend, BACKENDS)
+    check_choice('rank', rank, RANKS)
+    how = Selection(k, check_bool('second_hop', second_hop), flow, backend, rank)
+    edges = as_edges(edge_index, num_nodes, flow, edge_weight).ranked_by(rank)
     if score is not None:
-        score = torch.as_tensor(score)
+        score = as_tensor('score', score)
+        is_by_edge = score.shape == edges.source.shape and len(score) != edges.num_nodes
+        if is_by_edge or rank == 'walk':
+            raise ValueError(
+                "'score' takes one value a node, in place of the degree. For one value an edge, "
+                "pass 'edge_weight' and rank='walk' instead"
+            )
         if num_nodes is None and score.dim() == 1:
-            num_nodes = len(score)
-    edges = as_edges(edge_index, num_nodes, flow)
+            edges = as_edges(edge_index, len(score), flow)._replace(weight=None)
     if nodes is not None:
         nodes = as_node_ids('nodes', nodes, edges.num_nodes)
     if score is not None:
@@ -64,22 +93,19 @@ def select_neighbors(
             )
         if score.isnan().any():
             raise ValueError(f"'score' is NaN for node {int(score.isnan().nonzero()[0])}")
-    slots = select_slots(edges, k, nodes, second_hop, backend, score)
+    slots = select_slots(edges, how, nodes, score)
     return slots.ids.to(edges.source.device, torch.long)
 
 
 def select_slots(
     edges: Edges,
-    k: int,
-    nodes: Tensor | None,
-    second_hop: bool,
-    backend: str,
+    how: Selection,
+    nodes: Tensor | None = None,
     score: Tensor | None = None,
     device: torch.device | None = None,
 ) -> Slots:
     """:func:`select_neighbors` on checked input. It runs on `device`, and its result is there."""
-    device = CPU if backend == 'numba' else device or edges.source.device
-    select = load_backend(backend, device, len(edges.source), k)
+    k, device = how.k, CPU if how.backend == 'numba' else device or edges.source.device
     num_rows = edges.num_nodes if nodes is None else len(nodes)
     check_memory(
         f'A table of {num_rows:,} rows and {k:,} slots over {edges.num_nodes:,} nodes',
@@ -87,9 +113,12 @@ def select_slots(
         device,
         "Lower 'k', pass 'nodes', or number the nodes from 0 without gaps.",
     )
+    nodes = torch.arange(edges.num_nodes, device=device) if nodes is None else nodes.to(device)
+    if how.rank == 'walk':
+        return walk_slots(Adjacency(edges.to(device)), nodes, k, how.second_hop, how.backend)
+    select = load_backend(how.backend, device, len(edges.source), k)
     if num_rows == 0:
         ids = torch.empty(0, k, dtype=torch.int32, device=device)
         return Slots(ids, ids[:, 0])
-    nodes = torch.arange(edges.num_nodes, device=device) if nodes is None else nodes.to(device)
     rank = None if score is None else rank_nodes(score.detach().to(device))
-    return select(edges.to(device), k, nodes.contiguous(), second_hop, rank)
+    return select(edges.to(device), k, nodes.contiguous(), how.second_hop, rank)

@@ -7,10 +7,13 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..checks import as_node_ids, check_int, check_memory
+from .. import files
+from ..checks import as_node_ids, check_int
+from ..memory import check_memory
+from .adjacency import CAP, Neighbors, Rows, scramble, unscramble
 from .backends import import_numba_backend
 from .edges import LOW, Edges, as_edges
-from .select import select_slots
+from .select import Selection, select_slots
 from .slots import Slots
 
 
@@ -21,27 +24,27 @@ class NeighborTable:
     updated on the CPU; results are on the device of :obj:`edge_index`.
 
     Args:
-        edge_index: The edges, of shape :obj:`[2, E]`, or a sparse :obj:`adj_t`.
+        edge_index: The edges, of shape :obj:`[2, E]`, or a sparse matrix.
         k: The number of slots.
         num_nodes: The number of nodes. (default: inferred from the edges)
     """
 
     def __init__(self, edge_index: Any, k: int, num_nodes: int | None = None) -> None:
         self.k = check_int('k', k, 1)
-        edges = as_edges(edge_index, num_nodes)
+        edges = as_edges(edge_index, num_nodes)._replace(weight=None)
         self.num_nodes = edges.num_nodes
         self._device = edges.source.device
         edges = edges.to(torch.device('cpu'))
 
         # These arrays may have spare rows past `num_nodes`.
-        self._table = select_slots(edges, self.k, None, True, 'numba').ids.numpy()
+        self._table = select_slots(edges, Selection(self.k, backend='numba')).ids.numpy()
         keys = _edge_keys(edges)
         self._degree = np.bincount(keys & LOW, minlength=self.num_nodes).astype(np.int32)
         self._census = np.bincount(self._degree, minlength=self.num_nodes)  # Nodes by degree.
         self._first = np.where(np.arange(self.k) < self._degree[:, None], self._table, -1)
         self._row_of = np.arange(self.num_nodes, dtype=np.int32)
 
-        self._edges = _EdgeSet(keys)
+        self._edges, self._edges_in = _EdgeSet(keys), _EdgeSet(_by_target(keys))
         self._edges_to_short = _EdgeSet(keys[self._degree[keys & LOW] < self.k])
 
     @property
@@ -56,6 +59,26 @@ class NeighborTable:
     def _slots(self, nodes: Any) -> Slots:
         ids = as_node_ids('nodes', nodes, self.num_nodes).cpu()
         return Slots(*map(torch.from_numpy, (self._table, self._degree)))[ids].narrow(self.k)
+
+    def _adjacency(self) -> Neighbors:
+        return _TableNeighbors(self)
+
+    def save(self, path: files.PathLike) -> None:
+        """Writes the edges and :obj:`k`, atomically and with a checksum."""
+        keys = torch.from_numpy(np.concatenate(self._edges.runs))
+        files.write(path, {'kind': 'table', 'k': self.k, 'num_nodes': self.num_nodes, 'keys': keys})
+
+    @classmethod
+    def load(cls, path: files.PathLike) -> 'NeighborTable':
+        """Opens a saved table, on the CPU. No code in the file is run."""
+        saved = files.read(path, 'table')
+        edge_index = torch.stack([(saved['keys'] >> 32).int(), (saved['keys'] & LOW).int()])
+        return cls(edge_index, saved['k'], saved['num_nodes'])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if '_edges_in' not in state:  # As release 0.1.0 pickled it.
+            self._edges_in = _EdgeSet(_by_target(np.concatenate(self._edges.runs)))
 
     def add_edges(self, edge_index: Any, num_nodes: int | None = None) -> Tensor:
         """Adds directed edges, and the nodes up to :obj:`num_nodes` or the largest new id.
@@ -103,6 +126,7 @@ class NeighborTable:
         write(census, levels, census[levels] + shift)
         write(degree, promoted, new)
         self._edges = self._edges.adding(keys)
+        self._edges_in = self._edges_in.adding(_by_target(keys))
         self._edges_to_short = self._edges_to_short.adding(keys[degree[target] < self.k])
 
         # Degrees only rise, so only a climber or a new source can move up in a row.
@@ -151,6 +175,20 @@ class NeighborTable:
         return f'{self.__class__.__name__}(num_nodes={self.num_nodes}, k={self.k})'
 
 
+class _TableNeighbors(Neighbors):
+    def __init__(self, table: NeighborTable) -> None:
+        self.degree, self.edges = (
+            torch.from_numpy(table._degree[: table.num_nodes]),
+            table._edges_in,
+        )
+
+    def rows(self, nodes: Tensor, limit: int = CAP) -> Rows:
+        index, scrambled = self.edges.targets_of(nodes.long().numpy(), limit)
+        found = Rows.of_pairs(torch.from_numpy(np.sort(index << 32 | scrambled)), len(nodes))
+        ptr, col, _ = found.take(torch.arange(len(nodes)), limit)
+        return Rows(ptr, unscramble(col, nodes.repeat_interleave(ptr.diff())))
+
+
 class _EdgeSet:
     """An immutable set of keys `source << 32 | target`, as sorted runs of falling length."""
 
@@ -167,12 +205,15 @@ class _EdgeSet:
         hits = [run.searchsorted(keys, 'right') > run.searchsorted(keys) for run in self.runs]
         return np.any(hits, axis=0)
 
-    def targets_of(self, sources: ndarray) -> tuple[ndarray, ndarray]:
-        """For each edge out of `sources`: the position of its source there, and its target."""
+    def targets_of(self, sources: ndarray, limit: int = LOW) -> tuple[ndarray, ndarray]:
+        """For each edge out of `sources`: the position of its source there, and its target.
+
+        Each run gives at most `limit` edges of one source.
+        """
         indices, targets = [], []
         for run in self.runs:
             begin = run.searchsorted(sources << 32)
-            count = run.searchsorted(sources + 1 << 32) - begin
+            count = np.minimum(run.searchsorted(sources + 1 << 32) - begin, limit)
             index = np.repeat(np.arange(len(sources)), count)
             indices.append(index)
             targets.append(run[np.arange(len(index)) + (begin - count.cumsum() + count)[index]])
@@ -182,6 +223,12 @@ class _EdgeSet:
 def _edge_keys(edges: Edges) -> ndarray:
     source, target = edges.source.long().numpy(), edges.target.long().numpy()
     return _distinct((source << 32 | target)[source != target])
+
+
+def _by_target(keys: ndarray) -> ndarray:
+    """In the order of `Adjacency`."""
+    target = keys & LOW
+    return np.sort(target << 32 | scramble(keys >> 32, target))
 
 
 def _distinct(values: ndarray) -> ndarray:

@@ -1,7 +1,7 @@
 """Scaled grids on the training device, wherever the features live."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from .. import devices
-from ..checks import free_memory
 from ..features import Features, Streamed, as_features, cost
 from ..grid import Fusion, GridBatch, Sweep
+from ..memory import free_memory
 from ..nn import Node2GridsNet
-from .prepare import NodeSet
+from .encoder import NodeSet
 
 T = TypeVar('T')
 
@@ -48,6 +48,7 @@ class Feed:
             slots = nodes.slots.apply(lambda t: t.to(at))
             return GridBatch(self.source, nodes.nodes.to(at), slots, fusion.weights(dtype, at))
 
+        self._surroundings = nodes.surroundings and nodes.surroundings.to(device)
         self._all = all_grids(device)
         self._at_home = all_grids(self.home) if isinstance(x, Streamed) else self._all
 
@@ -56,6 +57,8 @@ class Feed:
 
     def grids(self, rows: Tensor, copied: Tensor | None = None) -> GridBatch:
         grids = self._all.map_grids(lambda t: t.index_select(0, rows))
+        if self._surroundings is not None:
+            grids = replace(grids, context=self._surroundings.context(rows, grids.slots))
         if isinstance(self.x, Streamed):
             return grids.over(self.x.receive(as_features(copied)))
         return grids
@@ -88,17 +91,19 @@ class Feed:
 
 
 @torch.no_grad()
-def infer(model: Node2GridsNet, feed: Feed, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields float32 logits a pass at a time, each with the positions that they belong to."""
+def infer(
+    model: Node2GridsNet, feed: Feed, rows: Tensor, method: Callable[..., Tensor] | None = None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields float32 logits, or what `method` gives, a pass at a time with its positions."""
     model.eval()
     conv, sweep = model.conv, Sweep(len(rows))
     outputs = conv.out_channels * conv.kernel_size
     copies_rows = not cost.keeps_projection(feed.source, len(rows) * model.k, outputs)
     passes = rows.to(feed.home).split(feed.pass_size(conv.out_channels, copies_rows))
     for arguments in feed.arguments(passes if len(rows) else ()):
-        grids = feed.grids(*arguments)
+        grids = feed.grids(*arguments).narrow(model.k)
         with devices.autocast(feed.device, feed.dtype):
-            logits = model(grids if grids.is_compact else replace(grids, sweep=sweep))
+            logits = (method or model)(grids if grids.is_compact else replace(grids, sweep=sweep))
         yield logits.float(), arguments[0]
 
 

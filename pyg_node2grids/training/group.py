@@ -63,7 +63,7 @@ class Group:
                 raise RuntimeError(f'Rank {rank} failed, so training stopped: {text}')
         return result
 
-    def check_same_data(self, fingerprint: int) -> None:
+    def check_same(self, fingerprint: str) -> None:
         fingerprints: list[Any] = [None] * self.size
         dist.all_gather_object(fingerprints, fingerprint)
         if len(set(fingerprints)) > 1:

@@ -1,15 +1,16 @@
 """The training loop: it draws batches, validates, and keeps the best weights."""
 
-import copy
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import devices
+from ..metrics import evaluate
+from . import calibration
 from .feed import Feed, infer
 from .group import Group
 from .replay import Replay
@@ -24,21 +25,28 @@ def derive_seed(seed: int, epoch: int, rank: int = 0, stream: int = 0) -> int:
     return int(np.random.SeedSequence([epoch, rank, stream, seed]).generate_state(1)[0])
 
 
+class Validation(NamedTuple):
+    feed: Feed | None
+    metric: Any
+    patience: int | None
+    calibrates: bool
+
+
 class Trainer:
     """Trains an epoch at a time. The first `num_labelled` nodes of the step's feed have labels."""
 
     def __init__(
         self,
         step: Step,
-        val: Feed | None,
+        validation: Validation,
         num_labelled: int,
         schedule: Schedule,
-        patience: int | None,
         seed: int,
         group: Group,
     ) -> None:
-        self.step, self.val, self.num_labelled = step, val, num_labelled
-        self.schedule, self.patience, self.seed, self.group = schedule, patience, seed, group
+        self.val, self.metric, self.patience, self.calibrates = validation
+        self.step, self.num_labelled = step, num_labelled
+        self.schedule, self.seed, self.group = schedule, seed, group
         self.history: list[dict[str, float]] = []
         self.best: dict[str, Tensor] | None = None
 
@@ -76,15 +84,35 @@ class Trainer:
             'loss': float(self.group.sum_(step.label_loss)) / self.num_labelled,
         }
         self.group.share_buffers(step.averaged)
-        if self.val is not None:
-            entry['val_loss'], entry['val_score'] = self._validate(self.val)
-        if not all(map(math.isfinite, entry.values())):
+        logits = None if self.val is None else self._logits(self.val, len(self.val))
+        outcomes = [logits] if logits is not None else list(step.averaged.parameters())
+        if not (math.isfinite(entry['loss']) and all(t.isfinite().all() for t in outcomes)):
             raise FloatingPointError(
                 f"The loss turned NaN or infinite in epoch {epoch}: lower 'lr', or set 'scaling'"
             )
-        if self.val is None or all(_merit(entry) > _merit(e) for e in self.history):
-            self.best = copy.deepcopy(step.averaged.state_dict())
-        self.history.append(entry)
+        if logits is not None:
+            entry['val_loss'], entry['val_score'] = self._validate(logits)
+        best = self.best
+        if logits is None or all(_merit(entry) > _merit(e) for e in self.history):
+            best = {name: t.clone() for name, t in step.averaged.state_dict().items()}
+            if (factor := self._calibration(logits)) != 1:
+                torch._foreach_mul_([best['lin2.weight'], best['lin2.bias']], factor)
+        self.best, self.history = best, [*self.history, entry]
+
+    def _calibration(self, logits: Tensor | None) -> float:
+        """The factor on the logits. Without validation nodes, it only undoes label smoothing."""
+        task, smoothing, *_ = self.step.objective
+        if not self.calibrates:
+            return 1.0
+        if logits is not None and len(logits) >= calibration.MIN_NODES:
+            assert self.val is not None and self.val.y is not None
+            return calibration.best_factor(task, logits, task.targets(self.val.y))
+        if smoothing == 0:
+            return 1.0
+        logits = self._logits(self.step.feed, self.num_labelled, most=1024)
+        return calibration.best_factor(
+            task, logits, calibration.unsmoothed(task, logits, smoothing)
+        )
 
     def _train(self, epoch: int) -> None:
         step, feed = self.step, self.step.feed
@@ -127,15 +155,20 @@ class Trainer:
         batches = torch.cat([batches, padding(steps, width - batches.size(1))], 1)
         return batches[:, group.rank :: group.size].reshape(steps, self.passes, self.pass_size)
 
-    def _validate(self, val: Feed) -> tuple[float, float]:
-        assert val.y is not None
-        task, rows = self.step.objective.task, torch.arange(len(val), device=val.home)
-        sums = torch.zeros(3, dtype=torch.double, device=val.device)
-        for logits, at in infer(self.step.averaged, val, self.group.shard(rows)):
-            sums[0] += task.loss(logits, val.y[at]).sum()
-            sums[1:] += task.score_terms(logits, val.y[at])
-        loss, right, total = self.group.sum_(sums).tolist()
-        return loss / len(val), right / max(total, 1)
+    def _logits(self, feed: Feed, count: int, most: int | None = None) -> Tensor:
+        """Of the first `count` nodes, or of at most `most` evenly spaced ones, on every rank."""
+        stride = -(-count // (most or count))
+        rows, model = torch.arange(0, count, stride, device=feed.home), self.step.averaged
+        logits = torch.zeros(len(rows), model.out_channels, device=feed.device)
+        for part, at in infer(model, feed, self.group.shard(rows)):
+            logits[at // stride] = part
+        return self.group.sum_(logits)
+
+    def _validate(self, logits: Tensor) -> tuple[float, float]:
+        assert self.val is not None and self.val.y is not None
+        objective, y = self.step.objective, self.val.y
+        loss = objective.task.loss(logits, y, weight=objective.class_weight).double().mean()
+        return float(loss), evaluate(self.metric, objective.task, logits, y)
 
 
 def _merit(entry: dict[str, float]) -> tuple[float, float]:

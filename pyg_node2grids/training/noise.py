@@ -1,4 +1,4 @@
-"""Dropout on the input: of neighbours, of whole nodes and of features."""
+"""Dropout on the input: of neighbours, of whole nodes, of features and of labels."""
 
 import math
 from dataclasses import replace
@@ -17,6 +17,7 @@ class Noise(NamedTuple):
     neighbors: float = 0.0
     nodes: float = 0.0
     features: float = 0.0
+    labels: float = 0.0
 
     def slots_needed(self, k: int) -> int:
         """The width of a table that seldom runs out of `k` slots when neighbours are dropped."""
@@ -27,21 +28,31 @@ class Noise(NamedTuple):
         if views > 1:
             grids = grids.map_grids(lambda t: torch.cat([t] * views))
         grids = drop_nodes(drop_neighbors(grids, k, self.neighbors), self.nodes)
-        return drop_features(grids, self.features, views)
+        return drop_features(drop_labels(grids, self.labels), self.features, views)
 
 
 def drop_neighbors(grids: GridBatch, k: int, p: float) -> GridBatch:
     """Drops slots of a table with spare columns. Later ones move up into the `k` slots."""
     if p == 0:
         return grids
-    ids, first, weight = grids.slots.ids, grids.slots.first, grids.slots.weight
+    ids, first, context = grids.slots.ids, grids.slots.first, grids.context
     dropped = torch.rand(ids.shape, generator=grids.generator, device=ids.device) < p
     order = dropped.to(torch.uint8).argsort(dim=1, stable=True)[:, :k]
     ids = ids.masked_fill(dropped, -1).gather(1, order)
     if first is not None:
         first = ((order < first[:, None]) & (ids >= 0)).sum(1, dtype=torch.int32)
-    weight = None if weight is None else weight.gather(1, order)
-    return replace(grids, slots=Slots(ids, first, weight))
+    if context is not None:
+        is_kept = (ids >= 0)[..., None]
+        context = context.over_slots(lambda t: t.take_along_dim(order[..., None], 1) * is_kept)
+    return replace(grids, slots=Slots(ids, first), context=context)
+
+
+def drop_labels(grids: GridBatch, p: float) -> GridBatch:
+    """Hides all labels from a grid with probability `p`, as a graph that gives none would."""
+    if p == 0 or grids.context is None:
+        return grids
+    is_kept = torch.rand(len(grids), generator=grids.generator, device=grids.x.device) >= p
+    return replace(grids, context=grids.context.scale_labels(is_kept))
 
 
 def drop_nodes(grids: GridBatch, p: float) -> GridBatch:

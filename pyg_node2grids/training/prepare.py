@@ -1,133 +1,172 @@
 """What `fit` learns from. It is made once, and does not depend on the net or the optimiser."""
 
-import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch_geometric.utils import index_to_mask
 
-from ..checks import check_memory
-from ..devices import CPU
-from ..features import Features, Scaler
-from ..selection import Slots
-from ..tasks import UNKNOWN, Task, task_of
-from .graphs import Graphs, Selection
+from ..features import Features, Scaler, sparse_if_it_pays, survey
+from ..features.describe import MAX_SUMMARIES, Describer
+from ..features.named import Gaps
+from ..features.profile import Profile
+from ..features.read import HOMOGENEOUS
+from ..features.survey import NotFiniteError, Survey
+from ..features.views import subset
+from ..files import checksum
+from ..selection import Selection
+from ..selection.topology import OfEdges, Topology
+from ..tasks import Task
+from .encoder import Encoder, NodeSet
+from .graphs import Graphs
+from .split import Split
 
-
-class Labelled(NamedTuple):
-    graphs: Graphs
-    masked: Tensor  # The nodes under the mask, with a label or without.
-    nodes: Tensor
-    y: Tensor
-
-
-class Labels(NamedTuple):
-    train: Labelled
-    val: Labelled  # Without nodes if there is nothing to validate on.
-    task: Task
+HALF_PRECISION_ELEMENTS = 2**26  # More means than this are kept in float16.
 
 
-@dataclass(frozen=True)
-class NodeSet:
-    x: Features  # Unscaled.
-    nodes: Tensor  # [n]
-    slots: Slots
-    y: Tensor | None = None  # [n] or [n, c]
-
-    def __len__(self) -> int:
-        return len(self.nodes)
+class Preparation(NamedTuple):
+    selection: Selection
+    train_slots: int  # More than `k` leaves spare ones, if some are to be dropped.
+    scaling: str
+    missing: str
+    inductive: bool
+    pool: float  # The most nodes that consistency training draws from.
+    context: bool
+    use_labels: bool
+    summaries: bool
 
 
 @dataclass(frozen=True)
 class Problem:
     task: Task
-    scaler: Scaler
+    encoder: Encoder
     train: NodeSet  # The labelled nodes, then the pool that consistency training draws from.
     num_labelled: int
     val: NodeSet | None
-
-    def fingerprint(self) -> int:
-        """A checksum of the nodes, their slots and labels, and a few rows of features."""
-        first = self.train.nodes[: min(self.num_labelled, 16)]
-        crc = zlib.crc32(self.train.x.take(first).dense().detach().float().cpu().numpy().tobytes())
-        for part, count in ((self.train, self.num_labelled), (self.val, None)):
-            for t in () if part is None else (part.nodes, part.slots.ids, part.y):
-                crc = crc if t is None else zlib.crc32(t[:count].cpu().numpy().tobytes(), crc)
-        return crc
-
-
-def read_split(data: Any, val_data: Any, split: int) -> Labels:
-    """The training and validation labels. No other label is read."""
-    graphs = Graphs(data)
-    if len(graphs.graphs) == 1 and val_data is None and not graphs.has('train_mask'):
-        raise ValueError(
-            "The graph has no 'train_mask'. Split its nodes first, with 'T.RandomNodeSplit()'"
-        )
-    if graphs.has('val_mask') and not graphs.has('train_mask'):
-        raise ValueError("There is a 'val_mask' but no 'train_mask': see 'T.RandomNodeSplit'")
-    train = Labelled(graphs, *graphs.labelled('train_mask', split))
-    if len(train.nodes) == 0:
-        raise ValueError("No training node has a label: check 'train_mask' and 'y'")
-
-    val_graphs = graphs if val_data is None else Graphs(val_data)
-    val = Labelled(graphs, train.nodes[:0], train.nodes[:0], train.y[:0])
-    if val_data is not None or graphs.has('val_mask'):
-        val = Labelled(val_graphs, *val_graphs.labelled('val_mask', split))
-        if len(val.nodes) == 0 < len(val.masked):
-            raise ValueError("No validation node has a label: check 'val_mask' and 'y'")
-    if (graphs.x.width, train.y.shape[1:]) != (val_graphs.x.width, val.y.shape[1:]):
-        raise ValueError(
-            f"'data' has {graphs.x.width} features and labels of shape {list(train.y.shape)}, "
-            f"but 'val_data' has {val_graphs.x.width} and {list(val.y.shape)}"
-        )
-    return Labels(train, val, task_of(torch.cat([train.y, val.y])))
-
-
-def check_outputs_fit(task: Task, values_per_output: int) -> None:
-    check_memory(
-        f"A net for {task.out_channels:,} classes, the largest value of 'y' plus one,",
-        16 * task.out_channels * values_per_output,
-        CPU,
-        'Number the classes from 0 without gaps.',
-    )
+    origin: Tensor | None  # If `train` is of a subgraph, the ids of its nodes in the whole.
+    fingerprint: str | None  # Of all that training reads.
 
 
 def prepare(
-    labels: Labels,
-    selection: Selection,
+    split: Split,
+    how: Preparation,
     device: torch.device,
-    *,
-    train_slots: int,
-    scaling: str,
-    inductive: bool,
-    with_pool: bool,
+    encoder: Encoder | None = None,
+    with_fingerprint: bool = False,
 ) -> Problem:
-    """Training nodes get `train_slots` slots, which leaves spare ones if some are to be dropped."""
-    train, val, task = labels
-    graphs = train.graphs
-    within = index_to_mask(train.masked, graphs.x.num_rows) if inductive else None
-    scaler = Scaler.fit(scaling, graphs.survey(within))
-    if val.graphs is not graphs:
-        val.graphs.survey()
+    """`encoder` may be that of an earlier fit."""
+    train, val, task, column = split
+    graphs, selection = train.graphs, how.selection
+    is_cut = how.inductive and len(train.masked) < graphs.x.num_rows
+    origin, labelled = (train.masked if is_cut else None), train.nodes
+    if origin is None:
+        topology = graphs.topology(selection, device)
+    else:
+        topology = OfEdges(graphs.edges(selection.flow).among(origin), selection, device)
+        labelled = torch.searchsorted(origin, labelled)
 
-    pool = train.masked if inductive else torch.arange(graphs.x.num_rows)
-    nodes = torch.cat([train.nodes, pool]) if with_pool else train.nodes
-    y = train.y.new_full((len(nodes), *train.y.shape[1:]), UNKNOWN)
-    y[: len(train.y)] = train.y
+    x, found, digest = _training_x(graphs, origin, topology, how, encoder, with_fingerprint)
+    encoder = encoder or replace(found, labels=(task.out_channels + 1) * how.use_labels)
 
-    # One selection serves all nodes that see the same graph. A wider table only adds columns.
-    shared = val.nodes if val.graphs is graphs and not inductive else val.nodes[:0]
-    wide = selection._replace(k=train_slots)
-    slots = graphs.select(wide, torch.cat([nodes, shared]), device, within)
-    val_slots = slots[len(nodes) :].narrow(selection.k)
-    if len(shared) < len(val.nodes):
-        val_slots = val.graphs.select(selection, val.nodes, device)
-    return Problem(
-        task,
-        scaler,
-        NodeSet(graphs.x, nodes, slots[: len(nodes)], y),
-        len(train.nodes),
-        NodeSet(val.graphs.x, val.nodes, val_slots, val.y) if len(val.nodes) else None,
-    )
+    pool = torch.arange(x.num_rows if how.pool else 0)
+    if len(pool) > how.pool:
+        pool = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))[
+            : int(how.pool)
+        ]
+    y = train.y.new_full((len(labelled) + len(pool), *train.y.shape[1:]), task.unknown)
+    y[: len(labelled)] = train.y
+
+    # One pass serves all nodes that see the same graph.
+    is_shared = val.graphs is graphs and not is_cut
+    nodes = torch.cat([labelled, pool, val.nodes if is_shared else val.nodes[:0]])
+    is_large = len(nodes) * 2 * (encoder.labels + MAX_SUMMARIES) > HALF_PRECISION_ELEMENTS
+    dtype = torch.half if is_large and how.scaling != 'none' else torch.float
+    labels, keeper = encoder.known_labels(graphs, task, column, origin), None if is_cut else graphs
+    both = encoder.node_set(x, topology, nodes, how.train_slots, labels, dtype, keeper)
+    train_set, val_set = both.part(slice(len(y)), y), None
+    read_in_training = [digest, *_graph_of(topology, both, encoder)] if with_fingerprint else []
+    if len(val.nodes) and is_shared:
+        val_set = both.part(slice(len(y), None), val.y)
+        val_set = replace(val_set, slots=val_set.slots.narrow(selection.k))
+    elif len(val.nodes):
+        val_x = sparse_if_it_pays(encoder.filled(val.graphs.x))
+        digest = _survey(val_x, val.graphs, None, with_fingerprint).digest
+        topology = val.graphs.topology(selection, device)
+        labels = encoder.known_labels(val.graphs, task, column)
+        val_set = encoder.node_set(
+            val_x, topology, val.nodes, selection.k, labels, dtype, val.graphs
+        )
+        val_set = replace(val_set, y=val.y)
+        read_in_training += [digest, *_graph_of(topology, val_set, encoder)] * with_fingerprint
+
+    fingerprint = None
+    if with_fingerprint:
+        fingerprint = checksum([read_in_training, labelled, train.y, val.nodes, val.y, task.names])
+    return Problem(task, encoder, train_set, len(labelled), val_set, origin, fingerprint)
+
+
+def prepare_label_free(graphs: Graphs, how: Preparation, device: torch.device) -> None:
+    """Fills the memo of `graphs`."""
+    topology = graphs.topology(how.selection, device)
+    x, encoder, _ = _training_x(graphs, None, topology, how, None, False)
+    encoder.node_set(x, topology, torch.arange(0), how.train_slots, None, keeper=graphs)
+
+
+def _training_x(
+    graphs: Graphs,
+    origin: Tensor | None,
+    topology: Topology,
+    how: Preparation,
+    encoder: Encoder | None,
+    with_digest: bool,
+) -> tuple[Features, Encoder, str | None]:
+    """`x` in the form that is cheaper to train on, the encoder without its labels, and a hash."""
+    if encoder is None and origin is None:
+        key = how.scaling, how.missing, how.context, how.summaries, with_digest
+        read = partial(_read_training_x, graphs, None, topology, how, None, with_digest)
+        return graphs.once((*key, how.selection.flow, how.selection.rank), read)
+    return _read_training_x(graphs, origin, topology, how, encoder, with_digest)
+
+
+def _read_training_x(
+    graphs: Graphs,
+    origin: Tensor | None,
+    topology: Topology,
+    how: Preparation,
+    encoder: Encoder | None,
+    with_digest: bool,
+) -> tuple[Features, Encoder, str | None]:
+    x = graphs.x if origin is None else subset(graphs.x, origin)
+    if encoder is not None:
+        x = sparse_if_it_pays(encoder.filled(x))
+        return x, encoder, _survey(x, graphs, origin, with_digest).digest
+
+    is_table = any('feature_columns' in graph for graph in graphs.graphs) and graphs.inputs.width
+    gaps = Gaps.fit(x) if how.missing == 'mean' or (how.missing == 'auto' and is_table) else None
+    x = sparse_if_it_pays(x if gaps is None else gaps(x))
+    columns = _survey(x, graphs, origin, with_digest)
+    encoder = Encoder(graphs.inputs, gaps, Scaler.fit(how.scaling, columns))
+    if not how.context:
+        return x, replace(encoder, profile=Profile.fit(x, encoder.scaler)), columns.digest
+    describer = Describer.fit(x, encoder.scaler, topology.neighbors.degree, how.summaries)
+    return x, replace(encoder, describer=describer), columns.digest
+
+
+def _survey(x: Features, graphs: Graphs, origin: Tensor | None, with_digest: bool) -> Survey:
+    try:
+        return survey(x, with_digest)
+    except NotFiniteError as error:
+        row = graphs.describe_row(error.row if origin is None else int(origin[error.row]))
+        cause = HOMOGENEOUS if 'node_type' in graphs.graphs[0] else ''
+        raise ValueError(
+            f"'x' has a NaN or infinite value in {row}. missing='mean' fills NaN. {cause}".strip()
+        ) from None
+
+
+def _graph_of(topology: Topology, nodes: NodeSet, encoder: Encoder) -> list[Any]:
+    """The exact values that slots and contexts follow from. Sums would differ between devices."""
+    if nodes.surroundings is None:
+        return [nodes.slots.ids]
+    neighbors, labels = topology.neighbors, nodes.surroundings.notes[:, : encoder.labels]
+    return [nodes.slots.ids, neighbors.whole, neighbors.degree, labels]

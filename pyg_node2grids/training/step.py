@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .. import devices
 from ..nn import Node2GridsNet
-from ..tasks import UNKNOWN, Task
+from ..tasks import Task
+from .balance import Balance
 from .feed import Feed
 from .noise import Noise
 
@@ -27,6 +28,7 @@ class Objective(NamedTuple):
     label_smoothing: float = 0.0
     views: int = 0  # Of consistency training, or 0 without it.
     temperature: float = 1.0
+    class_weight: Tensor | None = None
 
 
 class Update(NamedTuple):
@@ -54,9 +56,11 @@ class Step:
         # One buffer holds all gradients, so that one call clears or exchanges them.
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         sizes = [p.numel() + -p.numel() % 4 for p in self.parameters]  # Aligned to 16 bytes.
-        self.gradients = self.parameters[0].new_zeros(sum(sizes))
+        self.gradients = self.parameters[0].new_zeros(sum(sizes) + model.out_channels)
+        *parts, tally = self.gradients.split([*sizes, model.out_channels])
+        self.balance = Balance.of(objective.task, tally) if objective.views else None
         self._grads = []
-        for parameter, part in zip(self.parameters, self.gradients.split(sizes), strict=True):
+        for parameter, part in zip(self.parameters, parts, strict=True):
             parameter.grad = part[: parameter.numel()].view_as(parameter)
             self._grads.append(parameter.grad)
 
@@ -79,7 +83,7 @@ class Step:
 
         `weights` are those of each node's label loss and of its disagreement between views.
         """
-        task, smoothing, views, temperature = self.objective
+        task, smoothing, views, temperature, class_weight = self.objective
         feed, copies, is_real = self.feed, max(views, 1), rows >= 0
         rows = rows.maximum(~rows)
         grids = replace(feed.grids(rows, copied), generator=self.generator)
@@ -89,14 +93,18 @@ class Step:
 
         assert feed.y is not None
         y = feed.y.index_select(0, rows)
-        y = torch.where(is_real.view(-1, *[1] * (y.dim() - 1)), y, UNKNOWN)
+        y = torch.where(is_real.view(-1, *[1] * (y.dim() - 1)), y, task.unknown)
         if copies == 1:
-            label_loss = task.loss(logits, y, smoothing).sum()
+            label_loss = task.loss(logits, y, smoothing, class_weight).sum()
         else:
-            label_loss = task.loss(logits, torch.cat([y] * copies), smoothing).sum() / copies
+            label_loss = (
+                task.loss(logits, torch.cat([y] * copies), smoothing, class_weight).sum() / copies
+            )
         loss = label_loss * weights[0]
         if views > 0:
-            spread = task.disagreement(logits.view(views, len(rows), -1), temperature)
+            logits = logits.view(views, len(rows), -1)
+            bias = 0.0 if self.balance is None else self.balance(logits, is_real)
+            spread = task.disagreement(logits, temperature, bias)
             loss = loss + (spread * is_real).sum() * weights[1]
 
         found = [grad.contiguous() for grad in torch.autograd.grad(loss, self.parameters)]
@@ -111,6 +119,8 @@ class Step:
             attention.grad.add_(attention, alpha=2 * self.attention_decay)  # Of the penalty.
         self.lr.copy_(rates[0])
         self.optimizer.step()
+        if self.balance is not None:
+            self.balance.update()
         self.gradients.zero_()
         if self.averaged is not self.model:
             share = rates[1]
@@ -129,15 +139,19 @@ class Step:
         """All that the two functions change."""
         moments = [t for state in self.optimizer.state.values() for t in state.values()]
         nets = [t for net in {self.model: 0, self.averaged: 0} for t in net.state_dict().values()]
-        return [*nets, *moments, self.gradients, self.label_loss, self.lr]
+        shares = [] if self.balance is None else [self.balance.shares]
+        return [*nets, *moments, *shares, self.gradients, self.label_loss, self.lr]
 
     def state_dict(self) -> dict[str, Any]:
         parts = {'model': self.model, 'averaged': self.averaged, 'optimizer': self.optimizer}
-        return {name: part.state_dict() for name, part in parts.items()}
+        state = {name: part.state_dict() for name, part in parts.items()}
+        return state if self.balance is None else state | {'shares': self.balance.shares}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state['model'])
         self.averaged.load_state_dict(state['averaged'])
+        if self.balance is not None and 'shares' in state:
+            self.balance.shares.copy_(state['shares'])
         # The options are this device's, whichever wrote the file.
         groups = self.optimizer.state_dict()['param_groups']
         self.optimizer.load_state_dict({**state['optimizer'], 'param_groups': groups})

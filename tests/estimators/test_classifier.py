@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric.transforms as T
-from helpers import REPO, assert_same_weights, classifier, small_task, trainer
+from helpers import QUIET, REPO, assert_same_weights, classifier, small_task, trainer
 from torch.testing import assert_close
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.datasets import Planetoid
@@ -125,7 +125,8 @@ def test_predictions_follow_nodes():
     assert_close(clf.predict_proba(data, [7, 2, 7]), proba[[7, 2, 7]])
     assert clf.predict_proba(data, []).shape == (0, 2)
     table = NeighborTable(data.edge_index, 6, 300)
-    assert_close(clf.predict_proba(Data(x=data.x), [9], table=table), proba[[9]])
+    served = Data(x=data.x, y=data.y, train_mask=data.train_mask)
+    assert_close(clf.predict_proba(served, [9], table=table), proba[[9]])
     for materialize in (True, False):
         assert_close(clf.model(clf.transform(data, materialize=materialize)).softmax(1), proba)
 
@@ -164,7 +165,7 @@ def test_without_validation_keeps_the_last_epoch():
 
 def test_a_batch_in_parts_equals_the_whole(monkeypatch):
     data = simulated_graph(2000, num_features=10, num_train=1500)
-    quiet = dict.fromkeys(['dropout', 'conv_dropout', *NOISY], 0) | {'consistency': 1}
+    quiet = QUIET | {'consistency': 1}
     options = {'batch_size': 1000, 'attention_decay': 0.1, 'act': 'elu', **quiet}
     whole = classifier(**options).fit(data)
     monkeypatch.setattr('pyg_node2grids.training.feed.CPU_PASS_ELEMENTS', 1)
@@ -174,7 +175,7 @@ def test_a_batch_in_parts_equals_the_whole(monkeypatch):
 def test_weight_decay_leaves_no_denormals():
     data = small_task()
     data.x[:, -1] = 0  # Its weights feel only the decay.
-    run = trainer(data, batch_size=2, epochs=40, patience=None, weight_decay=0.01)
+    run = trainer(data, 'default/v1', batch_size=2, epochs=40, patience=None, weight_decay=0.01)
     while not run.is_done:
         run.run_epoch()
     model, state = run.step.model, run.step.optimizer.state
@@ -200,7 +201,6 @@ def test_progress_bar(capsys):
         (lambda d: {'y': None}, "no labels 'y'"),
         (lambda d: {'x': d.x.index_fill(0, torch.tensor([7, 9]), torch.nan)}, 'row 7'),
         (lambda d: {'x': d.x.index_fill(0, torch.tensor([8]), -torch.inf).to_sparse()}, 'row 8'),
-        (lambda d: {'x': None}, 'T.Constant'),
     ],
 )
 def test_bad_data_keeps_the_earlier_model(change, message):
@@ -217,7 +217,7 @@ def test_bad_data_keeps_the_earlier_model(change, message):
 def test_bad_calls():
     data = small_task()
     with pytest.raises(ValueError, match='tuned/cora'):
-        Node2GridsClassifier('best')
+        Node2GridsClassifier('finest')
     with pytest.raises(ValueError, match=r'epoch.*hidden_channels'):
         Node2GridsClassifier(epoch=3)
     for option in ({'kernel_size': 17}, {'theta': 2}, {'lr': -1}, {'epochs': 0}, {'averaging': 1}):

@@ -22,7 +22,7 @@ def test_round_trip(path, device):
     data = small_task()
     clf = classifier(device=device, **RUN).fit(data)
     clf.save(path)
-    assert torch.load(path, weights_only=True)['version'] == 1
+    assert torch.load(path, weights_only=True)['version'] == 2
     loaded = Node2GridsClassifier.load(path, device='cpu')
     assert (loaded.settings, loaded.history) == (clf.settings, clf.history)
     assert_close(loaded.predict_proba(data), clf.predict_proba(data))
@@ -82,15 +82,15 @@ def flip_a_weight(path):
         (flip_a_weight, 'damaged'),
         (lambda p: torch.save(Data(), p), 'not a Node2Grids model'),
         (lambda p: torch.save(torch.nn.ReLU(), p), 'not a Node2Grids model'),
-        (lambda p: torch.save(torch.load(p) | {'version': 2}, p), 'version 2'),
-        (lambda p: torch.save(torch.load(p) | {'weights': {}}, p), 'whole model'),
+        (lambda p: torch.save(torch.load(p) | {'version': 3}, p), 'version 3'),
+        (lambda p: torch.save(torch.load(p) | {'members': []}, p), 'checksum'),
     ],
 )
 def test_bad_files(path, damage, message):
     classifier().fit(small_task()).save(path)
     damage(path)
     before = path.read_bytes()
-    with pytest.raises(ValueError, match=rf'model\.pt.*{message}.*version 1'):
+    with pytest.raises(ValueError, match=rf'model\.pt.*{message}'):
         Node2GridsClassifier.load(path)
     with pytest.raises(ValueError, match=r'model\.pt'):
         classifier().fit(small_task(), checkpoint=path)
@@ -125,7 +125,7 @@ import os, signal, torch
 from helpers import classifier, small_task
 
 def save(content, file, real=torch.save):
-    if len(content['history']) == 3:
+    if len(content['members'][0]['history']) == 3:
         file.write(b'half')
         file.flush()
         os.kill(os.getpid(), signal.SIGKILL)

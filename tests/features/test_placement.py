@@ -31,7 +31,7 @@ def test_a_large_dense_x_trains_as_the_same_values_stored_sparse(monkeypatch):
 
 def test_prediction_projects_each_row_of_a_large_x_once(tmp_path, monkeypatch):
     data = small_task(num_features=500)
-    clf = classifier().fit(data)
+    clf = classifier('default/v1').fit(data)
     expected, project, rows = clf.predict_proba(data), ScaledFeatures.project, []
     np.save(tmp_path / 'x.npy', data.x.numpy())
     data.x = np.load(tmp_path / 'x.npy', mmap_mode='r')

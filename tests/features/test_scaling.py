@@ -33,13 +33,11 @@ def test_constant_features_become_zero(x):
 
 
 @pytest.mark.parametrize('sparse', [False, True])
-@pytest.mark.parametrize('masked', [False, True])
-def test_statistics_come_from_every_row(sparse, masked, monkeypatch):
+def test_statistics_come_from_every_row(sparse, monkeypatch):
     monkeypatch.setattr(matrix, 'CHUNK_ELEMENTS', {'cpu': 40})
     x = torch.randn(101, 4).relu() * torch.tensor([1, -1e4, 1e-4, 1]) + torch.tensor([0, 0, 0, 1e6])
-    mask = (torch.arange(101) > 30) & (torch.rand(101) < 0.5) if masked else None
-    found = survey(as_features(x.to_sparse() if sparse else x), mask)
-    rows = (x[mask] if masked else x).double()
-    assert found[:2] == (len(rows), rows.count_nonzero())
+    found = survey(as_features(x.to_sparse() if sparse else x))
+    rows = x.double()
+    assert found.num_rows == 101 and found.num_nonzero.tolist() == rows.count_nonzero(0).tolist()
     expected = rows.mean(0), rows.std(0, correction=0), rows.amin(0), rows.amax(0)
-    assert_close(found[2:], expected, atol=0, rtol=1e-8)
+    assert_close(found[2:6], expected, atol=0, rtol=1e-8)

@@ -145,7 +145,14 @@ def test_lazy_copy_and_reset(clone):
 def test_cached():
     data, model = random_graph(), net(cached=True)
     first, other = model(data.x, data.edge_index), data.edge_index.flip(0)
-    assert torch.equal(model(data.x, other), first)
+    assert torch.equal(model(data.x, data.edge_index.flip(1)), first)
+    for edges in (other, data.edge_index.repeat(1, 2)):
+        with pytest.warns(UserWarning, match='edges have changed'):
+            assert torch.equal(model(data.x, edges), first)
+    fresh = copy.deepcopy(model)
+    fresh.cached = False
+    expected = plain_net(model, plain_grid(data.x, oracle(other, 5, 30), 0.4))
+    assert_close(fresh(data.x, other), expected)
     with pytest.raises(ValueError, match='cached=False'):
         model(data.x[:5], other[:, :0])
     model.reset_parameters()
@@ -161,8 +168,7 @@ def test_bad_input():
         '6 features.*5': (torch.ones(2, 5, 6),),
         'model.x, edge_index': (data.x,),
         'force_reload=True': (data,),
-        "'score' to 'select_neighbors'": (data.x, data.edge_index, torch.ones(50)),
-        'T.Constant': (None, data.edge_index),
+        'T.LocalDegreeProfile': (None, data.edge_index),
     }
     for message, arguments in cases.items():
         with pytest.raises(ValueError, match=message):

@@ -1,17 +1,21 @@
 """What each setting of the loop does, against values worked out by hand."""
 
 import copy
+from functools import partial
 
+import helpers
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import QUIET, classifier, oracle, plain_grid, plain_net, small_task, trainer
+from helpers import QUIET, oracle, plain_grid, plain_net, small_task
 from torch.testing import assert_close
 from torch_geometric.data import Data
 
 from pyg_node2grids.training.loop import Trainer
 from pyg_node2grids.training.schedule import Schedule
 
+classifier = partial(helpers.classifier, 'default/v1', calibrate=False)
+trainer = partial(helpers.trainer, preset='default/v1')
 PLAIN = QUIET | {'consistency': 0, 'label_smoothing': 0, 'scaling': 'none', 'averaging': 0}
 
 

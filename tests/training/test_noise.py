@@ -9,7 +9,7 @@ from pyg_node2grids.training.noise import Noise
 
 def grids_of(x, row, count, first=None):
     ids = torch.tensor([row], dtype=torch.int32).repeat(count, 1)
-    slots = Slots(ids, None if first is None else torch.full((count,), first), ids / 100)
+    slots = Slots(ids, None if first is None else torch.full((count,), first))
     fusion = Fusion(0.25).weights(x.dtype, x.device)
     return GridBatch(as_features(x), torch.zeros(count, dtype=torch.long), slots, fusion)
 
@@ -19,7 +19,6 @@ def test_dropped_neighbors_make_room():
     assert slots.ids.shape == (2000, 3) and (slots.ids.diff() > 0).all()
     assert (slots.ids[:, 0] == 0).float().mean() == pytest.approx(0.75, abs=0.03)
     assert torch.equal(slots.first, (slots.ids < 2).sum(1))
-    assert torch.equal(slots.weight, slots.ids / 100)
 
 
 def test_input_noise_keeps_the_mean_and_differs_by_view():

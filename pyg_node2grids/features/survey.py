@@ -1,10 +1,12 @@
-"""One pass over all of `x`, which finds NaN and takes the statistics of each column."""
+"""One pass over all of `x`, which finds NaN, and takes the statistics of each column and a hash."""
 
 from typing import NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor
 
+from ..files import as_bytes
 from .matrix import Features, SparseFeatures
 
 
@@ -12,31 +14,33 @@ class Survey(NamedTuple):
     """The statistics are float64 vectors on the CPU."""
 
     num_rows: int
-    num_nonzero: int
+    num_nonzero: Tensor
     mean: Tensor
     spread: Tensor
     low: Tensor
     high: Tensor
+    digest: str | None = None
 
 
 class NotFiniteError(ValueError):
     def __init__(self, row: int) -> None:
-        super().__init__(f"'x' has a NaN or infinite value in row {row}")
+        super().__init__(row)
         self.row = row
+
+    def __str__(self) -> str:
+        return f"'x' has a NaN or infinite value in row {self.row}"
 
 
 @torch.no_grad()
-def survey(x: Features, counted: Tensor | None = None) -> Survey:
-    """Checks every row, and describes those under the mask `counted`, or all."""
-    count, nonzero = 0, 0
-    mean, squares = torch.zeros(2, x.width, dtype=torch.double, device=x.device)
+def survey(x: Features, with_digest: bool = False) -> Survey:
+    count, digests = 0, [xxhash.xxh3_128() for _ in range(3)]
+    mean, squares, nonzero = torch.zeros(3, x.width, dtype=torch.double, device=x.device)
     low, high = torch.full_like(mean, torch.inf), torch.full_like(mean, -torch.inf)
     for rows, part in x.chunks():
         _check_finite(part, rows.start)
-        if counted is not None:
-            part = part.take(counted[rows].nonzero().view(-1))
-        if part.num_rows == 0:
-            continue
+        if with_digest:
+            for digest, tensor in zip(digests, _stored(part), strict=False):
+                digest.update(as_bytes(tensor))
         found = _of_sparse(part) if isinstance(part, SparseFeatures) else _of_dense(part.dense())
         # Chan's update, which stays exact for a column that is far from zero.
         share, step = part.num_rows / (count + part.num_rows), found.mean - mean
@@ -45,11 +49,13 @@ def survey(x: Features, counted: Tensor | None = None) -> Survey:
         low, high = low.minimum(found.low), high.maximum(found.high)
         count, nonzero = count + part.num_rows, nonzero + found.num_nonzero
     spread = (squares / max(count, 1)).sqrt()
-    return Survey(count, nonzero, *(t.cpu() for t in (mean, spread, low, high)))
+    statistics = [t.cpu() for t in (nonzero, mean, spread, low, high)]
+    joined = ''.join(digest.hexdigest() for digest in digests) if with_digest else None
+    return Survey._make([count, *statistics, joined])
 
 
 class _Moments(NamedTuple):
-    num_nonzero: int
+    num_nonzero: Tensor
     mean: Tensor
     squares: Tensor  # About the mean.
     low: Tensor
@@ -57,8 +63,9 @@ class _Moments(NamedTuple):
 
 
 def _of_dense(x: Tensor) -> _Moments:
-    nonzero, low, high = int(x.count_nonzero()), x.amin(0).double(), x.amax(0).double()
+    low, high = x.amin(0).double(), x.amax(0).double()
     x = x.to(torch.double, copy=True)
+    nonzero = x.sign().square_().sum(0)
     mean = x.mean(0)
     return _Moments(nonzero, mean, x.sub_(mean).square_().sum(0), low, high)
 
@@ -71,7 +78,12 @@ def _of_sparse(x: SparseFeatures) -> _Moments:
     start = value.new_zeros(x.width).masked_fill_(zeros == 0, torch.inf)
     low = start.scatter_reduce(0, x.col, value, 'amin')
     high = start.neg().scatter_reduce(0, x.col, value, 'amax')
-    return _Moments(int(value.count_nonzero()), mean.double(), squares.double(), low, high)
+    nonzero = x.col[value != 0].bincount(minlength=x.width)
+    return _Moments(nonzero, mean.double(), squares.double(), low, high)
+
+
+def _stored(x: Features) -> list[Tensor]:
+    return [x.value, x.col, x.ptr.diff()] if isinstance(x, SparseFeatures) else [x.dense()]
 
 
 def _check_finite(x: Features, first_row: int) -> None:

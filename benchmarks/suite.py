@@ -1,0 +1,146 @@
+"""The presets, an ablation of the default and five ordinary peers, on a folder of graphs.
+
+Every choice is made on validation, the best peer too. Seconds include all preparation; pass
+`--untimed` if anything else runs on the machine. graphs.py describes the files.
+"""
+
+import copy
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import lru_cache, partial
+from pathlib import Path
+from statistics import mean
+from typing import Any
+from unittest import mock
+
+import torch
+from common import Results, make_parser, print_table, recipes_of
+from graphs import TWELVE, load_graph, metric_of, percent
+from peers import PEERS, train_peer
+from torch import Tensor
+from torch_geometric.data import Data
+
+from pyg_node2grids import Node2GridsClassifier, Node2GridsRegressor
+from pyg_node2grids.datasets import simulated_graph
+from pyg_node2grids.features.describe import Describer
+from pyg_node2grids.nn import ContextNet
+from pyg_node2grids.selection import Slots
+
+PRESETS: dict[str, dict[str, Any]] = {
+    'default': {},
+    'best': {'preset': 'best'},
+    'default/v1': {'preset': 'default/v1'},
+    'default, bfloat16': {'autocast': True},
+}
+ABLATION: dict[str, dict[str, Any]] = {
+    'no labels': {'use_labels': False},
+    'no summaries': {'summaries': False},
+    'neither': {'use_labels': False, 'summaries': False},
+    **{name: {} for name in ('no slots', 'one pool', 'no degree', 'fixed theta', 'no centre')},
+}
+GROUPS = {'peers': list(PEERS), 'ablation': ['default', *ABLATION]}
+HIDDEN = 'default, labels hidden'  # The default's model, on the graph without its labels.
+
+cached_graph = lru_cache(1)(load_graph)
+
+
+def without_part(method: str) -> Any:
+    """Removes a part of the context that has no setting."""
+
+    def changing(owner: Any, name: str, change: Callable[..., Any]) -> Any:
+        original = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *args: change(original(*args), *args))
+
+    def freeze(*parameters: Tensor, at: float | None = None) -> None:
+        for parameter in parameters:
+            parameter.requires_grad_(False).copy_(parameter if at is None else at)
+
+    def one_pool(shares: Tensor, _: Slots) -> Tensor:
+        return (shares.sum(2, keepdim=True) > 0).float().expand_as(shares)
+
+    patches = {
+        'no slots': (Slots, 'shares', lambda shares, _: torch.zeros_like(shares)),
+        'one pool': (Slots, 'shares', one_pool),
+        'no degree': (Describer, 'fit', lambda d, *_: Describer(0, torch.inf, d.basis)),
+        'fixed theta': (ContextNet, 'adapt', lambda _, net, *rest: freeze(net.mix)),
+        'no centre': (ContextNet, 'adapt', lambda _, net, *rest: freeze(net.center.weight, at=0)),
+    }
+    return changing(*patches[method]) if method in patches else nullcontext()
+
+
+def options_of(method: str) -> dict[str, Any]:
+    return (PRESETS | ABLATION | {HIDDEN: {}})[method]
+
+
+def train_ours(data: Data, method: str, seed: int, metric: str, device: str) -> Tensor:
+    kind = Node2GridsRegressor if metric == 'r2' else Node2GridsClassifier
+    estimator = kind(seed=seed, device=device, progress=False, metric=metric, **options_of(method))
+    with without_part(method):
+        estimator.fit(data)
+        data = copy.copy(data).update({'y': None}) if method == HIDDEN else data
+        return estimator.predict(data) if metric == 'r2' else estimator.predict_proba(data)
+
+
+def run(args: Any, name: str, method: str, split: int) -> dict[str, Any]:
+    data = cached_graph(args.folder, name, split).to(args.device)
+    score, start = partial(percent, metric_of(name, data.y)), time.perf_counter()
+    if method in PEERS:
+        outputs = train_peer(data, PEERS[method], split, score)
+    else:
+        outputs = train_ours(data, method, split, metric_of(name, data.y), args.device)
+    seconds = None if args.untimed else round(time.perf_counter() - start, 2)
+    masks = {'val': data.val_mask, 'test': data.test_mask}
+    return {key: score(outputs[m], data.y[m]) for key, m in masks.items()} | {'seconds': seconds}
+
+
+def report(
+    rows: dict[tuple[str, str], list[dict[str, Any]]], args: Any, methods: list[str]
+) -> None:
+    def average(name: str, method: str, key: str = 'test') -> float:
+        return mean(row[key] for row in rows[name, method])
+
+    peers = [method for method in methods if method in PEERS]
+    columns = {method: [average(name, method) for name in args.datasets] for method in methods}
+    if len(peers) > 1:
+        columns['best peer'] = [
+            average(name, max(peers, key=partial(average, name, key='val')))
+            for name in args.datasets
+        ]
+    table = [
+        [name, *(f'{c[i]:.1f}' for c in columns.values())] for i, name in enumerate(args.datasets)
+    ]
+    table.append(['mean', *(f'{mean(column):.1f}' for column in columns.values())])
+    times = [[rows[name, method][0]['seconds'] for name in args.datasets] for method in methods]
+    table.append(['seconds, first split', *('' if None in t else f'{sum(t):.0f}' for t in times)])
+    print_table([f'test, splits {args.splits}', *columns], table)
+
+
+def main() -> None:
+    parser = make_parser(__doc__, runs=1, datasets=TWELVE)
+    parser.add_argument('folder', type=Path)
+    parser.add_argument('--splits', type=int, nargs='+', default=[0, 1], help='also the seeds')
+    parser.add_argument(
+        '--methods',
+        nargs='+',
+        default=['default', 'best', 'peers'],
+        choices=[*PRESETS, HIDDEN, *ABLATION, *PEERS, *GROUPS],
+    )
+    parser.add_argument('--untimed', action='store_true')
+    args = parser.parse_args()
+    methods = list({m: 0 for name in args.methods for m in GROUPS.get(name, [name])})
+    results, rows = Results(args, 'suite'), {}
+    if not args.untimed:  # Imports and compilers are no part of any graph's time.
+        train_ours(simulated_graph(2000, num_train=30), 'default', 0, 'accuracy', args.device)
+    for split in args.splits:
+        for name in args.datasets:
+            for method in methods:
+                settings = PEERS.get(method) or recipes_of(**options_of(method))
+                key = {'dataset': name, 'method': method, 'split': split, 'settings': settings}
+                row = results.get(run, args, name, method, split, **key)
+                rows.setdefault((name, method), []).append(row)
+    report(rows, args, methods)
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,137 @@
+"""An estimator tied to one graph, so that scikit-learn sees samples: `X` holds node ids."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.utils import index_to_mask
+
+from ..arrays import as_array, as_tensor, is_missing
+from ..checks import check_ids
+from ..labels import UNKNOWN, Labels, plain_names
+from ..metrics import evaluate
+from ..splitting import held_out
+from ..tasks import Regression
+from ..training.graphs import MEMO, Graphs
+from ..training.prepare import prepare_label_free
+from .assemble import preparation
+from .presets import for_graph
+
+VALIDATION_SHARE = 0.2
+KEPT = ('x', 'edge_index', 'adj_t', 'adj', 'edge_weight', 'feature_names', 'feature_columns')
+
+
+def bind(estimator: Any, data: Data) -> 'Bound':
+    size = Graphs(data).x.num_rows
+    graph = Data(**{key: data[key] for key in KEPT if key in data}, num_nodes=size)
+    setattr(graph, MEMO, {})
+    # Done now, this work travels with the graph to the workers of a parallel search.
+    graphs, options = Graphs(graph), estimator._candidates
+    recipes = for_graph(options.get('context') or next(iter(options.values())), graphs)
+    if not recipes[0].inductive:
+        prepare_label_free(graphs, preparation(recipes, size), estimator.device)
+    kind = BoundRegressor if Regression in estimator._tasks else BoundClassifier
+    return kind(clone(estimator), graph)
+
+
+class Bound:
+    """Its parameters are those of the estimator. Its clones share the graph."""
+
+    def __init__(self, estimator: Any, graph: Data) -> None:
+        self.estimator, self.graph = estimator, graph
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return self.estimator.get_params()
+
+    def set_params(self, **params: Any) -> 'Bound':
+        self.estimator.set_params(**params)
+        return self
+
+    def __sklearn_clone__(self) -> 'Bound':
+        return type(self)(clone(self.estimator), self.graph)
+
+    def __repr__(self, N_CHAR_MAX: int = 0) -> str:
+        return f'{self.estimator!r}.bind(a graph of {self.graph.num_nodes:,} nodes)'
+
+    def _nodes(self, X: Any) -> Tensor:
+        nodes = as_tensor('X', X)
+        if nodes.shape[1:] not in ((), (1,)):
+            raise ValueError(f"'X' must be [n, 1] node ids (got shape {list(nodes.shape)})")
+        nodes = nodes.long() if nodes.is_floating_point() and not nodes.frac().any() else nodes
+        check_ids('X', nodes, self.graph.num_nodes)
+        return nodes.reshape(-1).long().cpu()
+
+    def _fit(self, X: Any, y: Tensor, unknown: float, classes: Any = None) -> 'Bound':
+        nodes, graph, estimator = self._nodes(X), copy.copy(self.graph), clone(self.estimator)
+        if len(nodes) != len(y):
+            raise ValueError(f"'X' has {len(nodes)} nodes, but 'y' has {len(y)} labels")
+        graph.y = y.new_full((graph.num_nodes, *y.shape[1:]), unknown).index_put_((nodes,), y)
+        graph.class_names, nodes = classes, nodes.unique()
+        strata = torch.zeros_like(nodes) if classes is None else graph.y[nodes]
+        (is_held,) = held_out(strata, [VALIDATION_SHARE], estimator.seed)
+        graph.train_mask = index_to_mask(nodes[~is_held], graph.num_nodes)
+        graph.val_mask = index_to_mask(nodes[is_held], graph.num_nodes)
+        self.estimator_, self.graph_, self.n_features_in_ = estimator.fit(graph), graph, 1
+        return self
+
+    def _call(self, method: str, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        nodes, at = self._nodes(X).unique(return_inverse=True)
+        return getattr(self.estimator_, method)(self.graph_, nodes).cpu()[at].numpy()
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """By the estimator's `metric`."""
+        check_is_fitted(self)
+        if sample_weight is not None:
+            raise ValueError("'sample_weight' is not supported: pass a scorer that takes it")
+        fitted, nodes = self.estimator_._fitted, self._nodes(X)
+        logits = self.estimator_._infer(fitted.read(self.graph_, None), nodes, None)
+        y = fitted.task.encode(self._labels(nodes, y))
+        known = fitted.task.is_known(y)
+        return evaluate(
+            fitted.settings.metric_for(fitted.task), fitted.task, logits.cpu()[known], y[known]
+        )
+
+    def _labels(self, nodes: Tensor, y: Any) -> Labels:
+        return Labels(nodes, as_tensor('y', y))
+
+
+class BoundClassifier(Bound, ClassifierMixin, BaseEstimator):
+    def fit(self, X: Any, y: Any) -> Bound:
+        y = as_array(y)
+        if y.ndim == 2 and y.shape[1] > 1:
+            self.classes_ = np.arange(y.shape[1])
+            return self._fit(X, as_tensor('y', y).float(), UNKNOWN)
+        if is_missing(y).any():
+            raise ValueError("'y' has missing labels: leave their nodes out of 'X'")
+        check_classification_targets(y)
+        self.classes_, codes = np.unique(y.reshape(-1), return_inverse=True)
+        return self._fit(X, torch.from_numpy(codes), UNKNOWN, tuple(self.classes_))
+
+    def predict(self, X: Any) -> np.ndarray:
+        predicted = self._call('predict', X)
+        return self.classes_[predicted] if predicted.ndim == 1 else predicted
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        proba = self._call('predict_proba', X).astype(float)
+        return proba / proba.sum(1, keepdims=True) if self.graph_.y.dim() == 1 else proba
+
+    def _labels(self, nodes: Tensor, y: Any) -> Labels:
+        if self.graph_.y.dim() == 2:
+            return super()._labels(nodes, y)
+        names, codes = np.unique(as_array(y).reshape(-1), return_inverse=True)
+        return Labels(nodes, torch.from_numpy(codes), plain_names(names))
+
+
+class BoundRegressor(Bound, RegressorMixin, BaseEstimator):
+    def fit(self, X: Any, y: Any) -> Bound:
+        return self._fit(X, as_tensor('y', y).double(), torch.nan)
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._call('predict', X)

@@ -1,0 +1,169 @@
+"""From a preset's name and the user's overrides to the settings of each net that is trained.
+
+An entry of `presets.json` is a recipe, or has `recipes`: for each net that may lead, a list of
+changes to the default's recipe of that net. `presets_v1.json` is the file of release 0.1.0.
+"""
+
+import json
+import math
+from dataclasses import fields, replace
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import torch
+
+from ..checks import check_choice
+from ..tasks import Classes
+from ..training.graphs import Graphs
+from ..training.split import Split
+from .settings import SHARED, Settings
+
+PAPER_ONLY = ('kernel_size', 'fill', 'share_slots')
+MAX_LABEL_OUTPUTS = 256  # Each takes three numbers a node.
+PATIENCE_STEPS, STEPS_WITHOUT_VALIDATION = 150, 600
+STEPS_PER_EPOCH, MAX_BATCH_SIZE = 100, 4096
+
+Candidates = dict[str, list[Settings]]
+
+
+@cache
+def _table(name: str) -> dict[str, Any]:
+    return json.loads(resources.files(__package__).joinpath(f'{name}.json').read_text())
+
+
+def candidates(preset: str, overrides: dict[str, Any]) -> Candidates:
+    """The recipes that a problem may get, by the net that leads them."""
+    presets = _table('presets')
+    check_choice('preset', preset, presets)
+    overrides, entry = _known(overrides), presets[preset]
+    net = overrides.get('net', 'auto')
+    changed = [
+        key
+        for key in PAPER_ONLY
+        if overrides.get(key, getattr(Settings, key)) != getattr(Settings, key)
+    ]
+    is_given = 'net' not in overrides and any(key in overrides for key in PAPER_ONLY)
+    if net == 'paper' or changed or is_given:  # These belong to the paper's net.
+        if 'recipes' in entry or 'net' in entry:
+            entry = presets.get(f'{preset}/v1') or _table('presets_v1').get(preset)
+        if entry is None:
+            raise ValueError(f"{list(PAPER_ONLY)} and net='paper' do not apply to '{preset}'")
+        overrides['net'] = 'paper'
+    if 'recipes' not in entry:
+        settings = Settings(**entry | _without_open(overrides))
+        return {settings.net: [settings]}
+
+    check_choice('net', net, ('auto', 'paper', *entry['recipes']))
+    overrides = {key: value for key, value in explicit(overrides).items() if key != 'net'}
+    found, bases = {}, presets['default']['recipes']
+    for lead, members in entry['recipes'].items():
+        recipes = [bases[member.get('net', lead)][0] | member for member in members]
+        first = Settings(**recipes[0] | overrides)
+        shared = {key: getattr(first, key) for key in SHARED}
+        found[lead] = [Settings(**recipe | overrides | shared) for recipe in recipes]
+    return found if net == 'auto' else {net: found[net]}
+
+
+def released(preset: str, overrides: dict[str, Any]) -> Settings | None:
+    """What the same call meant in release 0.1.0."""
+    entry = _table('presets_v1').get(preset.removesuffix('/v1'))
+    return entry and Settings(**entry | _without_open(_known(overrides)))
+
+
+def _known(overrides: dict[str, Any]) -> dict[str, Any]:
+    # Neither of these changes a result of an estimator.
+    overrides = {key: v for key, v in overrides.items() if key not in ('materialize', 'cached')}
+    names = [field.name for field in fields(Settings)]
+    if unknown := sorted(set(overrides) - set(names)):
+        raise ValueError(f'Unknown settings {unknown}. The settings are {sorted(names)}')
+    return overrides
+
+
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value == 'auto'
+
+
+def explicit(overrides: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in _known(overrides).items() if not _is_auto(value)}
+
+
+def _without_open(overrides: dict[str, Any]) -> dict[str, Any]:
+    """Leaves to the preset what `common_settings` has left open."""
+    own = ('weight_decay', 'consistency', 'scaling', 'autocast', 'backend')
+    return {key: value for key, value in overrides.items() if key in own or not _is_auto(value)}
+
+
+def common_settings(options: Candidates) -> dict[str, Any]:
+    """The settings of the leading net, with 'auto' for those that depend on the problem."""
+    first, *others = (vars(recipes[0]) for recipes in options.values())
+    return {
+        key: value if all(other[key] == value for other in others) else 'auto'
+        for key, value in first.items()
+    }
+
+
+def choose(options: Candidates, split: Split, overrides: dict[str, Any]) -> list[Settings]:
+    """Picks the recipes from what the training labels and the graph show."""
+    graphs, recipes = split.train.graphs, next(iter(options.values()))
+    if len(options) > 1:
+        edges = graphs.edges(recipes[0].flow)
+        has_few = _has_few_labels(split) and edges.flaw_of_weights() is None
+        recipes = options[
+            'mean' if has_few and not _edges_mislead(split, *edges[:2]) else 'context'
+        ]
+    gives_labels = graphs.has('train_mask') and split.task.out_channels <= MAX_LABEL_OUTPUTS
+    given = set(explicit(overrides))
+    return [
+        replace(s, use_labels=s.use_labels and gives_labels, **_lengths(s, split, given))
+        for s in for_graph(recipes, graphs)
+    ]
+
+
+def for_graph(recipes: list[Settings], graphs: Graphs) -> list[Settings]:
+    """Decides what needs no label: the ranking, and whether any net reads the context."""
+    lead, reads = recipes[0], any(recipe.net == 'context' for recipe in recipes)
+    chosen: dict[str, Any] = {
+        key: getattr(lead, key) and reads for key in ('use_labels', 'summaries')
+    }
+    if lead.rank == 'auto':
+        edges = graphs.edges(lead.flow)
+        chosen['rank'] = 'walk' if edges.has_weights() and not edges.flaw_of_weights() else 'degree'
+    return [replace(recipe, **chosen) for recipe in recipes]
+
+
+def _has_few_labels(split: Split) -> bool:
+    """Too few to train the context net, and too thinly spread to be of use as input."""
+    graphs, count = split.train.graphs, len(split.train.nodes)
+    if not isinstance(split.task, Classes) or graphs.inputs.width == 0:
+        return False
+    per_class, rate = count / len(split.train.y.unique()), count / graphs.x.num_rows
+    return (per_class < 50 and rate < 0.2) or (per_class < 200 and rate < 0.02)
+
+
+def _edges_mislead(split: Split, source: torch.Tensor, target: torch.Tensor) -> bool:
+    """Whether enough edges join training nodes to show that they seldom share a class."""
+    y = torch.full((split.train.graphs.x.num_rows,), -1).index_put_(
+        (split.train.nodes,), split.train.y
+    )
+    is_labelled, y = (y >= 0).to(source.device), y.to(source.device)
+    both = is_labelled[source] & is_labelled[target] & (source != target)
+    source, target = source[both].long(), target[both].long()
+    pairs = (source.minimum(target) << 32 | source.maximum(target)).unique()
+    agree = (y[pairs >> 32] == y[pairs & 2**32 - 1]).double().mean()
+    chance = sum(share**2 for share in split.task.prior)
+    return len(pairs) >= 15 and bool(agree - chance < 0.2 * (1 - chance))
+
+
+def _lengths(recipe: Settings, split: Split, given: set[str]) -> dict[str, int]:
+    """The context net learns in a number of steps, however many of them make an epoch."""
+    if recipe.net != 'context':
+        return {}
+    count, size = len(split.train.nodes), recipe.batch_size
+    if 'batch_size' not in given:
+        size = min(max(size, count // STEPS_PER_EPOCH), MAX_BATCH_SIZE)
+    steps = math.ceil(count / size)
+    found = {'batch_size': size, 'patience': max(math.ceil(PATIENCE_STEPS / steps), 5)}
+    if len(split.val.nodes) == 0:
+        found['epochs'] = min(max(STEPS_WITHOUT_VALIDATION // steps, 20), recipe.epochs)
+    return {key: value for key, value in found.items() if key not in given}

@@ -1,0 +1,32 @@
+"""Node regression."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..tasks import Regression, regression
+from .estimator import Estimator
+from .settings import Settings
+
+
+class Node2GridsRegressor(Estimator):
+    r"""Predicts one or several real values a node, in the units of :obj:`y`.
+
+    :obj:`y` has shape :obj:`[N]` or :obj:`[N, t]`, with NaN where a value is unknown.
+    The arguments are those of :class:`Node2GridsClassifier`, but for :obj:`class_weight`.
+    The default :obj:`metric` is :obj:`'r2'`.
+    """
+
+    _tasks = (Regression,)
+    _task_of = staticmethod(regression)
+
+    def _check(self, settings: Settings) -> None:
+        if settings.class_weight is not None:
+            raise ValueError("'class_weight' is for the classifier: a regression has no classes")
+
+    def _columns(self, logits: Tensor) -> dict[Any, Any]:
+        task = self._fitted.task
+        values = task.predict(logits).reshape(len(logits), task.out_channels).numpy().T
+        if task.out_channels == 1:
+            return {'prediction': values[0]}
+        return dict(zip(task.names or range(task.out_channels), values, strict=True))

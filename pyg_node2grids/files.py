@@ -1,0 +1,122 @@
+"""The file that holds a model, a checkpoint or a neighbour table."""
+
+import io
+import os
+import stat
+import uuid
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+import xxhash
+from torch import Tensor
+
+FORMAT = 'pyg_node2grids'
+VERSION = 2  # 1 has no checksum.
+ZIP_FOLDER = 0x10
+
+PathLike = str | os.PathLike[str]
+
+
+def checksum(content: Any) -> str:
+    """Of nested dicts, lists, tensors and plain values, whatever their device or strides."""
+    digest = xxhash.xxh3_128()
+
+    def add(item: Any) -> None:
+        if isinstance(item, Tensor):
+            digest.update(f'{item.dtype}{list(item.shape)}'.encode())
+            digest.update(as_bytes(item))
+        elif isinstance(item, (dict, list, tuple)):
+            digest.update(f'[{len(item)}]'.encode())
+            for part in item.items() if isinstance(item, dict) else item:
+                add(part)
+        else:
+            digest.update(f'{item!a};'.encode())
+
+    add(content)
+    return digest.hexdigest()
+
+
+def as_bytes(tensor: Tensor) -> Any:
+    flat = tensor.detach().cpu().reshape(-1)
+    if flat.stride() != (1,):  # `contiguous` leaves the stride of one element or none as it is.
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy()
+
+
+def locate(path: PathLike) -> Path:
+    path = Path(path).expanduser().resolve()
+    if path.exists() and not path.is_file():
+        error = IsADirectoryError if path.is_dir() else OSError
+        raise error(f"'{path}' is not a regular file: choose another path")
+    return path
+
+
+@contextmanager
+def _beside(path: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    """A new file that could take the place of `path`. It is removed unless it does."""
+    if path.exists() and not os.access(path, os.W_OK):
+        raise PermissionError(f"'{path}' is read-only")
+    partial = path.with_name(f'.{path.name[:50]}.{uuid.uuid4().hex[:8]}.tmp')
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with partial.open('xb') as file:
+            if path.exists():
+                partial.chmod(stat.S_IMODE(path.stat().st_mode))
+            yield partial, file
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_writable(path: PathLike) -> None:
+    try:
+        with _beside(locate(path)):
+            pass
+    except OSError as error:
+        raise type(error)(f"'{path}' cannot be written: {error}") from error
+
+
+def write(path: PathLike, content: dict[str, Any]) -> None:
+    """Replaces `path` in one step, so that it always holds a whole file."""
+    content = {'format': FORMAT, 'version': VERSION, **content}
+    # torch's writer turns an interrupt or a full disk into other errors, so it gets no real file.
+    buffer, path = io.BytesIO(), locate(path)
+    torch.save({**content, 'checksum': checksum(content)}, buffer)
+    with _beside(path) as (partial, file):
+        file.write(buffer.getbuffer())
+        file.flush()
+        os.fsync(file.fileno())
+        file.close()
+        partial.replace(path)
+
+
+def read(path: PathLike, kind: str) -> dict[str, Any]:
+    """`kind` is 'model' or 'table'."""
+    problem = f"'{path}' is damaged, or is not a Node2Grids {kind} of format version 1 or 2"
+    with locate(path).open('rb') as file:
+        try:
+            with zipfile.ZipFile(file) as archive:  # `torch.load` does not verify checksums,
+                if (name := archive.testzip()) is not None:
+                    raise zipfile.BadZipFile(f"wrong checksum for '{name}'")
+                if any(entry.external_attr & ZIP_FOLDER for entry in archive.infolist()):
+                    raise zipfile.BadZipFile('an entry is a folder')  # and would not read this.
+            file.seek(0)
+            content = torch.load(file, map_location='cpu', weights_only=True)
+        except Exception as error:  # Bad bytes raise many kinds.
+            raise ValueError(problem) from error
+    if not isinstance(content, dict) or content.get('format') != FORMAT:
+        raise ValueError(problem)
+    if (version := content.get('version')) not in (1, VERSION):
+        raise ValueError(
+            f"'{path}' has format version {version}, but this release reads version 1 or 2: "
+            'upgrade pyg_node2grids'
+        )
+    stored = content.pop('checksum', None)
+    if stored != (None if version == 1 else checksum(content)):
+        raise ValueError(f'{problem}: its content does not match its checksum')
+    if (found := content.get('kind', 'model')) != kind:
+        raise ValueError(f"'{path}' holds a {found}, not a {kind}")
+    return content

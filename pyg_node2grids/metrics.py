@@ -1,0 +1,89 @@
+"""Scores predictions with scikit-learn's metrics, or the user's own. Higher is better."""
+
+import inspect
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .tasks import Classes, Regression, Task
+
+# What these are for a single column of a multi-label task.
+BINARY = {'f1_macro': 'f1', 'precision_macro': 'precision', 'recall_macro': 'recall'}
+
+
+def check_metric(metric: Any) -> None:
+    if callable(metric) or (isinstance(metric, str) and metric == 'auto'):
+        return
+    from sklearn.metrics import get_scorer_names
+
+    if not isinstance(metric, str) or metric not in get_scorer_names():
+        raise ValueError(
+            "'metric' must be 'auto', a callable, or one of scikit-learn's names, such as "
+            f"'accuracy', 'roc_auc', 'average_precision', 'f1_macro' or 'r2' (got {metric!r})"
+        )
+
+
+def evaluate(metric: Any, task: Task, logits: Tensor, y: Tensor) -> float:
+    """`y` is as the task encodes it, and has a label in every row."""
+    logits, y = logits.cpu(), y.cpu()
+    if isinstance(task, Regression):
+        true, outputs = task.in_units(y).numpy(), task.in_units(logits).numpy()
+    else:
+        true, outputs = y.long().numpy(), task.outputs(logits.double()).numpy()
+    try:
+        if _is_scorer(metric):
+            score = _by_scorer(metric, task, true, outputs)
+        else:
+            score = _by_function(metric, task, true, outputs)
+    except (ValueError, AttributeError) as error:
+        if not isinstance(metric, str):
+            raise
+        raise ValueError(f"The metric '{metric}' does not suit these labels: {error}") from error
+    if not math.isfinite(score):
+        raise ValueError(
+            f'The metric {metric!r} is {score} on {len(y)} labelled nodes. They may be too few, '
+            'or lack a class'
+        )
+    return float(score)
+
+
+def _is_scorer(metric: Any) -> bool:
+    return isinstance(metric, str) or hasattr(metric, '_score_func')
+
+
+def _by_function(metric: Any, task: Task, true: np.ndarray, outputs: np.ndarray) -> float:
+    """The name of its second parameter says what a function of scikit-learn expects."""
+    if isinstance(task, Regression):
+        return metric(true[:, 0], outputs[:, 0]) if task.is_vector else metric(true, outputs)
+    wanted = [*inspect.signature(metric).parameters, '', ''][1]
+    if wanted in ('y_pred', 'y2'):
+        return metric(true, outputs.argmax(1) if true.ndim == 1 else (outputs > 0.5).astype(int))
+    is_binary = isinstance(task, Classes) and task.out_channels == 2
+    return metric(true, outputs[:, 1] if is_binary and wanted == 'y_score' else outputs)
+
+
+def _by_scorer(metric: Any, task: Task, true: np.ndarray, outputs: np.ndarray) -> float:
+    from sklearn.metrics import get_scorer
+
+    from ._echo import EchoClassifier, EchoRegressor
+
+    if isinstance(task, Classes):
+        if metric == 'roc_auc' and task.out_channels > 2:
+            metric = 'roc_auc_ovr'
+        return get_scorer(metric)(EchoClassifier(task.out_channels), outputs, true)
+
+    def of_column(metric: Any, true: np.ndarray, outputs: np.ndarray) -> float:
+        if isinstance(task, Regression):
+            known = ~np.isnan(true)
+            return get_scorer(metric)(EchoRegressor(), outputs[known], true[known])
+        ones = outputs[true >= 0]
+        return get_scorer(metric)(EchoClassifier(2), np.stack([1 - ones, ones], 1), true[true >= 0])
+
+    # Column by column, since any entry may be unknown.
+    if isinstance(metric, str) and metric.endswith('_micro'):
+        return of_column(metric.removesuffix('_micro'), true, outputs)
+    has_labels = (~np.isnan(true) if isinstance(task, Regression) else true >= 0).any(0)
+    columns = zip(true.T[has_labels], outputs.T[has_labels], strict=True)
+    return float(np.mean([of_column(BINARY.get(metric, metric), *pair) for pair in columns]))

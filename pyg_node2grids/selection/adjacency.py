@@ -1,0 +1,156 @@
+"""Each node's neighbours in one fixed order, which walks and sums read up to a limit.
+
+The heaviest edges come first. Among equals the order is a hash of the ids, so that a hub's first
+neighbours are a fair sample however the nodes were numbered.
+"""
+
+from abc import ABC, abstractmethod
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric.index import ptr2index
+from torch_geometric.utils import cumsum
+
+from ..arrays import ranges
+from .edges import LOW, Edges
+
+CAP = 256  # The neighbours of one node that are ever read.
+ONE = 2**30  # Shares are integers, so that every device and every order of work agree.
+MIX = 0x9E3779B1
+UNMIX = pow(MIX, -1, 2**32)
+CHUNK_SIZE = 2**22
+
+
+def scramble(source: Any, target: Any) -> Any:
+    """One-to-one, and the same wherever the graph stands in a batch."""
+    return (source - target) * MIX & LOW
+
+
+def unscramble(scrambled: Tensor, target: Tensor) -> Tensor:
+    return (scrambled * UNMIX + target & LOW).int()
+
+
+def sort(keys: Tensor) -> Tensor:
+    """May overwrite `keys`. NumPy needs no indices, and is several times as fast."""
+    if not keys.is_cpu:
+        return keys.sort().values
+    keys.numpy().sort()
+    return keys
+
+
+class Rows(NamedTuple):
+    """A sparse matrix in CSR."""
+
+    ptr: Tensor
+    col: Tensor
+    share: Tensor | None = None  # Of the row's weight. Without it, all are equal.
+
+    @classmethod
+    def of_pairs(cls, keys: Tensor, num_rows: int) -> 'Rows':
+        """Of sorted keys `row << 32 | col`, which it overwrites."""
+        ptr = torch.searchsorted(keys, torch.arange(num_rows + 1, device=keys.device) << 32)
+        return cls(ptr, keys.bitwise_and_(LOW))
+
+    def take(self, rows: Tensor, limit: int = CAP) -> 'Rows':
+        begin = self.ptr[rows]
+        count = (self.ptr[rows + 1] - begin).clamp_(max=limit)
+        ptr = cumsum(count)
+        values = [t for t in self[1:] if t is not None]
+        out = [t.new_empty(int(ptr[-1])) for t in values]
+        for part in chunks(ptr):
+            index, at = ranges(begin[part], count[part])[1], slice(ptr[part.start], ptr[part.stop])
+            for old, new in zip(values, out, strict=True):
+                torch.index_select(old, 0, index, out=new[at])
+        return Rows(ptr, *out)
+
+
+def chunks(ptr: Tensor) -> list[slice]:
+    """Runs of rows with about `CHUNK_SIZE` entries each."""
+    marks = torch.arange(1, int(ptr[-1]) // CHUNK_SIZE + 1, device=ptr.device) * CHUNK_SIZE
+    cuts = [0, *torch.searchsorted(ptr, marks).tolist(), len(ptr) - 1]
+    return [slice(a, b) for a, b in pairwise(cuts) if a < b]
+
+
+def row_of_entries(ptr: Tensor, part: slice) -> tuple[slice, Tensor]:
+    """The entries of the rows `part`, and the row of each."""
+    bounds = ptr[part.start : part.stop + 1]
+    return slice(int(bounds[0]), int(bounds[-1])), ptr2index(bounds - bounds[0]) + part.start
+
+
+class Neighbors(ABC):
+    degree: Tensor  # [N], without the cap.
+    whole: Rows | None = None  # All rows, if they are at hand.
+
+    @abstractmethod
+    def rows(self, nodes: Tensor, limit: int = CAP) -> Rows: ...
+
+    def around(self, nodes: Tensor, also: Tensor) -> tuple[Tensor | None, Rows]:
+        """Sorted ids of `also` and of all within two hops of `nodes`, and the edges among them.
+
+        A -1 in `also` is ignored. The rows past the first hop are empty. The ids are `None` if
+        the whole graph is cheaper.
+        """
+        if self.whole is not None and 4 * len(nodes) > len(self.degree):
+            return None, self.whole
+        inner = torch.cat([nodes, self.rows(nodes).col]).unique()
+        if self.whole is not None and self.degree[inner].clamp(max=CAP).sum() > len(self.degree):
+            return None, self.whole
+        ptr, col, share = self.rows(inner)
+        ids, at = torch.cat([inner, col, also[also >= 0]]).unique(return_inverse=True)
+        count = ptr.new_zeros(len(ids)).index_put_((at[: len(inner)],), ptr.diff())
+        return ids, Rows(cumsum(count), at[len(inner) :][: len(col)].int(), share)
+
+
+class Adjacency(Neighbors):
+    """Of a whole graph. Loops and edges of weight 0 are dropped, and duplicates add up."""
+
+    whole: Rows
+
+    def __init__(self, edges: Edges) -> None:
+        keys, share = _sorted_keys(edges) if edges.weight is None else _weighted_keys(edges)
+        found = Rows.of_pairs(keys, edges.num_nodes)
+        self.degree = found.ptr.diff().int()
+        source = torch.empty_like(keys, dtype=torch.int32)
+        for part in chunks(found.ptr):
+            entries, target = row_of_entries(found.ptr, part)
+            source[entries] = unscramble(found.col[entries], target)
+        self.whole = Rows(found.ptr, source, share)
+        del keys, found
+        if (self.degree > CAP).any():
+            self.whole = self.rows(torch.arange(edges.num_nodes, device=source.device))
+
+    def rows(self, nodes: Tensor, limit: int = CAP) -> Rows:
+        return self.whole.take(nodes.long(), limit)
+
+
+def _keys(edges: Edges) -> Tensor:
+    """`target << 32 | scrambled source`, or -1 for a loop."""
+    keys = torch.empty_like(edges.source, dtype=torch.long, memory_format=torch.contiguous_format)
+    for out, source, target in zip(*(t.split(CHUNK_SIZE) for t in (keys, *edges[:2])), strict=True):
+        target = target.long()
+        torch.bitwise_or(target << 32, scramble(source, target), out=out)
+        out.masked_fill_(source == target, -1)
+    return keys
+
+
+def _sorted_keys(edges: Edges) -> tuple[Tensor, None]:
+    keys, size, last = sort(_keys(edges)), 0, torch.tensor([-1], device=edges.source.device)
+    for part in keys.split(CHUNK_SIZE):  # Drops loops and duplicates in place.
+        distinct = torch.cat([last, part]).unique_consecutive()
+        keys[size : size + len(distinct) - 1], last = distinct[1:], distinct[-1:]
+        size += len(distinct) - 1
+    return keys[:size], None
+
+
+def _weighted_keys(edges: Edges) -> tuple[Tensor, Tensor]:
+    assert edges.weight is not None
+    keys = _keys(edges)
+    keep = (keys >= 0) & (edges.weight > 0)
+    keys, at = keys[keep].unique(return_inverse=True)
+    weight = at.bincount(edges.weight[keep].double(), len(keys)).double()
+    row = keys >> 32
+    share = (weight / row.bincount(weight)[row] * ONE).round_().long()
+    order = (row << 32 | ONE - share).argsort(stable=True)
+    return keys[order], share[order].int()

@@ -1,0 +1,70 @@
+"""A graph as the estimators read it: from its edges, or from a table that follows them."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .adjacency import Adjacency, Neighbors
+from .backends import selection_device
+from .edges import Edges
+from .select import Selection, select_slots
+from .slots import Slots
+from .table import NeighborTable
+from .walk import walk_slots
+
+
+class Topology(ABC):
+    how: Selection
+
+    @cached_property
+    def neighbors(self) -> Neighbors:
+        return self._neighbors()
+
+    def slots(self, nodes: Tensor, k: int) -> Slots:
+        if self.how.rank == 'walk':
+            return walk_slots(self.neighbors, nodes, k, self.how.second_hop, self.how.backend)
+        return self._by_degree(nodes, k)
+
+    @abstractmethod
+    def _neighbors(self) -> Neighbors: ...
+
+    @abstractmethod
+    def _by_degree(self, nodes: Tensor, k: int) -> Slots: ...
+
+
+class OfEdges(Topology):
+    def __init__(self, edges: Edges, how: Selection, device: torch.device) -> None:
+        edges = edges.ranked_by(how.rank)
+        if how.backend != 'triton':
+            device = selection_device(edges, device)
+        self.edges, self.how = (
+            edges.to(torch.device('cpu') if how.backend == 'numba' else device),
+            how,
+        )
+
+    def _neighbors(self) -> Neighbors:
+        return Adjacency(self.edges)
+
+    def _by_degree(self, nodes: Tensor, k: int) -> Slots:
+        return select_slots(self.edges, self.how._replace(k=k), nodes)
+
+
+class OfTable(Topology):
+    def __init__(self, table: NeighborTable, how: Selection, num_nodes: int) -> None:
+        if not isinstance(table, NeighborTable):
+            raise TypeError(f"'table' must be a 'NeighborTable' (got '{type(table).__name__}')")
+        has_slots = how.rank == 'walk' or (table.k == how.k and how.second_hop)
+        if not has_slots or table.num_nodes > num_nodes:
+            raise ValueError(
+                f"{table} must have the estimator's k={how.k} and at most the {num_nodes} nodes "
+                "of 'x', and the estimator must have 'second_hop=True'"
+            )
+        self.table, self.how = table, how
+
+    def _neighbors(self) -> Neighbors:
+        return self.table._adjacency()
+
+    def _by_degree(self, nodes: Tensor, k: int) -> Slots:
+        return self.table._slots(nodes)

@@ -1,0 +1,35 @@
+"""Keeps consistency training from giving all nodes one class."""
+
+import torch
+from torch import Tensor
+
+from ..tasks import Classes, Task
+
+SLACK, STRENGTH, RATE = 1.5, 2.0, 0.1
+
+
+class Balance:
+    """Holds back, in the targets, each class that is predicted far more often than it is labelled.
+
+    `tally` sums the predictions of a step. It lies among the gradients, so all ranks add to it.
+    """
+
+    def __init__(self, prior: Tensor, tally: Tensor) -> None:
+        is_seen = prior > 0
+        # A few labels say little about the true rates, so an even share is always allowed.
+        expected = prior.maximum(is_seen / is_seen.sum())
+        self.limit = (SLACK * expected).minimum((1 + expected) / 2).clamp(min=1e-3)
+        self.shares, self.tally = prior.clone(), tally
+
+    @classmethod
+    def of(cls, task: Task, tally: Tensor) -> 'Balance | None':
+        return cls(tally.new_tensor(task.prior), tally) if isinstance(task, Classes) else None
+
+    @torch.no_grad()
+    def __call__(self, logits: Tensor, is_real: Tensor) -> Tensor:
+        """Counts `[views, n, c]` predictions, and returns what to add to their targets' logits."""
+        self.tally += is_real.to(logits.dtype) @ logits.softmax(2).mean(0)
+        return STRENGTH * (self.limit / self.shares).clamp(max=1).log()
+
+    def update(self) -> None:
+        self.shares.lerp_(self.tally / self.tally.sum(), RATE)

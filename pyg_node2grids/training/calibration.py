@@ -1,0 +1,26 @@
+"""Undoes what label smoothing, dropout and sharpening do to probabilities. No answer changes."""
+
+import torch
+from torch import Tensor
+
+from ..tasks import MultiLabel, Task
+
+FACTORS = 2 ** torch.linspace(-2, 2, 49)
+MAX_ELEMENTS = 2**16  # Of the logits that are looked at.
+MIN_NODES = 50  # With fewer, chance would set the factor.
+RATE_WEIGHT = 10
+
+
+def best_factor(task: Task, logits: Tensor, targets: Tensor) -> float:
+    """The factor on the logits with the least squared error, of each node and of the mean rates."""
+    stride = -(-logits.numel() // MAX_ELEMENTS)
+    logits, targets = logits[::stride].cpu(), targets[::stride].cpu()
+    errors = (task.outputs(FACTORS[:, None, None] * logits) - targets).nan_to_num_(0)
+    costs = errors.square().mean(1).sum(1) + RATE_WEIGHT * errors.mean(1).square().sum(1)
+    return float(FACTORS[costs.argmin()])
+
+
+def unsmoothed(task: Task, logits: Tensor, smoothing: float) -> Tensor:
+    """The probabilities that would be learned as these under label smoothing."""
+    floor = smoothing / (2 if isinstance(task, MultiLabel) else task.out_channels)
+    return ((task.outputs(logits) - floor) / (1 - smoothing)).clamp(0, 1)

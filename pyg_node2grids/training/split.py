@@ -1,0 +1,128 @@
+"""Reads the training and validation labels, and refuses a split that would leak others."""
+
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..labels import Labels
+from ..tasks import Classes, Task
+from .graphs import Graphs, Inputs
+
+SPLIT_KEY = re.compile(
+    r'(?:is_|idx_|mask_)?(train|val|dev|test)(?:ing|id|idation)?(?:_?(?:masks?|idx|index|indices|ids?|nodes))?'
+    r'|split(?:s|_idx)?',
+    re.IGNORECASE,
+)
+
+
+class Labelled(NamedTuple):
+    graphs: Graphs
+    masked: Tensor  # The nodes under the mask, with a label or without.
+    nodes: Tensor
+    y: Tensor
+
+
+class Split(NamedTuple):
+    train: Labelled
+    val: Labelled  # Without nodes if there is nothing to validate on.
+    task: Task
+    column: int  # Of masks of shape `[N, splits]`.
+
+
+def read_split(
+    data: Any,
+    val_data: Any,
+    column: int,
+    task: Task | Callable[[Sequence[Labels]], Task],
+    inputs: Inputs | None = None,
+) -> Split:
+    """No label outside the masks is read. `task` and `inputs` may be those of an earlier fit."""
+    graphs = Graphs(data, inputs)
+    val_graphs = graphs if val_data is None else Graphs(val_data, graphs.inputs)
+    train_nodes = _training_nodes(graphs, column, is_alone=val_data is None)
+    val_nodes = _validation_nodes(val_graphs, column, is_apart=val_data is not None)
+    _warn_of_overlaps(
+        graphs, train_nodes, val_nodes if val_data is None or val_data is data else None, column
+    )
+
+    parts = [graphs.labels(train_nodes), val_graphs.labels(val_nodes)]
+    found = task if isinstance(task, Task) else task(parts)
+    train, val = map(_labelled, (graphs, val_graphs), parts, (found, found))
+    if len(train.nodes) == 0:
+        raise ValueError("No training node has a label: check 'train_mask' and 'y'")
+    if len(val.nodes) == 0 < len(val.masked):
+        raise ValueError("No validation node has a label: check 'val_mask' and 'y'")
+    return Split(train, val, task if isinstance(task, Task) else found.with_prior(train.y), column)
+
+
+def _labelled(graphs: Graphs, labels: Labels, task: Task) -> Labelled:
+    y = task.encode(labels)
+    if isinstance(task, Classes) and (is_new := y >= task.out_channels).any():
+        raise ValueError(
+            f'Node {int(labels.nodes[is_new][0])} has a class that the fitted model does not know. '
+            "Train anew, without 'warm_start'"
+        )
+    known = task.is_known(y)
+    return Labelled(graphs, labels.nodes, labels.nodes[known], y[known])
+
+
+def _split_keys(graphs: Graphs, *parts: str | None) -> list[str]:
+    """The attributes whose names say that they hold one of these parts of a split."""
+    keys = {key for graph in graphs.graphs for key in graph.keys()}  # noqa: SIM118
+    matches = [match for key in sorted(keys) if (match := SPLIT_KEY.fullmatch(key))]
+    return [match[0] for match in matches if (match[1] and match[1].lower()) in parts]
+
+
+def _training_nodes(graphs: Graphs, column: int, is_alone: bool) -> Tensor:
+    if graphs.has('train_mask'):
+        return graphs.masked('train_mask', column)
+    if keys := _split_keys(graphs, 'train', 'val', 'dev', 'test', None):
+        raise ValueError(
+            f"There is {keys} but no 'train_mask', so held-out labels would be trained on. "
+            "Store the training nodes as 'train_mask', or see 'T.RandomNodeSplit'"
+        )
+    if len(graphs.graphs) == 1 and is_alone:
+        graphs.labels(torch.arange(0))  # `RandomNodeSplit` does nothing without `y`.
+        raise ValueError(
+            "The graph has no 'train_mask'. Split its nodes first, with 'split_nodes' or "
+            "'T.RandomNodeSplit()'"
+        )
+    return torch.arange(graphs.x.num_rows)
+
+
+def _validation_nodes(graphs: Graphs, column: int, is_apart: bool) -> Tensor:
+    if graphs.has('val_mask'):
+        return graphs.masked('val_mask', column)
+    if is_apart and (keys := _split_keys(graphs, 'val', 'dev', 'test', None)):
+        raise ValueError(
+            f"'val_data' has {keys} but no 'val_mask', so all its labels would be validated on. "
+            "Store the validation nodes as 'val_mask'"
+        )
+    if keys := _split_keys(graphs, 'val', 'dev'):
+        warnings.warn(
+            f"{keys} is ignored, so nothing is validated. Store it as 'val_mask'", stacklevel=2
+        )
+    return torch.arange(graphs.x.num_rows if is_apart else 0)
+
+
+def _warn_of_overlaps(graphs: Graphs, train: Tensor, val: Tensor | None, column: int) -> None:
+    is_training = torch.zeros(graphs.x.num_rows, dtype=torch.bool).index_fill_(0, train, True)
+    if val is not None and (count := int(is_training[val].sum())):
+        warnings.warn(
+            f"'val_mask' and 'train_mask' overlap in {count} nodes, so the validation score is "
+            'too high',
+            stacklevel=2,
+        )
+    try:
+        count = int(is_training[graphs.masked('test_mask', column)].sum())
+    except (ValueError, TypeError):  # Training does not need it.
+        return
+    if count:
+        warnings.warn(
+            f"'test_mask' and 'train_mask' overlap in {count} nodes, so a test score is too high",
+            stacklevel=2,
+        )

@@ -1,0 +1,213 @@
+"""The recipes of `default` and `best`, and that each takes every way in."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import QUIET, assert_same_weights, classifier, small_task, trainer
+from torch.testing import assert_close
+from torch_geometric.data import Batch, Data
+from torch_geometric.datasets import Planetoid
+from torch_geometric.utils import index_to_mask
+
+from pyg_node2grids import GridLoader, NeighborTable, Node2GridsClassifier, Node2GridsTransform
+from pyg_node2grids.datasets import simulated_graph
+from pyg_node2grids.features import Layout
+from pyg_node2grids.nn import ContextNet, MeanNet
+from pyg_node2grids.training.balance import SLACK, STRENGTH, Balance
+
+
+@pytest.mark.parametrize(
+    ('graph', 'change', 'expected'),
+    [
+        ({'num_train': 500}, {}, ('context', 'degree', True)),
+        ({'num_train': 60}, {}, ('mean', 'walk', False)),
+        ({'num_train': 140, 'homophily': 0.2, 'avg_degree': 20}, {}, ('context', 'degree', True)),
+        ({'num_train': 60}, {'x': None}, ('context', 'degree', True)),
+        ({'num_train': 500}, {'edge_weight': 'random'}, ('context', 'walk', True)),
+    ],
+)
+def test_the_recipe_follows_the_problem(graph, change, expected):
+    data = simulated_graph(1000, num_features=8, **graph)
+    for key, value in change.items():
+        data[key] = torch.rand(data.num_edges) if value else None
+    clf = classifier(epochs=1)
+    assert (clf.settings['net'], clf.settings['k']) == ('auto', 6)
+    again = Node2GridsClassifier(seed=0, progress=False, device='cpu', **clf.settings).fit(data)
+    settings = clf.fit(data).settings
+    assert (settings['net'], settings['rank'], settings['use_labels']) == expected
+    assert again.settings == settings
+
+
+@pytest.mark.parametrize(
+    'option', [{'kernel_size': 2}, {'fill': 'zero'}, {'net': 'paper'}], ids=str
+)
+def test_a_setting_of_the_papers_net_selects_the_first_default(option):
+    assert classifier(**option).settings == classifier('default/v1', **option).settings
+
+
+def test_every_way_into_the_model_gives_the_prediction(kind, device):
+    data = small_task(num_features=70)
+    data.x = data.x * 5 + 3
+    clf = classifier(device=device, **kind).fit(data)
+    expected, model = clf.predict_proba(data), clf.model.cpu()
+    dense, lazy = (clf.transform(data, materialize=m) for m in (True, False))
+    inputs = [(dense,), (dense.grid,), (lazy,), (dense.x, dense.edge_index)]
+    inputs += [(next(iter(GridLoader(lazy, 300, materialize=m))),) for m in (True, False)]
+    inputs += [(clf.transform(data, nodes=range(300), materialize=m),) for m in (True, False)]
+    for arguments in inputs:
+        assert_close(model(*arguments).softmax(1), expected)
+    for pair in (Batch.from_data_list([lazy, lazy]), next(iter(GridLoader([lazy, lazy], 600)))):
+        assert_close(model(pair).softmax(1), expected.repeat(2, 1))
+    assert_close(clf.embed(data, [4, 1]), model.embed(dense.grid[[4, 1]]))
+    assert_close(pickle.loads(pickle.dumps(clf)).predict_proba(data), expected)
+
+    for arguments in [(data.x, data.edge_index), (Node2GridsTransform(6)(data),)]:
+        with pytest.raises(ValueError, match=r'clf\.transform'):
+            model(*arguments)
+
+
+def test_the_papers_net_follows_its_settings_on_plain_edges():
+    data = small_task()
+    data.edge_index = data.edge_index[:, ::3]
+    clf = classifier(fill='zero', flow='target_to_source', second_hop=False).fit(data)
+    t = clf.transform(data)
+    assert_close(clf.model(t.x, t.edge_index).softmax(1), clf.predict_proba(data))
+    assert clf.model(t.x * torch.rand(300, 1), t.edge_index).shape == (300, 3)  # As an explainer.
+
+
+def test_a_table_gives_the_fresh_prediction_beside_a_hub(kind, tmp_path):
+    data = simulated_graph(900, num_features=70, num_train=400)
+    spokes = torch.stack([torch.zeros(700, dtype=torch.long), torch.arange(100, 800)])
+    data.edge_index = torch.cat([data.edge_index, spokes, spokes.flip(0)], dim=1)
+    clf, edges = classifier(**kind).fit(data), data.edge_index[:, torch.randperm(data.num_edges)]
+    table = NeighborTable(edges[:, :4000], 6, 900)
+    for part in edges[:, 4000:].split(700, dim=1):
+        table.add_edges(part)
+    table.save(tmp_path / 'table.pt')
+    served, expected = Data(x=data.x, y=data.y, train_mask=data.train_mask), clf.predict_proba(data)
+    for source in (table, NeighborTable.load(tmp_path / 'table.pt')):
+        for nodes in ([0], [100, 5, 100], [], list(range(900))):
+            assert_close(clf.predict_proba(served, nodes, table=source), expected[nodes])
+            grid = clf.transform(served, nodes=nodes, table=source).grid
+            assert_close(clf.model(grid).softmax(1), expected[nodes])
+
+
+def test_the_context_by_hand():
+    # 1 and 2 point to 0, 0 and 3 point to 1. Node 3 is held out.
+    data = Data(
+        x=torch.tensor([[1.0], [2.0], [4.0], [8.0]]),
+        edge_index=torch.tensor([[1, 2, 0, 3], [0, 0, 1, 1]]),
+        y=torch.tensor([0, 1, 0, 1]),
+        train_mask=torch.tensor([True, True, True, False]),
+    )
+    grid = classifier(k=3, scaling='none').fit(data).transform(data).grid[0]
+    rows, notes, means = Layout(1, 3, 2).split(grid)
+    assert rows.view(-1).tolist() == [1, 2, 4, 8]
+    assert_close(notes, torch.tensor([[0.0, 0, 0, 1], [0, 1, 1, 1], [1, 0, 1, -1], [0, 0, 0, -1]]))
+    first = [1 / 2 - 2 / 3, 1 / 2 - 1 / 3, torch.tensor(3.0).log(), 0, 3]
+    assert_close(means[0], torch.tensor([first, [0, 0, 0, 0, 4.5 / 2]]))
+    assert_close(grid[:, -2:], torch.tensor([[2, 0], [1, 0], [1, 0], [0, 2]]) / 6)
+
+
+def test_the_nets_by_their_formulas():
+    layout, grid = Layout(4, 3, 2), torch.rand(5, 1 + 3, 4 + 4 + 10 + 2)
+    (x, notes, means), shares = layout.split(grid), grid[..., -2:]
+    net = ContextNet(layout, 8, 2, k=3, conv_channels=6, heads=0, act='tanh').eval()
+    own = x[:, 0] @ net.center.weight[..., 0].t() + notes[:, 0, -1:] * net.center_degree
+    h = x[:, 1:] @ net.conv.weight[..., 0].t() + notes[:, 1:] @ net.notes.t() + 0.4 * own[:, None]
+    hops = F.normalize(shares[:, 1:], 1, dim=1).transpose(1, 2) @ h.tanh()
+    known = torch.cat([means[:, 0, :, :3], means[:, 0, :, :2] * means[:, 0, :, 2:3] / 2], 2)
+    around = net.labels(known.flatten(1)), net.summaries(means[:, 0, :, 3:].flatten(1))
+    joined = torch.cat([own.tanh(), hops.flatten(1), *(t.tanh() for t in around)], 1)
+    assert_close(net(grid), net.lin2(net.norm(net.lin1(joined)).tanh()))
+
+    net = MeanNet(layout, 8, 2, k=3, heads=0, act='relu', theta=0.25).eval()
+    mean = 0.25 * x[:, 0] + 0.75 * (F.normalize(shares.sum(2), 1)[..., None] * x).sum(1)
+    assert_close(net(grid), net.lin2((mean @ net.conv.weight[..., 0].t()).relu()))
+
+
+def test_training_hides_all_labels_from_some_grids():
+    step = trainer(small_task(avg_degree=30), **QUIET | {'label_dropout': 0.25}).step
+    grids = step.feed.grids(torch.arange(101).repeat(20))
+    before, after = grids.context, step.noise(grids, 6, 1).context
+    is_hidden = ~after.means[..., :4].flatten(1).any(1)
+    assert is_hidden.float().mean() == pytest.approx(0.25, abs=0.03)
+    assert not after.notes[is_hidden, :, :4].any()
+    assert_close(after.notes[~is_hidden], before.notes[~is_hidden])
+    assert_close(after.means[..., 4:], before.means[..., 4:])
+
+
+def test_without_features():
+    data = simulated_graph(1500, num_features=5, num_train=700, homophily=0.9)
+    x, data.x = data.x, None
+    clf = classifier(epochs=20).fit(data)
+    assert clf.score(data, 'test_mask') > 0.85
+    table, served = (
+        NeighborTable(data.edge_index, 6, 1500),
+        Data(y=data.y, train_mask=data.train_mask),
+    )
+    assert_close(clf.predict_proba(served, [3], table=table), clf.predict_proba(data, [3]))
+    with pytest.raises(ValueError, match='without features'):
+        clf.predict(copy.copy(data).update({'x': x[:, :1]}))
+    with pytest.raises(ValueError, match='default preset needs none'):
+        classifier('default/v1').fit(data)
+
+
+def test_wide_sparse_features_stay_sparse():
+    data = small_task()
+    at = torch.stack([torch.arange(300).repeat(5), torch.randint(50_000, (1500,))])
+    data.x = torch.sparse_coo_tensor(at, torch.ones(1500), (300, 50_000), check_invariants=True)
+    with torch.profiler.profile(profile_memory=True) as record:
+        classifier(epochs=1, conv_channels=8).fit(data).predict(data)
+    assert 0 < max(event.self_cpu_memory_usage for event in record.events()) < 300 * 50_000 * 2
+
+
+def test_best_blends_by_validation_score_and_resumes(tmp_path):
+    data, path, options = small_task(), tmp_path / 'run.pt', {'epochs': 3, 'consistency_nodes': 9}
+    clf = classifier('best', **options).fit(data)
+    members, grid = clf._fitted.members, clf.transform(data).grid
+    assert [entry['epoch'] for entry in clf.history] == list(range(1, 3 * len(members) + 1))
+    scores = [
+        max(e['val_score'] for e in clf.history if e['member'] == i) for i in range(len(members))
+    ]
+    proba = torch.stack([member.net(grid).softmax(1) for member in members], dim=2)
+    assert len(set(scores)) > 1
+    assert_close(clf.predict_proba(data), proba @ (torch.tensor(scores) / 0.015).softmax(0))
+
+    for stop in (3, 5):
+        classifier('best', **options).fit(
+            data, checkpoint=path, callback=lambda e, s=stop: e['epoch'] == s
+        )
+        assert len(Node2GridsClassifier.load(path).history) == stop
+    resumed = classifier('best', **options).fit(data, checkpoint=path)
+    assert resumed.history == clf.history
+    assert_same_weights(resumed, clf)
+    assert_same_weights(Node2GridsClassifier.load(path, device='cpu'), clf)
+
+
+def test_balance_holds_back_only_a_class_that_takes_over():
+    tally = torch.zeros(4)
+    balance, logits = Balance(torch.full((4,), 0.25), tally), torch.tensor([[[9.0, 0, 0, 0]]])
+    assert not balance(logits, torch.ones(1)).any()
+    for _ in range(200):
+        balance.update()
+    bias = balance(logits, torch.ones(1))
+    assert (
+        bias[0] == pytest.approx(STRENGTH * math.log(SLACK * 0.25), rel=1e-2) and not bias[1:].any()
+    )
+
+
+@pytest.mark.parametrize('count', [10, 20])
+def test_consistency_does_not_collapse_on_cora(root, count):
+    data, scores = Planetoid(root, 'Cora')[0], {'auto': 0, 0: 0}
+    for seed in range(2):
+        order = torch.randperm(140, generator=torch.Generator().manual_seed(seed))
+        data.train_mask = index_to_mask(order[:count], 2708)
+        for weight in scores:
+            clf = Node2GridsClassifier(seed=seed, progress=False, consistency=weight).fit(data)
+            scores[weight] += clf.score(data, 'test_mask')
+    assert scores['auto'] >= scores[0]
