@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import devices
 from ..checks import as_node_ids
-from ..features import cost, sparse_if_it_pays
+from ..features import cost, cheaper_form
 from ..nn import Node2GridsNet
 from ..nn.wrappers import Blend, InUnits
 from ..selection import NeighborTable
@@ -76,7 +76,7 @@ class Fitted:
             as_node_ids('nodes', nodes[nodes >= topology.table.num_nodes], topology.table.num_nodes)
         x = encoder.filled(graphs.x)
         if not cost.reads_few(x, len(nodes) * (s.k + 1)):
-            x = graphs.once(('x', encoder.gaps is None), lambda: sparse_if_it_pays(x))
+            x = graphs.once(('x', encoder.gaps is None), lambda: cheaper_form(x))
         labels = encoder.known_labels(graphs, self.task, s.split)
         keeper = None if isinstance(topology, OfTable) else graphs
         return encoder.node_set(x, topology, nodes, s.k, labels, keeper=keeper)

@@ -138,7 +138,7 @@ def _has_few_labels(split: Split) -> bool:
     if not isinstance(split.task, Classes) or graphs.inputs.width == 0:
         return False
     per_class, rate = count / len(split.train.y.unique()), count / graphs.x.num_rows
-    return (per_class < 50 and rate < 0.2) or (per_class < 200 and rate < 0.02)
+    return per_class < 50 and rate < 0.2
 
 
 def _edges_mislead(split: Split, source: torch.Tensor, target: torch.Tensor) -> bool:
@@ -156,8 +156,8 @@ def _edges_mislead(split: Split, source: torch.Tensor, target: torch.Tensor) -> 
 
 
 def _lengths(recipe: Settings, split: Split, given: set[str]) -> dict[str, int]:
-    """The context net learns in a number of steps, however many of them make an epoch."""
-    if recipe.net != 'context':
+    """Our nets learn in a number of steps, however many of them make an epoch."""
+    if recipe.net == 'paper' or recipe.patience is None:
         return {}
     count, size = len(split.train.nodes), recipe.batch_size
     if 'batch_size' not in given:

@@ -2,7 +2,7 @@
 
 from .context import Context, Layout
 from .matrix import Features, concatenate
-from .placement import Streamed, place, sparse_if_it_pays
+from .placement import Streamed, place, cheaper_form
 from .read import as_features, features_of
 from .scaling import SCALINGS, Scaler
 from .sums import weighted_sums
@@ -19,7 +19,7 @@ __all__ = [
     'concatenate',
     'features_of',
     'place',
-    'sparse_if_it_pays',
+    'cheaper_form',
     'survey',
     'weighted_sums',
 ]

@@ -11,7 +11,7 @@ from .matrix import LARGE_BYTES, Features
 # What these cost on a CPU, in multiply-adds of a matrix product.
 GATHER_COST = 16  # One gathered element.
 UNIQUE_COST = 16_384  # Finding a repeated row, at which the search starts to pay.
-MAX_SPARSE_DENSITY = 0.05  # Above this, a dense product is faster.
+MAX_SPARSE_DENSITY = 0.15  # Above this, a dense product is faster, dropout included.
 
 
 def reads_few(x: Features, reads: int) -> bool:
@@ -24,6 +24,12 @@ def stores_sparse(x: Features, density: float) -> bool:
     size = 12 * density * x.num_rows * x.width
     is_small = size <= LARGE_BYTES or 8 * size < min(x.num_bytes, free_memory(x.device))
     return density < MAX_SPARSE_DENSITY and is_small
+
+
+def stores_dense(x: Features, count: int) -> bool:
+    """Whether a sparse `x` on the host with `count` values is worth a dense copy."""
+    size = x.num_rows * x.width
+    return count >= MAX_SPARSE_DENSITY * size and 4 * size <= LARGE_BYTES
 
 
 def stays_sparse_on_gpu(x: Features) -> bool:

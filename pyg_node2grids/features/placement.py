@@ -12,6 +12,7 @@ from . import cost
 from .matrix import (
     CHUNK_ELEMENTS,
     LARGE_BYTES,
+    DenseFeatures,
     Features,
     PaddedFeatures,
     SparseFeatures,
@@ -68,10 +69,12 @@ class Streamed:
         return PaddedFeatures(F.pad(scaled.dense(), (0, -self.width % ALIGNMENT)), self.width)
 
 
-def sparse_if_it_pays(x: Features) -> Features:
-    """A sparse copy of a dense `x` on the host that is mostly zeros, at any size."""
-    if x.is_sparse or x.device.type != 'cpu' or x.num_rows == 0:
+def cheaper_form(x: Features) -> Features:
+    """On the host, `x` as sparse if it is mostly zeros, at any size, and else as dense."""
+    if x.device.type != 'cpu' or x.num_rows == 0:
         return x
+    if isinstance(x, SparseFeatures):
+        return DenseFeatures(x.dense()) if cost.stores_dense(x, len(x.col)) else x
     ids = torch.randint(x.num_rows, (SAMPLE_ROWS,), generator=torch.Generator().manual_seed(0))
     sample = x.take(ids[: max(2**22 // x.width, 1)]).dense()
     if not cost.stores_sparse(x, int(sample.count_nonzero()) / sample.numel()):

@@ -15,7 +15,7 @@ from .backends import has_numba, import_numba_backend
 from .edges import LOW
 from .slots import Slots
 
-STEPS = 6
+STEPS = 4
 RESTART = 5  # One part in this many returns to the centre at each step.
 MIN_WIDTH = 8  # So the centre is never cut.
 MIN_NUMBA_ROWS = 512  # With fewer, plain torch is done before numba is imported.

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..tasks import Classes, Task
-
-SLACK, STRENGTH, RATE = 1.5, 2.0, 0.1
+STRENGTH, RATE = 4.0, 0.1
+TRUSTED_LABELS = 7  # From this many a class, one may be predicted twice as often as it is labelled.
 
 
 class Balance:
@@ -14,16 +13,13 @@ class Balance:
     `tally` sums the predictions of a step. It lies among the gradients, so all ranks add to it.
     """
 
-    def __init__(self, prior: Tensor, tally: Tensor) -> None:
+    def __init__(self, prior: Tensor, num_labels: int, tally: Tensor) -> None:
         is_seen = prior > 0
         # A few labels say little about the true rates, so an even share is always allowed.
         expected = prior.maximum(is_seen / is_seen.sum())
-        self.limit = (SLACK * expected).minimum((1 + expected) / 2).clamp(min=1e-3)
+        slack = 1 + min(num_labels / len(prior) / TRUSTED_LABELS, 1) ** 2
+        self.limit = (slack * expected).minimum((1 + expected) / 2).clamp(min=1e-3)
         self.shares, self.tally = prior.clone(), tally
-
-    @classmethod
-    def of(cls, task: Task, tally: Tensor) -> 'Balance | None':
-        return cls(tally.new_tensor(task.prior), tally) if isinstance(task, Classes) else None
 
     @torch.no_grad()
     def __call__(self, logits: Tensor, is_real: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..tasks import MultiLabel, Task
 
-FACTORS = 2 ** torch.linspace(-2, 2, 49)
+SEARCH = (torch.linspace(-2, 2, 7), torch.linspace(-0.3, 0.3, 7))  # Steps in the factor's log2.
 MAX_ELEMENTS = 2**16  # Of the logits that are looked at.
 MIN_NODES = 50  # With fewer, chance would set the factor.
 RATE_WEIGHT = 10
@@ -15,9 +15,13 @@ def best_factor(task: Task, logits: Tensor, targets: Tensor) -> float:
     """The factor on the logits with the least squared error, of each node and of the mean rates."""
     stride = -(-logits.numel() // MAX_ELEMENTS)
     logits, targets = logits[::stride].cpu(), targets[::stride].cpu()
-    errors = (task.outputs(FACTORS[:, None, None] * logits) - targets).nan_to_num_(0)
-    costs = errors.square().mean(1).sum(1) + RATE_WEIGHT * errors.mean(1).square().sum(1)
-    return float(FACTORS[costs.argmin()])
+    factor = 1.0
+    for steps in SEARCH:
+        factors = factor * 2**steps
+        errors = (task.outputs(factors[:, None, None] * logits) - targets).nan_to_num_(0)
+        costs = errors.square().mean(1).sum(1) + RATE_WEIGHT * errors.mean(1).square().sum(1)
+        factor = float(factors[costs.argmin()])
+    return factor
 
 
 def unsmoothed(task: Task, logits: Tensor, smoothing: float) -> Tensor:

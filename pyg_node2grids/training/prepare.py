@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..features import Features, Scaler, sparse_if_it_pays, survey
+from ..features import Features, Scaler, cheaper_form, survey
 from ..features.describe import MAX_SUMMARIES, Describer
 from ..features.named import Gaps
 from ..features.profile import Profile
@@ -90,7 +90,7 @@ def prepare(
         val_set = both.part(slice(len(y), None), val.y)
         val_set = replace(val_set, slots=val_set.slots.narrow(selection.k))
     elif len(val.nodes):
-        val_x = sparse_if_it_pays(encoder.filled(val.graphs.x))
+        val_x = cheaper_form(encoder.filled(val.graphs.x))
         digest = _survey(val_x, val.graphs, None, with_fingerprint).digest
         topology = val.graphs.topology(selection, device)
         labels = encoder.known_labels(val.graphs, task, column)
@@ -139,12 +139,12 @@ def _read_training_x(
 ) -> tuple[Features, Encoder, str | None]:
     x = graphs.x if origin is None else subset(graphs.x, origin)
     if encoder is not None:
-        x = sparse_if_it_pays(encoder.filled(x))
+        x = cheaper_form(encoder.filled(x))
         return x, encoder, _survey(x, graphs, origin, with_digest).digest
 
     is_table = any('feature_columns' in graph for graph in graphs.graphs) and graphs.inputs.width
     gaps = Gaps.fit(x) if how.missing == 'mean' or (how.missing == 'auto' and is_table) else None
-    x = sparse_if_it_pays(x if gaps is None else gaps(x))
+    x = cheaper_form(x if gaps is None else gaps(x))
     columns = _survey(x, graphs, origin, with_digest)
     encoder = Encoder(graphs.inputs, gaps, Scaler.fit(how.scaling, columns))
     if not how.context:

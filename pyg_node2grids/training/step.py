@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import devices
 from ..nn import Node2GridsNet
-from ..tasks import Task
+from ..tasks import Classes, Task
 from .balance import Balance
 from .feed import Feed
 from .noise import Noise
@@ -58,7 +58,10 @@ class Step:
         sizes = [p.numel() + -p.numel() % 4 for p in self.parameters]  # Aligned to 16 bytes.
         self.gradients = self.parameters[0].new_zeros(sum(sizes) + model.out_channels)
         *parts, tally = self.gradients.split([*sizes, model.out_channels])
-        self.balance = Balance.of(objective.task, tally) if objective.views else None
+        self.balance = None
+        if objective.views and isinstance(objective.task, Classes) and feed.y is not None:
+            prior = tally.new_tensor(objective.task.prior)
+            self.balance = Balance(prior, int((feed.y >= 0).sum()), tally)
         self._grads = []
         for parameter, part in zip(self.parameters, parts, strict=True):
             parameter.grad = part[: parameter.numel()].view_as(parameter)

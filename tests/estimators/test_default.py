@@ -17,7 +17,7 @@ from pyg_node2grids import GridLoader, NeighborTable, Node2GridsClassifier, Node
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.features import Layout
 from pyg_node2grids.nn import ContextNet, MeanNet
-from pyg_node2grids.training.balance import SLACK, STRENGTH, Balance
+from pyg_node2grids.training.balance import Balance
 
 
 @pytest.mark.parametrize(
@@ -191,14 +191,12 @@ def test_best_blends_by_validation_score_and_resumes(tmp_path):
 
 def test_balance_holds_back_only_a_class_that_takes_over():
     tally = torch.zeros(4)
-    balance, logits = Balance(torch.full((4,), 0.25), tally), torch.tensor([[[9.0, 0, 0, 0]]])
+    balance, logits = Balance(torch.full((4,), 0.25), 100, tally), torch.tensor([[[9.0, 0, 0, 0]]])
     assert not balance(logits, torch.ones(1)).any()
     for _ in range(200):
         balance.update()
     bias = balance(logits, torch.ones(1))
-    assert (
-        bias[0] == pytest.approx(STRENGTH * math.log(SLACK * 0.25), rel=1e-2) and not bias[1:].any()
-    )
+    assert bias[0] == pytest.approx(4 * math.log(0.5), rel=1e-2) and not bias[1:].any()
 
 
 @pytest.mark.parametrize('count', [10, 20])

@@ -5,7 +5,7 @@ from helpers import classifier, small_task
 from torch.testing import assert_close
 
 from pyg_node2grids import devices
-from pyg_node2grids.features import Scaler, as_features, matrix, place, sparse_if_it_pays
+from pyg_node2grids.features import Scaler, as_features, matrix, place, cheaper_form
 from pyg_node2grids.features.placement import ScaledFeatures
 from pyg_node2grids.grid import GridBatch
 
@@ -15,7 +15,7 @@ def test_mostly_zeros_become_sparse_at_any_size(density, is_sparse, monkeypatch)
     monkeypatch.setattr(matrix, 'LARGE_BYTES', 100)
     monkeypatch.setattr(matrix, 'CHUNK_ELEMENTS', {'cpu': 1000})
     x = torch.randn(99, 200) * (torch.rand(99, 200) < density)
-    found = sparse_if_it_pays(as_features(x))
+    found = cheaper_form(as_features(x))
     assert found.is_sparse == is_sparse and torch.equal(found.dense(), x)
 
 
