@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SPARSE := .venv-sparse
+# Each version of Python gets its own, so that none is ever mixed with another.
+DEMO := .venv-demo-$(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
 
-.PHONY: demo test lint test-sparse
+.PHONY: demo test lint test-sparse test-wheel
 
-demo: .venv/.ready
-	$(BIN)/python -m pyg_node2grids
+demo: $(DEMO)/.ready
+	$(DEMO)/bin/python -m pyg_node2grids
 
 test: .venv/.ready
 	$(BIN)/python -m pytest
@@ -19,8 +21,16 @@ lint: .venv/.ready
 test-sparse: $(SPARSE)/.ready
 	$(SPARSE)/bin/python -m pytest --require-torch-sparse
 
+test-wheel:
+	PYTHON=$(PYTHON) .ci/wheel
+
+$(DEMO)/.ready: setup.cfg constraints.txt
+	$(PYTHON) -m venv --clear $(DEMO)
+	$(DEMO)/bin/pip install -c constraints.txt -e .
+	touch $@
+
 .venv/.ready: setup.cfg constraints.txt
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 

@@ -1,31 +1,55 @@
-"""One `fit` of an epoch on the stand-in at full size, with the memory of the whole process."""
+"""The stand-in at full size, with the memory of the whole process. Run one job a process."""
 
 import resource
 from typing import Any
 
-from common import Results, make_parser, print_times, seconds_of, spread
+from common import Results, make_parser, prepared_run, print_times, seconds_of, spread
 from stand_in import stand_in
+from torch_geometric.transforms import SIGN
 
 from pyg_node2grids import Node2GridsClassifier
+from pyg_node2grids.features import as_features, survey
+from pyg_node2grids.tasks import classification
+from pyg_node2grids.training.split import read_split
 
 
-def measure(args: Any) -> dict[str, Any]:
+def peak() -> dict[str, int]:
+    return {
+        'peak_process_mb': round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
+    }
+
+
+def timed(args: Any, works: dict[str, Any]) -> dict[str, Any]:
+    return {name: spread([seconds_of(work, args.device)]) for name, work in works.items()}
+
+
+def paper(args: Any) -> dict[str, Any]:
     data = stand_in(args.scale)
     clf = Node2GridsClassifier('paper/amazon2m', seed=0, device=args.device, epochs=1)
-    return {
-        'select and train an epoch': spread([seconds_of(lambda: clf.fit(data), args.device)]),
-        'select and predict all': spread([seconds_of(lambda: clf.predict(data), args.device)]),
-        'peak_process_mb': round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6),
+    works = {
+        'select and train an epoch': lambda: clf.fit(data),
+        'select and predict all': lambda: clf.predict(data),
+        'of fit: checks, statistics and hash': lambda: (
+            read_split(data, None, 0, classification),
+            survey(as_features(data.x), with_digest=True),
+        ),
     }
+    return timed(args, works) | peak()
+
+
+def preparation(args: Any) -> dict[str, Any]:
+    data = stand_in(args.scale)
+    ours = timed(args, {'default': lambda: prepared_run(data, args.device, 'default')}) | peak()
+    return ours | timed(args, {'SIGN(3)': lambda: SIGN(3)(data)})
 
 
 def main() -> None:
     parser = make_parser(__doc__, runs=1)
+    parser.add_argument('job', choices=['paper', 'preparation'])
     parser.add_argument('--scale', type=float, default=1.0, help="of Amazon2M's size")
     args = parser.parse_args()
-    results = Results(args, 'full_size')
-    for run in range(args.runs):
-        print_times(results.get(measure, args, scale=args.scale, run=run))
+    job = {'paper': paper, 'preparation': preparation}[args.job]
+    print_times(Results(args, 'full_size').get(job, args, work=args.job, scale=args.scale))
 
 
 if __name__ == '__main__':

@@ -21,13 +21,15 @@ classifier = Node2GridsClassifier(seed=0).fit(data)
 table = NeighborTable(data.edge_index, classifier.settings['k'], data.num_nodes)
 
 joins_with = future.edge_index.amax(0)  # An edge appears with the later of its two nodes.
+is_known = future.train_mask & (torch.arange(future.num_nodes) < args.nodes)
 hits, seconds = [], []
 for node in range(args.nodes, future.num_nodes):
-    edges, x = future.edge_index[:, joins_with == node], future.x[: node + 1]
+    edges, end = future.edge_index[:, joins_with == node], node + 1
+    graph = Data(x=future.x[:end], y=future.y[:end], train_mask=is_known[:end])
 
     start = time.perf_counter()
     table.add_edges(edges, num_nodes=node + 1)
-    predicted = classifier.predict(Data(x=x), [node], table=table)
+    predicted = classifier.predict(graph, [node], table=table)
     seconds.append(time.perf_counter() - start)
     hits.append(int(predicted) == int(future.y[node]))
 

@@ -1,4 +1,4 @@
-"""Trains Node2Grids on a simulated graph or a named data set, and prints its test score."""
+"""Trains Node2Grids on a simulated or a named graph, and prints its score beside a baseline."""
 
 import argparse
 import time
@@ -37,11 +37,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     score = task.test_score(classifier)
     if current_rank() == 0:
         metric = 'micro-F1' if args.dataset == 'ppi' else 'accuracy'
-        print(f'{args.dataset}, preset {args.preset}: test {metric} {score:.2%}')
         print(
             f'load {loaded - start:.1f} s, fit {fitted - loaded:.1f} s '
             f'({len(classifier.history)} epochs), predict {time.perf_counter() - fitted:.1f} s'
         )
+        name, baseline = task.baseline()
+        print(f'{args.dataset}, preset {args.preset}: test {metric} {score:.2%}')
+        print(f'To compare, {name}: {baseline:.2%}')
 
 
 if __name__ == '__main__':

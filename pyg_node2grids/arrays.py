@@ -30,7 +30,7 @@ def as_array(value: Any) -> np.ndarray:
     if is_frame(value) and all(t.kind in 'biuf' for t in value.dtypes) and value.size:
         return value.to_numpy(np.result_type(*set(value.dtypes)))
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     array = np.asarray(value)
     if array.dtype.kind == 'U' and not isinstance(value, np.ndarray):  # NaN would become 'nan'.
         array = np.asarray(value, object)

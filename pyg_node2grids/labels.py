@@ -30,7 +30,7 @@ class Labels(NamedTuple):
 
 def read_labels(graph: Data, num_nodes: int, nodes: Tensor | None = None) -> Labels:
     """The labels of `nodes`, or of all."""
-    y = graph.y
+    y: Any = graph.y
     if y is None:
         others = node_attributes(graph, num_nodes)
         hint = f". If one of {others} holds them, assign it to 'data.y'" if others else ''

@@ -90,6 +90,6 @@ def root():
     folder = os.environ.get('NODE2GRIDS_DATA')
     if not folder:
         pytest.skip('NODE2GRIDS_DATA does not name a folder of real data sets')
-    for name in ('Cora', 'CiteSeer', 'PubMed', 'Photo', 'Computers', 'PPI'):
+    for name in ('Cora', 'CiteSeer', 'PubMed', 'Photo', 'Computers', 'PPI', 'PROTEINS'):
         assert os.path.isdir(os.path.join(folder, name, 'raw')), f'{folder} lacks {name}'
     return os.path.abspath(folder)

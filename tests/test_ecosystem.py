@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import classifier, random_graph, small_task
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch_geometric.data import Data
 from torch_geometric.explain import Explainer, GNNExplainer
@@ -66,23 +67,22 @@ def test_compile_as_one_graph(model):
     assert not torch.equal(traced(grid), traced(grid))  # Dropout is in the graph.
 
 
-@pytest.mark.parametrize('options', [{}, {'batch_norm': True, 'act': 'softmax'}])
-def test_export_with_a_free_batch_size(options, tmp_path):
+def test_export_with_a_free_batch_size(kind):
     data = small_task()
-    clf = classifier(**options).fit(data)
+    clf = classifier(batch_norm=True, act='softmax', **kind).fit(data)
     grid, shapes = clf.transform(data).grid, ({0: torch.export.Dim('batch')},)
     program = torch.export.export(clf.model, (grid[:4],), dynamic_shapes=shapes)
     for size in (1, 300):
         assert_close(program.module()(grid[:size]), clf.model(grid[:size]))
 
 
-@pytest.mark.parametrize('options', [{}, {'batch_norm': True, 'act': 'softmax'}])
-def test_onnx(options, tmp_path):
+def test_onnx(kind, tmp_path):
     onnxruntime = pytest.importorskip('onnxruntime')
     data, path = small_task(), str(tmp_path / 'net.onnx')
-    clf = classifier(**options).fit(data)
+    clf = classifier(**kind).fit(data)
     grid, shapes = clf.transform(data).grid, ({0: 'batch'},)
-    torch.onnx.export(clf.model, (grid[:4],), path, dynamic_shapes=shapes, dynamo=True)
+    torch.onnx.export(clf.model, (grid[:4],), path, dynamic_shapes=shapes, external_data=False)
+    assert [file.name for file in tmp_path.iterdir()] == ['net.onnx']
     runtime = onnxruntime.InferenceSession(path, providers=['CPUExecutionProvider'])
     for size in (1, 300):
         logits = torch.from_numpy(runtime.run(None, {'x': grid[:size].numpy()})[0])
@@ -102,6 +102,35 @@ def test_explainer(model):
         explainer(data.x, data.edge_index, index=3)
 
 
+def test_torchscript_traces_grids_only(model):
+    data, grid = random_graph(), torch.randn(3, 4, 5)
+    assert_close(torch.jit.trace(model, grid[:2])(grid), model(grid))
+    with pytest.raises(Exception, match=r'(?i)script|support|annotation|type'):
+        torch.jit.script(model)
+    with pytest.raises(RuntimeError, match="'torch.export'"):
+        torch.jit.trace(model, (data.x, data.edge_index))
+
+
+def test_tools_that_change_submodules():
+    data, table = random_graph(), Node2GridsTransform(4, materialize=False)
+    model = Node2GridsNet(-1, 8, 3, k=4, batch_norm=True, dropout=0)
+    with torch.inference_mode():
+        model.eval()(table(data))
+    model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model).train()
+    model.norm.eval()
+    prune.l1_unstructured(model.lin1, 'weight', 0.5)
+    for _ in range(2):
+        model(table(data)).square().sum().backward()
+    assert not model.norm.running_mean.any() and model.conv.weight.grad.any()
+    assert not model.lin1.weight_orig.grad[model.lin1.weight_mask == 0].any()
+
+    def loss(parameters):
+        return torch.func.functional_call(model, parameters, table(data)).square().sum()
+
+    grads = torch.func.grad(loss)(dict(model.named_parameters()))
+    assert_close(2 * grads['conv.weight'], model.conv.weight.grad)
+
+
 def test_to_hetero_fails(model):
     with pytest.raises((TypeError, ValueError), match=r'Proxy|to_homogeneous|edge_weight'):
         to_hetero(model, (['a'], [('a', 'to', 'a')]))
@@ -109,7 +138,7 @@ def test_to_hetero_fails(model):
 
 def test_correct_and_smooth():
     data = small_task(homophily=0.95)
-    proba = classifier(epochs=2).fit(data).predict_proba(data)
+    proba = classifier('default/v1', epochs=2).fit(data).predict_proba(data)
     post = CorrectAndSmooth(20, 0.8, 20, 0.8)
     known = (data.y[data.train_mask], data.train_mask, data.edge_index)
     smoothed = post.smooth(post.correct(proba, *known), *known)
@@ -160,5 +189,7 @@ def test_graphs_from_networkx_and_pandas():
     graph.update(nx.from_pandas_edgelist(edges, 0, 1))
     clf = classifier().fit(data)
     for edge_index in (torch.tensor(edges.to_numpy().T), from_networkx(graph).edge_index):
-        built = Data(x=nodes.to_numpy(), edge_index=edge_index)
+        built = Data(
+            x=nodes.to_numpy(), edge_index=edge_index, y=data.y, train_mask=data.train_mask
+        )
         assert_close(clf.predict_proba(built), clf.predict_proba(data))

@@ -79,7 +79,7 @@ def test_too_large_is_refused_before_allocating():
         ({'neighbors': TABLE[:2]}, "Pass 'nodes'"),
         ({'neighbors': TABLE + 2}, 'node id 3'),
         ({'neighbors': TABLE - 1}, 'node id -2'),
-        ({'x': None}, 'T.Constant.*T.OneHotDegree'),
+        ({'x': None}, 'needs none.*T.OneHotDegree'),
         ({'x': X[..., None]}, 'num_features'),
     ],
 )

@@ -3,9 +3,11 @@
 import re
 
 import pytest
-from helpers import finish, python, run_script
+import torch
+from helpers import finish, oracle, python, run_script
 
 from pyg_node2grids.__main__ import main
+from pyg_node2grids.storage import read_grids
 
 
 def test_import_is_light():
@@ -38,7 +40,8 @@ def printed_score(capsys):
 
 def test_command_line(capsys):
     main(['--epochs', '10'])
-    assert printed_score(capsys) > 60
+    ours, baseline = map(float, re.findall(r'([\d.]+)%', capsys.readouterr().out))
+    assert ours > baseline > 60
     with pytest.raises(SystemExit):
         main(['--preset', 'finest'])
     assert 'tuned/cora' in capsys.readouterr().err
@@ -58,10 +61,27 @@ def test_command_line_on_real_data(root, name, capsys):
         ('amazon', ['--epochs=6'], 0.8),
         ('amazon', ['--epochs=7', '--dataset=Computers'], 0.75),
         ('replace_gcn', ['--epochs=60'], 0.7),
+        ('graph_classification', ['--epochs=3', '--folds=1'], 0.6),
     ],
 )
 def test_examples(root, script, options, floor):
     assert run_script(f'examples/{script}.py', f'--root={root}', *options)['test_score'] > floor
+
+
+def test_tables_example():
+    pytest.importorskip('pandas')
+    assert run_script('examples/tables.py', '--accounts=4000')['test_score'] > 0.85
+
+
+def test_a_supervised_link_makes_no_slot(root):
+    found = run_script('examples/link_prediction.py', f'--root={root}', '--epochs=20')
+    assert found['test_score'] > 0.8
+    train, (grids, edges) = found['train'], found['supervision'](found['train'])
+    supervised = {frozenset(pair) for pair in edges.t().tolist()}
+    others = [pair for pair in train.edge_index.t().tolist() if frozenset(pair) not in supervised]
+    assert 0 < len(others) < train.num_edges
+    expected = oracle(torch.tensor(others).t(), 8, train.num_nodes)
+    assert torch.equal(read_grids(grids).grids().slots.ids.cpu(), expected)
 
 
 def test_growing_graph_example():

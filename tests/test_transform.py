@@ -139,7 +139,7 @@ def test_bad_input():
     transform = Node2GridsTransform()
     with pytest.raises(TypeError, match='to_homogeneous'):
         transform(HeteroData())
-    with pytest.raises(ValueError, match=r'T\.Constant'):
+    with pytest.raises(ValueError, match=r'T\.LocalDegreeProfile'):
         transform(Data(edge_index=torch.tensor([[0], [1]])))
     with pytest.raises(ValueError, match='neither'):
         transform(Data(x=torch.ones(2, 1)))

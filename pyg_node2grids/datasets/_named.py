@@ -29,6 +29,18 @@ class Task(NamedTuple):
         y = torch.cat([graph.y for graph in self.test_data])
         return score(classifier.predict(self.test_data), y)
 
+    def baseline(self) -> tuple[str, float]:
+        """A model that knows no edge, and its test score."""
+        if self.test_data is not None:
+            y = torch.cat([graph.y for graph in self.test_data])
+            return 'saying yes to every label', score(torch.ones_like(y), y)
+        from sklearn.ensemble import RandomForestClassifier
+
+        x, y, train, test = (self.data[key] for key in ('x', 'y', 'train_mask', 'test_mask'))
+        forest = RandomForestClassifier(max_samples=min(int(train.sum()), 20_000), random_state=0)
+        predicted = torch.from_numpy(forest.fit(x[train], y[train]).predict(x[test]))
+        return "a random forest on each node's own features", score(predicted, y[test])
+
 
 def score(predicted: Tensor, y: Tensor) -> float:
     """The accuracy, or for multi-label the micro-F1."""

@@ -46,7 +46,8 @@ def check_same_run(
     problem: Problem,
 ) -> None:
     """Another run's file is refused, not overwritten."""
-    state, differing = saved['training'], {}
+    state = saved['training']
+    differing: dict[str, int] = {}
     for member, recipe in zip(saved['members'], recipes, strict=False):
         before = Settings(**member['settings']).to_dict()
         now = recipe.to_dict().items()

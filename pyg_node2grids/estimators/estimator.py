@@ -41,7 +41,7 @@ class Estimator(Params, ABC):
 
     @staticmethod
     @abstractmethod
-    def _task_of(labels: Sequence[Labels]) -> Task: ...
+    def _task_of(parts: Sequence[Labels]) -> Task: ...
 
     @abstractmethod
     def _columns(self, logits: Tensor) -> dict[Any, Any]:

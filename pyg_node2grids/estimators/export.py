@@ -43,7 +43,7 @@ def transformed_graph(fitted: Fitted, data: Data, everyone: NodeSet, materialize
         store_grid(data, replace(scaled_grids(fitted, everyone), x=as_features(data.x)).dense())
     else:
         slots = everyone.slots.apply(lambda t: t.to(x.device))
-        store_table(data, slots, fitted.settings.fusion(), around and layout)
+        store_table(data, slots, fitted.settings.fusion(), None if around is None else layout)
     if around is not None:
         around = around.to(x.device)
         data.x = torch.cat(

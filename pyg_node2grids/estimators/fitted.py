@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import devices
 from ..checks import as_node_ids
-from ..features import cost, cheaper_form
+from ..features import cheaper_form, cost
 from ..nn import Node2GridsNet
 from ..nn.wrappers import Blend, InUnits
 from ..selection import NeighborTable

@@ -155,7 +155,7 @@ def _edges_mislead(split: Split, source: torch.Tensor, target: torch.Tensor) -> 
     return len(pairs) >= 15 and bool(agree - chance < 0.2 * (1 - chance))
 
 
-def _lengths(recipe: Settings, split: Split, given: set[str]) -> dict[str, int]:
+def _lengths(recipe: Settings, split: Split, given: set[str]) -> dict[str, Any]:
     """Our nets learn in a number of steps, however many of them make an epoch."""
     if recipe.net == 'paper' or recipe.patience is None:
         return {}

@@ -59,7 +59,8 @@ class Run:
         if self.recipes[0].class_weight is not None:
             split.task.class_weights(self.recipes[0].class_weight)
 
-        how, encoder = preparation(self.recipes, len(split.train.nodes)), start and start.encoder
+        how = preparation(self.recipes, len(split.train.nodes))
+        encoder = None if start is None else start.encoder
         self.problem = prepare(split, how, self.device, encoder, with_fingerprint)
         self.finished: list[Member] = []
         self.trainer: Trainer | None = None
@@ -114,7 +115,7 @@ class Run:
     def next_trainer(self) -> Trainer:
         i = len(self.finished)
         seed = derive_seed(self.seed, i, stream=2) if i else self.seed
-        weights = self.start and self.start.members[i].net.state_dict()
+        weights = None if self.start is None else self.start.members[i].net.state_dict()
         return make_trainer(self.problem, self.recipes[i], self.device, seed, self.group, weights)
 
     def _member(self, i: int, weights: Any, history: Any) -> Member:

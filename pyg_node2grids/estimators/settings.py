@@ -183,7 +183,8 @@ class Settings:
 
     def empty_net(self, layout: Layout, out_channels: int) -> Node2GridsNet:
         """A net without values, for which no random number is drawn."""
-        arguments = self._arguments_of(Node2GridsNet) | {'out_channels': out_channels}
+        arguments = self._arguments_of(Node2GridsNet)
+        arguments['out_channels'] = out_channels
         unfused = {
             key: v for key, v in arguments.items() if key not in ('kernel_size', 'share_slots')
         }

@@ -2,7 +2,7 @@
 
 from .context import Context, Layout
 from .matrix import Features, concatenate
-from .placement import Streamed, place, cheaper_form
+from .placement import Streamed, cheaper_form, place
 from .read import as_features, features_of
 from .scaling import SCALINGS, Scaler
 from .sums import weighted_sums
@@ -16,10 +16,10 @@ __all__ = [
     'Scaler',
     'Streamed',
     'as_features',
+    'cheaper_form',
     'concatenate',
     'features_of',
     'place',
-    'cheaper_form',
     'survey',
     'weighted_sums',
 ]

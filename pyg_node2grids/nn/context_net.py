@@ -103,7 +103,7 @@ class ContextNet(UnfusedNet):
         self.summaries = Linear(2 * layout.summaries, width) if layout.summaries else None
         self.lin1 = Linear((3 + bool(layout.labels) + bool(layout.summaries)) * width, hidden)
         self.norm = self.norm or LayerNorm(hidden)
-        self.blocks = ModuleList(
+        self.blocks: Any = ModuleList(
             ModuleList([LayerNorm(hidden), Linear(hidden, hidden), Linear(hidden, hidden)])
             for _ in range(depth)
         )
@@ -146,6 +146,8 @@ class ContextNet(UnfusedNet):
         rows, context = self._read(x, edge_index, edge_weight)
         generator, noise = generator_of(x), float(self.training)
         notes, labels = context.notes.to(self.notes.dtype), self.layout.labels
+        center: Tensor | GridBatch
+        slots: Tensor | GridBatch
         if isinstance(rows, Tensor):
             center, slots = rows[:, :1], rows[:, 1:]
         else:
@@ -154,7 +156,9 @@ class ContextNet(UnfusedNet):
         own = self.center(center)[:, 0] + notes[:, 0, -1:] * self.center_degree
 
         shares = context.shares[:, 1:].transpose(1, 2)
-        finish = Finish(self.act, 0.0, shares / (shares.sum(2, keepdim=True) + 1e-9), pool=True)
+        finish = Finish(
+            self.act, 0.0, shares / shares.sum(2, keepdim=True).clamp(min=1e-9), pool=True
+        )
         hops = self._convolve(slots, finish, self.mix * own, Notes(notes[:, 1:], self.notes))
         parts = [self.act(own), hops.flatten(1)]
 
@@ -170,7 +174,7 @@ class ContextNet(UnfusedNet):
 
         h = dropout(torch.cat(parts, dim=1), self.conv_dropout * noise, generator)
         h = self._normalize(self.lin1(h))
-        for norm, lin1, lin2 in self.blocks:  # type: ignore[misc]
+        for norm, lin1, lin2 in self.blocks:
             h = h + lin2(dropout(self.act(lin1(norm(h))), self.dropout * noise, generator))
         return self.act(h)
 
@@ -194,7 +198,7 @@ class MeanNet(UnfusedNet):
         rows, context = self._read(x, edge_index, edge_weight)
         rows = rows.with_center() if isinstance(rows, GridBatch) else rows
         shares = context.shares.sum(2)
-        shares = shares * ((1 - self.theta) / (shares.sum(1, keepdim=True) + 1e-9))
+        shares = shares * ((1 - self.theta) / shares.sum(1, keepdim=True).clamp(min=1e-9))
         shares = torch.cat([shares[:, :1] + self.theta, shares[:, 1:]], dim=1)
         h = self._convolve(rows, Finish(self.identity, 0.0, shares[:, None], pool=True))[:, 0]
         h = dropout(h, self.conv_dropout * self.training, generator_of(x))

@@ -1,7 +1,6 @@
 """The Node2Grids net."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch_geometric.nn.resolver import activation_resolver
 
 from ..checks import check_bool, check_choice, check_float, check_graph, check_int
 from ..features import Features, as_features
+from ..features.profile import Profile
 from ..grid import Fusion, GridBatch
 from ..ops import Finish, Notes, dropout
 from ..selection import Selection, Slots
@@ -64,7 +64,7 @@ class Node2GridsNet(torch.nn.Module):
     # An estimator sets these, so that `model(x, edge_index)` follows its settings.
     _selection: Selection | None = None
     _fill = 'fuse'
-    _check_scaled: Callable[[Features], None] | None = None
+    _check_scaled: Profile | None = None
     _cache: tuple[Slots, int] | None = None  # With the signature of its edges.
 
     def __init__(
@@ -173,6 +173,8 @@ class Node2GridsNet(torch.nn.Module):
 
     def _grids(self, x: Any, edge_index: Any, edge_weight: Any) -> Tensor | GridBatch:
         if edge_index is not None:
+            if torch.jit.is_tracing():  # It would keep this graph's neighbours for every other.
+                raise RuntimeError("Selection cannot be traced: use 'torch.export' on grids")
             return self._select(x, edge_index, edge_weight)
         if not isinstance(x, (Tensor, GridBatch)):
             if self._check_scaled is not None and check_graph(x).x is not None:

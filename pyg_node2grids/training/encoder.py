@@ -105,7 +105,11 @@ class Encoder:
         return NodeSet(x, nodes, slots, around)
 
     def to_dict(self) -> dict[str, Any]:
-        parts = {'schema': self.inputs.schema, 'gaps': self.gaps, 'scaler': self.scaler}
+        parts: dict[str, Any] = {
+            'schema': self.inputs.schema,
+            'gaps': self.gaps,
+            'scaler': self.scaler,
+        }
         parts['describer'] = self.describer
         saved: dict[str, Any] = {name: part and asdict(part) for name, part in parts.items()}
         profile = self.profile and tuple(self.profile)

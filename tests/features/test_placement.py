@@ -5,7 +5,7 @@ from helpers import classifier, small_task
 from torch.testing import assert_close
 
 from pyg_node2grids import devices
-from pyg_node2grids.features import Scaler, as_features, matrix, place, cheaper_form
+from pyg_node2grids.features import Scaler, as_features, cheaper_form, matrix, place
 from pyg_node2grids.features.placement import ScaledFeatures
 from pyg_node2grids.grid import GridBatch
 

@@ -148,7 +148,7 @@ def test_numba_in_forked_workers():
         ({'k': 0}, 'at least 1'),
         ({'k': 2.0}, 'integer'),
         ({'nodes': [4]}, 'node id 4'),
-        ({'nodes': [True]}, 'there are 4 nodes'),
+        ({'nodes': [True]}, 'each of 4 nodes'),
         ({'score': torch.ones(5), 'num_nodes': 4}, r'shape \[4\]'),
         ({'score': torch.tensor([0, torch.nan, 0, 0])}, 'NaN for node 1'),
         ({'flow': 'up'}, 'source_to_target'),
@@ -172,16 +172,16 @@ def test_huge_table_is_refused():
 
 def test_missing_torch_sparse(monkeypatch):
     monkeypatch.setattr(torch_geometric.typing, 'WITH_TORCH_SPARSE', False)
-    with pytest.raises(ImportError, match='pip install torch_scatter torch_sparse'):
+    with pytest.raises(ImportError, match='--no-build-isolation torch_scatter torch_sparse'):
         select_neighbors(CHAIN, 3, backend='torch_sparse')
 
 
 def test_broken_numba_warns_once(monkeypatch, recwarn):
     monkeypatch.setitem(sys.modules, 'pyg_node2grids.selection._numba', None)
     monkeypatch.setattr(backends, 'LARGE_GRAPH_EDGES', 0)
-    backends._has_numba.cache_clear()
+    backends.has_numba.cache_clear()
     try:
         assert [select_neighbors(CHAIN, 3).tolist() for _ in range(2)] == [CHAIN_TABLE] * 2
     finally:
-        backends._has_numba.cache_clear()
+        backends.has_numba.cache_clear()
     assert ['numba does not import' in str(w.message) for w in recwarn] == [True]

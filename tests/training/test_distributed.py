@@ -58,8 +58,11 @@ def fail(folder, rank):
     with pytest.raises((ValueError, RuntimeError), match='row 3'):
         classifier().fit(data)
 
-    with pytest.raises(ValueError, match='different data'):
-        classifier().fit(small_task(seed=rank))
+    data.x[3, 0] = rank
+    cases = [({}, data), ({'lr': 0.1 + rank}, small_task()), ({'theta': rank}, small_task())]
+    for options, graph in cases:
+        with pytest.raises(ValueError, match='different data or settings'):
+            classifier(**options).fit(graph)
 
     run_epoch = Trainer.run_epoch
     Trainer.run_epoch = lambda t: os._exit(7) if rank and len(t.history) == 2 else run_epoch(t)

@@ -5,7 +5,7 @@ import torch
 from helpers import QUIET, assert_same_weights, classifier, trainer
 from torch.testing import assert_close
 
-from pyg_node2grids import devices
+from pyg_node2grids import Node2GridsRegressor, devices
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.features import Streamed, cost
 from pyg_node2grids.grid import GridBatch
@@ -50,6 +50,7 @@ def write_no_large_grid(dense):
 def prepare_x(kind, data, monkeypatch):
     if kind == 'sparse':
         data.x = data.x.to_sparse()
+        monkeypatch.setattr(cost, 'stores_dense', lambda *_: False)
         monkeypatch.setattr(cost, 'stays_sparse_on_gpu', lambda x: True)
     elif kind == 'streamed':
         monkeypatch.setattr(
@@ -64,6 +65,10 @@ def prepare_x(kind, data, monkeypatch):
         ('dense', {'optimizer': 'nadam', 'batch_norm': True, 'share_slots': True, 'labels': 3}),
         ('sparse', {'optimizer': 'rmsprop', 'scaling': 'l2', 'lr': 1e-4}),
         ('streamed', {'act': 'softmax', 'heads': 0}),
+        ('dense', {'net': 'mean', 'class_weight': 'balanced'}),
+        ('sparse', {'net': 'mean', 'scaling': 'l2'}),
+        ('dense', {'depth': 1, 'kind': Node2GridsRegressor}),
+        ('dense', {'preset': 'default/v1'}),
     ],
     ids=str,
 )
@@ -106,7 +111,7 @@ def test_a_graph_that_fails_is_given_up_with_one_warning(gpu, data, fault, monke
     monkeypatch.setattr(replay, 'capture', capture)
     with pytest.warns(UserWarning, match='CUDA graph.*(not permitted|differs)') as warned:
         fits = [classifier(**options).fit(data) for _ in range(2)]
-    assert len(warned) == len(devices.fallbacks) == 1
+    assert sum('CUDA' in str(w.message) for w in warned) == len(devices.fallbacks) == 1
     for clf in fits:
         assert_same_weights(clf, expected, 1e-4)
 

@@ -1,0 +1,42 @@
+"""Time and working memory of `from_pandas` on large tables with string ids."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from common import Results, anonymous_memory, make_parser, peak_memory, release_memory, seconds_of
+
+from pyg_node2grids import from_pandas
+
+
+def make_tables(size: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    rng, ids = np.random.default_rng(0), 'account-' + pd.RangeIndex(size).astype(str)
+    nodes = pd.DataFrame(rng.normal(size=(size, 8)), ids).mask(rng.random((size, 8)) < 0.1)
+    nodes['country'] = rng.choice([f'country {i}' for i in range(30)], size)
+    nodes['joined'] = pd.Timestamp('2020') + pd.to_timedelta(rng.integers(2000, size=size), 'D')
+    nodes['label'] = rng.choice(np.array(['good', 'bad', None]), size)
+    edges = {end: ids[rng.integers(size, size=10 * size)] for end in ('source', 'target')}
+    return nodes, pd.DataFrame(edges | {'amount': rng.random(10 * size)})
+
+
+def measure(args: Any) -> dict[str, Any]:
+    tables, seconds = make_tables(args.nodes), []
+    release_memory()
+    before = anonymous_memory() / 1e6
+    extra = peak_memory(
+        lambda: seconds.append(seconds_of(lambda: from_pandas(*tables, y='label', weight='amount')))
+    )
+    return {'seconds': round(seconds[0], 1), 'mb': extra, 'process_mb': round(before + extra)}
+
+
+def main() -> None:
+    parser = make_parser(__doc__, runs=1)
+    parser.add_argument('--nodes', type=int, default=1_000_000, help='with ten edges each')
+    args = parser.parse_args()
+    results = Results(args, 'large_tables')
+    for run in range(args.runs):
+        print(results.get(measure, args, nodes=args.nodes, run=run))
+
+
+if __name__ == '__main__':
+    main()
