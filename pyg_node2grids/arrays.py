@@ -17,6 +17,11 @@ def is_frame(value: Any) -> bool:
     return hasattr(value, 'iloc') and hasattr(value, 'columns')
 
 
+def is_scipy(value: Any) -> bool:
+    sparse = sys.modules.get('scipy.sparse')  # Importing it would slow every start.
+    return sparse is not None and sparse.issparse(value)
+
+
 def is_missing(array: np.ndarray) -> np.ndarray:
     if pandas := sys.modules.get('pandas'):  # Only then can there be a `pd.NA`.
         return pandas.isna(array)

@@ -92,10 +92,10 @@ def as_node_ids(name: str, nodes: Any, num_nodes: int, split: int = 0) -> Tensor
 
 
 def named_nodes(name: str, nodes: Any, graph: Data, num_nodes: int, split: int = 0) -> Tensor:
-    """As `as_node_ids`. Values that are no numbers are looked up in the graph's `node_names`."""
+    """As `as_node_ids`. A pandas `Index`, or what is no number, is looked up in `node_names`."""
     if 'node_names' in graph and not isinstance(nodes, (Tensor, set, frozenset)):
         wanted = as_array(nodes).reshape(-1)
-        if wanted.dtype.kind not in 'biuf':
+        if wanted.dtype.kind not in 'biuf' or hasattr(nodes, 'get_indexer'):
             nodes = node_names(graph, torch.arange(num_nodes)).get_indexer(wanted)
             if (nodes < 0).any():
                 raise ValueError(f"'{name}' holds unknown ids: {wanted[nodes < 0][:5].tolist()}")

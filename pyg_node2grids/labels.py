@@ -56,6 +56,8 @@ def read_labels(graph: Data, num_nodes: int, nodes: Tensor | None = None) -> Lab
     if names is None or len(shape) == 2:
         fits = names is not None and len(names) == shape[1]
         return Labels(nodes, values, None, plain_names(names) if fits else None)
+    if values.is_floating_point() and values.nan_to_num().frac().any():  # The names are stale.
+        return Labels(nodes, values)
     values = values.nan_to_num(UNKNOWN).long().clamp(min=UNKNOWN)
     if (values >= len(names)).any():
         raise ValueError(f"'y' holds {int(values.max())}, but there are {len(names)} 'class_names'")

@@ -170,7 +170,7 @@ def _encode(name: str, column: Any) -> Column | None:
     is_unique = known >= MIN_ROWS_OF_IDS and count > 0.9 * known
     if is_unique or count > MAX_CATEGORIES:
         is_kept = is_declared and not is_unique
-        cure = "Drop it, or group its rare values. As dtype 'category', repeated values are kept"
+        cure = "Drop it, parse its dates or numbers, group rare values, or make it a 'category'"
         warnings.warn(
             f"The column '{name}' has {count:,} different values, so "
             + (f'it becomes {count:,} features' if is_kept else f'it is left out. {cure}'),

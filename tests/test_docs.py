@@ -18,7 +18,7 @@ def snippets(page):
 @pytest.mark.parametrize('page', [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
 def test_snippets(page, tmp_path, monkeypatch, request):
     code = snippets(page)
-    for package in ('pandas', 'onnxruntime'):
+    for package in ('pandas', 'onnxruntime', 'optuna'):
         if f'import {package}' in code:
             pytest.importorskip(package)
     if 'Planetoid(' in code:

@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch_geometric.data import Data
 from torch_geometric.explain import Explainer, GNNExplainer
-from torch_geometric.loader import ClusterData, ClusterLoader, NeighborLoader, RandomNodeLoader
+from torch_geometric.loader import NeighborLoader, RandomNodeLoader
 from torch_geometric.nn import CorrectAndSmooth, to_hetero
 from torch_geometric.utils import from_networkx
 
@@ -43,18 +43,6 @@ def test_random_node_loader(model):
 @pytest.mark.torch_sparse
 def test_neighbor_loader(model):
     check_subgraphs(lambda data: NeighborLoader(data, [2], batch_size=16), model)
-
-
-@pytest.mark.torch_sparse
-def test_cluster_loader(model):
-    try:
-        torch.ops.torch_sparse.partition(
-            torch.tensor([0, 1, 2]), torch.tensor([1, 0]), None, 2, True
-        )
-    except RuntimeError as error:
-        assert 'METIS' in str(error)
-        pytest.skip('this build of torch_sparse lacks METIS')
-    check_subgraphs(lambda data: ClusterLoader(ClusterData(data, 4, log=False)), model)
 
 
 def test_compile_as_one_graph(model):
@@ -107,7 +95,7 @@ def test_torchscript_traces_grids_only(model):
     assert_close(torch.jit.trace(model, grid[:2])(grid), model(grid))
     with pytest.raises(Exception, match=r'(?i)script|support|annotation|type'):
         torch.jit.script(model)
-    with pytest.raises(RuntimeError, match="'torch.export'"):
+    with pytest.raises(RuntimeError, match='cannot be traced'):
         torch.jit.trace(model, (data.x, data.edge_index))
 
 

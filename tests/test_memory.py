@@ -19,5 +19,5 @@ def test_limits_of_control_groups(own, limits, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, 'OWN_CGROUPS', tmp_path / 'own')
     monkeypatch.setattr(memory, 'CGROUPS', tmp_path)
     assert list(memory._cgroup_limits()) == [10**9]
-    with pytest.raises(MemoryError, match='needs 1.0 GB'):
+    with pytest.raises(MemoryError, match=r'needs 1\.0 GB'):
         memory.check_memory('It', 10**9, torch.device('cpu'), '')

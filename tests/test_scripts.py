@@ -18,7 +18,8 @@ before, threads, events = set(sys.modules), threading.active_count(), []
 sys.addaudithook(lambda event, args: event.startswith('socket.') and events.append(event))
 import pyg_node2grids, pyg_node2grids.datasets, pyg_node2grids.plot
 added = {name.split('.')[0] for name in set(sys.modules) - before}
-print(sorted(added & {'ogb', 'numba', 'triton', 'matplotlib', 'sklearn', 'pandas'}), events)
+heavy = {'ogb', 'numba', 'triton', 'matplotlib', 'sklearn', 'pandas', 'scipy'}
+print(sorted(added & heavy), events)
 assert threading.active_count() == threads
 """
     assert finish(python('-c', script)).splitlines()[-1] == '[] []'

@@ -168,7 +168,7 @@ def test_gaps_are_filled_with_the_mean_of_training(tables):
 def test_nan_in_a_plain_x_is_filled_only_on_request():
     data = small_task()
     data.x[::2, 3] = torch.nan
-    with pytest.raises(ValueError, match="row 0.*missing='mean'"):
+    with pytest.raises(ValueError, match=r"row 0.*missing='mean'"):
         classifier().fit(data)
     x = classifier('default/v1', scaling='none', missing='mean').fit(data).transform(data).x
     assert_close(x[:2, [3, 10]], torch.tensor([[data.x[1::2, 3].mean(), 1], [data.x[1, 3], 0]]))

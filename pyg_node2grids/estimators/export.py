@@ -44,7 +44,9 @@ def transformed_graph(fitted: Fitted, data: Data, everyone: NodeSet, materialize
     else:
         slots = everyone.slots.apply(lambda t: t.to(x.device))
         store_table(data, slots, fitted.settings.fusion(), None if around is None else layout)
-    if around is not None:
+    if around is None:
+        data.x = data.x.clone()  # Without scaling it would be the user's own.
+    else:
         around = around.to(x.device)
         data.x = torch.cat(
             [data.x, around.notes[around.rows[:, 0]], around.means.flatten(1)], dim=1

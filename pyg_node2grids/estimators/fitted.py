@@ -1,6 +1,7 @@
 """The result of training: what it predicts with, and its saved form."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -74,6 +75,12 @@ class Fitted:
         s, encoder = self.settings, self.encoder
         if isinstance(topology, OfTable):
             as_node_ids('nodes', nodes[nodes >= topology.table.num_nodes], topology.table.num_nodes)
+        if encoder.is_weighted and not topology.is_weighted:
+            warnings.warn(
+                "The model was trained with 'edge_weight', but all edges weigh the same here. "
+                "A 'NeighborTable' holds no weights",
+                stacklevel=4,
+            )
         x = encoder.filled(graphs.x)
         if not cost.reads_few(x, len(nodes) * (s.k + 1)):
             x = graphs.once(('x', encoder.gaps is None), lambda: cheaper_form(x))

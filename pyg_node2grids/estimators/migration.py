@@ -15,6 +15,7 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     weights = saved['weights']
     encoder = dict.fromkeys(['schema', 'gaps', 'describer', 'profile'])
     encoder |= {'scaler': saved['scaler'], 'width': weights['conv.weight'].size(1), 'labels': 0}
+    encoder['is_weighted'] = False
     task = {
         'kind': 'MultiLabel' if saved['multi_label'] else 'Classes',
         'fields': {'out_channels': len(weights['lin2.weight'])},

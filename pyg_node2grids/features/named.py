@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Batch, Data
 
 from ..arrays import is_frame
 from .matrix import Features
@@ -30,6 +30,8 @@ class Schema:
             return cls(tuple(map(str, names)), tuple(map(str, names))) if is_named else None
         if 'feature_columns' not in graph or graph.x is None:
             return None
+        if isinstance(graph, Batch):
+            raise TypeError("Pass the graphs of 'from_pandas' as a list, and not as a 'Batch'")
         if len(graph.feature_names) > width:
             raise ValueError(
                 f"'x' has {width} columns, but there are {len(graph.feature_names)} "

@@ -4,13 +4,12 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.typing import SparseTensor
 
-from ..arrays import as_array, as_tensor, is_frame
+from ..arrays import as_array, as_tensor, is_frame, is_scipy
 from ..checks import HETERO, node_attributes
 from .mapped import of_array
 from .matrix import DenseFeatures, Features, SparseFeatures, concatenate
@@ -57,15 +56,14 @@ def as_features(x: Any) -> Features:
         return concatenate([as_features(part) for part in x])  # PyG batches arrays into a list.
     if isinstance(x, SparseTensor):
         x = x.to_torch_sparse_coo_tensor()
-    is_scipy = scipy.sparse.issparse(x)
-    if not (is_scipy or isinstance(x, Tensor)):
+    if not (is_scipy(x) or isinstance(x, Tensor)):
         x = _numbers(x)
-    is_sparse = is_scipy or (isinstance(x, Tensor) and x.layout != torch.strided)
+    is_sparse = is_scipy(x) or (isinstance(x, Tensor) and x.layout != torch.strided)
     if x.ndim not in ((2,) if is_sparse else (1, 2)) or 0 in x.shape[1:]:
         raise ValueError(f"'x' must have shape [num_nodes, num_features] (got {list(x.shape)})")
     if isinstance(x, Tensor) and x.is_complex():
         raise TypeError(f"'x' must hold real numbers (got {x.dtype})")
-    if is_scipy:
+    if is_scipy(x):
         x = x.tocsr(copy=not getattr(x, 'has_canonical_format', False))
         x.sum_duplicates()
         ptr, col, value = (as_tensor('x', t) for t in (x.indptr, x.indices, x.data))

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import scipy.sparse
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
@@ -12,7 +11,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.index import ptr2index
 from torch_geometric.typing import SparseTensor
 
-from ..arrays import as_tensor, is_frame
+from ..arrays import as_tensor, is_frame, is_scipy
 from ..checks import HETERO, MAX_NODES, check_choice, check_ids, check_int
 
 FLOWS = ('source_to_target', 'target_to_source')
@@ -73,9 +72,9 @@ class Edges(NamedTuple):
 
 def connectivity(data: Data) -> Any:
     if 'edge_index' not in data and 'adj_t' in data:
-        return data.adj_t.T if scipy.sparse.issparse(data.adj_t) else data.adj_t
+        return data.adj_t.T if is_scipy(data.adj_t) else data.adj_t
     for key in ('edge_index', 'adj'):
-        if key in data and (key == 'edge_index' or scipy.sparse.issparse(data[key])):
+        if key in data and (key == 'edge_index' or is_scipy(data[key])):
             return data[key]
     raise ValueError("The graph has neither 'edge_index' nor 'adj_t'")
 
@@ -111,7 +110,7 @@ def as_edges(
     if isinstance(edge_index, (dict, HeteroData)):
         raise TypeError(HETERO)
     is_torch_sparse = isinstance(edge_index, Tensor) and edge_index.layout != torch.strided
-    if is_torch_sparse or isinstance(edge_index, SparseTensor) or scipy.sparse.issparse(edge_index):
+    if is_torch_sparse or isinstance(edge_index, SparseTensor) or is_scipy(edge_index):
         source, target, values, size = _read_matrix(edge_index)
         weight = values if weight is None else weight
     else:
@@ -155,7 +154,7 @@ def _read_pairs(edge_index: Any) -> tuple[Tensor, Tensor, int]:
 def _read_matrix(adj: Any) -> tuple[Tensor, Tensor, Any, int]:
     """As in PyG, the rows of a SciPy matrix are sources, and those of a tensor are targets."""
     # PyG's `to_edge_index` would mark an uncoalesced input as coalesced.
-    if scipy.sparse.issparse(adj):
+    if is_scipy(adj):
         coo = adj.tocoo()
         col, row, values = as_tensor('adj', coo.row), as_tensor('adj', coo.col), coo.data
     elif isinstance(adj, SparseTensor):

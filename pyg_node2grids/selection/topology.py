@@ -17,6 +17,7 @@ from .walk import walk_slots
 
 class Topology(ABC):
     how: Selection
+    is_weighted = False
 
     @cached_property
     def neighbors(self) -> Neighbors:
@@ -37,6 +38,7 @@ class Topology(ABC):
 class OfEdges(Topology):
     def __init__(self, edges: Edges, how: Selection, device: torch.device) -> None:
         edges = edges.ranked_by(how.rank)
+        self.is_weighted = edges.weight is not None
         if how.backend != 'triton':
             device = selection_device(edges, device)
         self.edges, self.how = (

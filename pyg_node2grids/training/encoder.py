@@ -43,6 +43,7 @@ class Encoder:
     describer: Describer | None = None  # The paper's net has none.
     profile: Profile | None = None  # Only the paper's net needs one.
     labels: int = 0  # As in `Layout`.
+    is_weighted: bool = False  # Whether training read edge weights.
 
     @property
     def layout(self) -> Layout:
@@ -113,7 +114,8 @@ class Encoder:
         parts['describer'] = self.describer
         saved: dict[str, Any] = {name: part and asdict(part) for name, part in parts.items()}
         profile = self.profile and tuple(self.profile)
-        return saved | {'width': self.inputs.width, 'profile': profile, 'labels': self.labels}
+        saved |= {'width': self.inputs.width, 'profile': profile, 'labels': self.labels}
+        return saved | {'is_weighted': self.is_weighted}
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> 'Encoder':
@@ -127,6 +129,7 @@ class Encoder:
             build('describer', Describer),
             saved['profile'] and Profile(*saved['profile']),
             saved['labels'],
+            saved['is_weighted'],
         )
         for vector in (encoder.scaler.shift, encoder.scaler.scale):
             width = encoder.layout.features

@@ -103,12 +103,11 @@ class Graphs:
     def labels(self, nodes: Tensor) -> Labels:
         """Of the sorted `nodes`. No other label is read."""
         cuts = torch.searchsorted(nodes, torch.tensor(self.starts[1:], dtype=torch.long))
+        parts = list(zip(self._each(), nodes.tensor_split(cuts), strict=True))
         return join_labels(
             [
                 read_labels(graph, size, ids - start)._replace(nodes=ids)
-                for (graph, size, start), ids in zip(
-                    self._each(), nodes.tensor_split(cuts), strict=True
-                )
+                for (graph, size, start), ids in [p for p in parts if len(p[1])] or parts[:1]
             ]
         )
 

@@ -67,7 +67,8 @@ def prepare(
         labelled = torch.searchsorted(origin, labelled)
 
     x, found, digest = _training_x(graphs, origin, topology, how, encoder, with_fingerprint)
-    encoder = encoder or replace(found, labels=(task.out_channels + 1) * how.use_labels)
+    width = (task.out_channels + 1) * how.use_labels
+    encoder = encoder or replace(found, labels=width, is_weighted=topology.is_weighted)
 
     pool = torch.arange(x.num_rows if how.pool else 0)
     if len(pool) > how.pool:

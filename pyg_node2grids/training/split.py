@@ -72,9 +72,16 @@ def _labelled(graphs: Graphs, labels: Labels, task: Task) -> Labelled:
 
 def _split_keys(graphs: Graphs, *parts: str | None) -> list[str]:
     """The attributes whose names say that they hold one of these parts of a split."""
-    keys = {key for graph in graphs.graphs for key in graph.keys()}  # noqa: SIM118
+    items = [item for graph in graphs.graphs for item in graph.items()]
+    keys = {key for key, value in items if _is_collection(value)}
     matches = [match for key in sorted(keys) if (match := SPLIT_KEY.fullmatch(key))]
     return [match[0] for match in matches if (match[1] and match[1].lower()) in parts]
+
+
+def _is_collection(value: Any) -> bool:
+    return (
+        hasattr(value, '__len__') and not isinstance(value, str) and getattr(value, 'ndim', 1) > 0
+    )
 
 
 def _training_nodes(graphs: Graphs, column: int, is_alone: bool) -> Tensor:

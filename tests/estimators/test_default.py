@@ -96,6 +96,14 @@ def test_a_table_gives_the_fresh_prediction_beside_a_hub(kind, tmp_path):
             assert_close(clf.model(grid).softmax(1), expected[nodes])
 
 
+def test_a_model_of_weighted_edges_misses_them():
+    data = small_task()
+    data.edge_weight = torch.rand(data.num_edges)
+    clf = classifier(epochs=1).fit(data)
+    with pytest.warns(UserWarning, match='holds no weights'):
+        clf.predict(data, table=NeighborTable(data.edge_index, 6, 300))
+
+
 def test_the_context_by_hand():
     # 1 and 2 point to 0, 0 and 3 point to 1. Node 3 is held out.
     data = Data(

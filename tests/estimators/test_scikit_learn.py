@@ -83,7 +83,7 @@ def test_multi_label_scores_skip_unknown_entries(average):
 def test_a_metric_that_cannot_be_taken():
     data = small_task(num_classes=2)
     data.val_mask &= data.y == 0
-    with pytest.raises(ValueError, match="'roc_auc'.*lack a class"), pytest.warns():
+    with pytest.raises(ValueError, match=r"'roc_auc'.*lack a class"), pytest.warns():
         classifier(metric='roc_auc').fit(data)
 
 
