@@ -64,6 +64,12 @@ def _by_function(metric: Any, task: Task, true: np.ndarray, outputs: np.ndarray)
     return metric(true, outputs[:, 1] if is_binary and wanted == 'y_score' else outputs)
 
 
+def _first_is_positive(task: Classes) -> bool:
+    """The order of two names means nothing, so the rarer is the one that is looked for."""
+    is_named = task.out_channels == 2 and isinstance((task.names or [0])[0], str)
+    return is_named and task.prior[0] < task.prior[1]
+
+
 def _by_scorer(metric: Any, task: Task, true: np.ndarray, outputs: np.ndarray) -> float:
     from sklearn.metrics import get_scorer
 
@@ -72,6 +78,8 @@ def _by_scorer(metric: Any, task: Task, true: np.ndarray, outputs: np.ndarray) -
     if isinstance(task, Classes):
         if metric == 'roc_auc' and task.out_channels > 2:
             metric = 'roc_auc_ovr'
+        if isinstance(metric, str) and _first_is_positive(task):
+            true, outputs = np.where(true < 2, 1 - true, true), outputs[:, ::-1]
         return get_scorer(metric)(EchoClassifier(task.out_channels), outputs, true)
 
     def of_column(metric: Any, true: np.ndarray, outputs: np.ndarray) -> float:

@@ -5,9 +5,12 @@ neighbours are a fair sample however the nodes were numbered.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.index import ptr2index
@@ -36,8 +39,17 @@ def sort(keys: Tensor) -> Tensor:
     """May overwrite `keys`. NumPy needs no indices, and is several times as fast."""
     if not keys.is_cpu:
         return keys.sort().values
-    keys.numpy().sort()
+    parts = [keys.numpy()]
+    while 2 * len(parts) <= torch.get_num_threads() and len(parts[0]) > CHUNK_SIZE:
+        _in_threads(lambda part: part.partition(len(part) // 2), parts)
+        parts = [half for part in parts for half in np.split(part, [len(part) // 2])]
+    _in_threads(np.ndarray.sort, parts)
     return keys
+
+
+def _in_threads(work: Callable[[Any], Any], parts: list[np.ndarray]) -> None:
+    with ThreadPoolExecutor(len(parts)) as pool:
+        list(pool.map(work, parts) if len(parts) > 1 else map(work, parts))
 
 
 class Rows(NamedTuple):

@@ -126,6 +126,15 @@ def test_a_rare_class_is_found_with_weights_and_missed_with_a_warning(rare):
     assert clf.score(rare, 'test_mask', 'recall') > 0.5 and clf.score(rare, 'test_mask') > 0.56
 
 
+@pytest.mark.parametrize('names', [['ok', 'bad'], ['fine', 'spam']])
+def test_of_two_names_the_rarer_is_positive(rare, names):
+    data = rare.clone().update({'y': np.array(names)[rare.y]})
+    clf = classifier(epochs=1).fit(data)
+    proba = clf.predict_proba(data)[:, clf.classes_.tolist().index(names[1])]
+    expected = metrics.average_precision_score(rare.y, proba)
+    assert clf.score(data, metric='average_precision') == pytest.approx(expected, abs=1e-4)
+
+
 def test_cross_validation_prepares_the_graph_once():
     data = small_task()
     bound, names = classifier(epochs=15).bind(data), np.array(['ant', 'bee', 'cat'])[data.y]

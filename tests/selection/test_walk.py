@@ -96,6 +96,13 @@ def test_back_ends_tables_and_batches_agree_beside_hubs(seed, device, monkeypatc
         assert torch.equal(walk_slots(table._adjacency(), torch.arange(n), k).ids, expected)
 
 
+def test_sorting_in_threads(monkeypatch):
+    monkeypatch.setattr(adjacency, 'CHUNK_SIZE', 10)
+    monkeypatch.setattr(torch, 'get_num_threads', lambda: 5)
+    keys = torch.randint(-1, 50, (1001,))
+    assert adjacency.sort(keys.clone()).tolist() == sorted(keys.tolist())
+
+
 def test_a_hubs_sample_does_not_follow_the_ids():
     star = torch.stack([torch.arange(1, 10_001), torch.zeros(10_000, dtype=torch.long)])
     sample = Adjacency(as_edges(star)).rows(torch.tensor([0])).col
