@@ -11,15 +11,20 @@ MIN_NODES = 50  # With fewer, chance would set the factor.
 RATE_WEIGHT = 10
 
 
-def best_factor(task: Task, logits: Tensor, targets: Tensor) -> float:
-    """The factor on the logits with the least squared error, of each node and of the mean rates."""
+def best_factor(task: Task, logits: Tensor, targets: Tensor, rates: Tensor | None = None) -> float:
+    """The factor on the logits with the least squared error, of each node and of the mean rates.
+
+    Those are `rates`, or else the means of `targets`.
+    """
     stride = -(-logits.numel() // MAX_ELEMENTS)
     logits, targets = logits[::stride].cpu(), targets[::stride].cpu()
-    factor = 1.0
+    factor, offset = 1.0, 0 if rates is None else targets.mean(0) - rates
     for steps in SEARCH:
         factors = factor * 2**steps
         errors = (task.outputs(factors[:, None, None] * logits) - targets).nan_to_num_(0)
-        costs = errors.square().mean(1).sum(1) + RATE_WEIGHT * errors.mean(1).square().sum(1)
+        costs = errors.square().mean(1).sum(1) + RATE_WEIGHT * (
+            errors.mean(1) + offset
+        ).square().sum(1)
         factor = float(factors[costs.argmin()])
     return factor
 

@@ -110,9 +110,8 @@ class Trainer:
         if smoothing == 0:
             return 1.0
         logits = self._logits(self.step.feed, self.num_labelled, most=1024)
-        return calibration.best_factor(
-            task, logits, calibration.unsmoothed(task, logits, smoothing)
-        )
+        targets = calibration.unsmoothed(task, logits, smoothing)
+        return calibration.best_factor(task, logits, targets, torch.tensor(task.prior))
 
     def _train(self, epoch: int) -> None:
         step, feed = self.step, self.step.feed
