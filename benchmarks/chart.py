@@ -3,56 +3,33 @@
 from common import IMAGES, Results, make_parser
 from matplotlib import pyplot
 
-# Label, file, row, our entry, the peer's entry, target.
+PEERS, UPDATE = {'work': 'peers'}, {'work': 'update'}
+# Label, file, row, our entry, the peer's entry. A label names any preset but the default.
 BARS = (
-    ('Selection / SIGN(3)', 'selection', {'work': 'peers'}, 'numba', 'SIGN(3)', 8),
-    (
-        'Selection / Python loop',
-        'selection',
-        {'work': 'peers'},
-        'numba',
-        'Python loop, scaled',
-        100,
-    ),
+    ('Selection / SIGN(3)', 'selection', PEERS, 'numba', 'SIGN(3)'),
     (
         '100 new edges / selecting again',
-        'selection',
-        {'work': 'update'},
-        'add 100 edges, ends by degree',
-        'select again',
-        10,
+        *('selection', UPDATE, 'add 100 edges, ends by degree', 'select again'),
     ),
     (
         'Batches / one Data a node',
-        'small_graphs',
-        {'work': 'batching'},
-        'GridDataset, dense',
-        'one Data a node',
-        25,
+        *('small_graphs', {'work': 'batching'}, 'GridDataset, dense', 'one Data a node'),
     ),
     (
         'Cora inference / Conv1d',
-        'small_graphs',
-        {'work': 'inference'},
-        'table',
-        'Conv1d on dense grids',
-        10,
+        *('small_graphs', {'work': 'inference'}, 'table', 'Conv1d on dense grids'),
     ),
     *(
         (
-            f'fit / GCN, {name}',
-            'small_graphs',
-            {'work': f'fit {name.lower()}'},
-            'fit, consistency=0',
-            'GCN, 200 epochs',
-            1,
+            f'fit{note} / GCN, {name}',
+            *('small_graphs', {'work': f'fit {name.lower()}'}, preset, 'GCN, 200 epochs'),
         )
         for name in ('Cora', 'CiteSeer', 'PubMed')
+        for preset, note in (('default', ''), ('default/v1', ' with default/v1'))
     ),
-    ('fit / GCN, 0.1M simulated nodes', 'simulated', {'nodes': 100_000}, 'Node2Grids', 'GCN', 15),
-    ('fit / GCN, 1M simulated nodes', 'simulated', {'nodes': 1_000_000}, 'Node2Grids', 'GCN', 100),
-    ('Training / sampled GraphSAGE', 'throughput', {}, 'Node2Grids, default', 'GraphSAGE', 100),
-    ('Training / MLP on SIGN', 'throughput', {}, 'Node2Grids, default', 'SIGN(3) and an MLP', None),
+    ('fit / GCN, 0.1M simulated nodes', 'simulated', {'nodes': 100_000}, 'default', 'GCN'),
+    ('Training / sampled GraphSAGE', 'throughput', {}, 'Node2Grids, default', 'GraphSAGE'),
+    ('Training / MLP on SIGN', 'throughput', {}, 'Node2Grids, default', 'SIGN(3) and an MLP'),
 )
 
 
@@ -61,23 +38,15 @@ def main() -> None:
     parser.add_argument('--image', default=IMAGES / 'speed.png')
     args = parser.parse_args()
     figure, ax = pyplot.subplots(figsize=(8, 4.4), layout='constrained')
-    for i, (_, name, key, ours, peer, target) in enumerate(BARS):
+    for i, (_, name, key, ours, peer) in enumerate(BARS):
         row = Results(args, name).where(**key)[0]
         ratio = row[peer]['median'] / row[ours]['median']
-        ax.barh(i, ratio - 1, left=1, color='#0072b2' if ratio >= (target or 1) else '#e69f00')
-        ax.text(
-            max(ratio, target or 1) * 1.1,
-            i,
-            f'{ratio:,.{int(ratio < 100)}f}x',
-            va='center',
-            fontsize=9,
-        )
-        if target:
-            (mark,) = ax.plot(target, i, '|', color='black', markersize=16, markeredgewidth=2)
+        ax.barh(i, ratio - 1, left=1, color='#0072b2' if ratio >= 1 else '#e69f00')
+        ax.text(max(ratio, 1) * 1.1, i, f'{ratio:,.{int(ratio < 100)}f}x', va='center', fontsize=9)
+    ax.axvline(1, color='black', linewidth=0.8)
     ax.set_yticks(range(len(BARS)), [bar[0] for bar in BARS])
-    ax.set(xscale='log', xlim=(0.5, 3000), xlabel='times as fast as the peer, on two CPU cores')
+    ax.set(xscale='log', xlim=(0.2, 1500), xlabel='times as fast as the peer, on two CPU cores')
     ax.invert_yaxis()
-    ax.legend([mark], ['target'], loc='center right', frameon=False)
     figure.savefig(args.image, dpi=110)
 
 

@@ -13,23 +13,23 @@ from pyg_node2grids import Node2GridsClassifier
 from pyg_node2grids.datasets import simulated_graph
 
 
-def classifier(args: Any, **options: Any) -> Node2GridsClassifier:
-    return Node2GridsClassifier(args.preset, seed=0, device='cpu', progress=False, **options)
+def classifier(preset: str, **options: Any) -> Node2GridsClassifier:
+    return Node2GridsClassifier(preset, seed=0, device='cpu', progress=False, **options)
 
 
-def mostly_zeros(args: Any) -> dict[str, Any]:
+def mostly_zeros(args: Any, preset: str) -> dict[str, Any]:
     sparse = load_graph(args.folder, 'blogcatalog-attributed', 0)
     dense = copy.copy(sparse).update({'x': sparse.x.to_dense()})
-    clf = classifier(args, epochs=10)
+    clf = classifier(preset, epochs=10)
     return side_by_side(
         {'dense': lambda: clf.fit(dense), 'sparse': lambda: clf.fit(sparse)}, args.runs
     )
 
 
 @torch.no_grad()
-def predict(args: Any) -> dict[str, Any]:
+def predict(args: Any, preset: str) -> dict[str, Any]:
     data, gcn = simulated_graph(), GCN(500, 32, 2, 3).eval()
-    clf = classifier(args, epochs=1).fit(data)
+    clf = classifier(preset, epochs=1).fit(data)
     works = {'predict': lambda: clf.predict(data), 'GCN': lambda: gcn(data.x, data.edge_index)}
     return side_by_side(works, args.runs)
 
@@ -37,11 +37,12 @@ def predict(args: Any) -> dict[str, Any]:
 def main() -> None:
     parser = make_parser(__doc__, runs=7)
     parser.add_argument('folder', type=Path, help='the graphs of the suite')
-    parser.add_argument('--preset', default='default')
+    parser.add_argument('--presets', nargs='+', default=['default/v1', 'default'])
     args = parser.parse_args()
     results = Results(args, 'large_x')
-    for name, job in {'fit, mostly zeros': mostly_zeros, 'predict': predict}.items():
-        print_times(results.get(job, args, work=name, preset=args.preset))
+    for preset in args.presets:
+        for name, job in {'fit, mostly zeros': mostly_zeros, 'predict': predict}.items():
+            print_times(results.get(job, args, preset, work=name, preset=preset))
 
 
 if __name__ == '__main__':

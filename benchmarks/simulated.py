@@ -4,6 +4,7 @@ Both stop after 20 epochs without a gain on validation, and are tested on 10,000
 """
 
 import statistics
+from functools import partial
 from typing import Any
 
 from baselines import run_baseline
@@ -13,6 +14,8 @@ from torch_geometric.transforms import ToSparseTensor
 from pyg_node2grids import select_neighbors
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.datasets._named import Task
+
+PRESETS = ('default/v1', 'default')
 
 
 def summary(run: Any, runs: int, device: str) -> dict[str, Any]:
@@ -28,13 +31,15 @@ def compare(args: Any, num_nodes: int) -> dict[str, Any]:
     data.test_mask[data.test_mask.nonzero()[10_000:]] = False
     select_neighbors(data.edge_index, 2, nodes=[0])  # The compiler's time is reported on its own.
     run_classifier(Task(simulated_graph(1000)), args.device, 0, {'epochs': 1})
+
+    def ours(preset: str, seed: int) -> dict[str, Any]:
+        return run_classifier(Task(data), args.device, seed, {'preset': preset})
+
     # PyG advises a sparse `adj_t` for speed and memory. Making it is not counted.
     sparse = ToSparseTensor()(data)  # torch_sparse's if it is installed, else torch's CSR.
     return {
         'adj_t': type(sparse.adj_t).__name__,
-        'Node2Grids': summary(
-            lambda seed: run_classifier(Task(data), args.device, seed, {}), args.runs, args.device
-        ),
+        **{preset: summary(partial(ours, preset), args.runs, args.device) for preset in PRESETS},
         'GCN': summary(
             lambda seed: run_baseline(sparse, args.device, seed, 'GCN', False, patience=20),
             args.gcn_runs,

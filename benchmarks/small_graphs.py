@@ -72,8 +72,8 @@ def fit(args: Any, name: str) -> dict[str, Any]:
         Node2GridsClassifier(seed=next(seeds), device='cpu', progress=False, **options).fit(data)
 
     works = {
-        'fit, consistency=0': lambda: ours(consistency=0),
-        'fit': ours,
+        'default/v1': lambda: ours(preset='default/v1'),
+        'default': ours,
         'GCN, 200 epochs': lambda: run_baseline(data, 'cpu', 0, 'GCN'),
     }
     return side_by_side(works, args.runs)

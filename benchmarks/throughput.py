@@ -66,6 +66,7 @@ def compare(args: Any) -> dict[str, Any]:
     data, works, prepared = stand_in(args.scale), {}, {}
     makers = {
         'Node2Grids, default': lambda: node2grids(data, args.device, 'default'),
+        'Node2Grids, default/v1': lambda: node2grids(data, args.device, 'default/v1'),
         'Node2Grids, paper/amazon2m': lambda: node2grids(data, args.device, 'paper/amazon2m'),
         'SIGN(3) and an MLP': lambda: sign(data, args.device),
         'GraphSAGE': lambda: graph_sage(data, args.device),

@@ -44,9 +44,10 @@ class Task(NamedTuple):
 
 def score(predicted: Tensor, y: Tensor) -> float:
     """The accuracy, or for multi-label the micro-F1."""
-    if y.dim() == 1:
-        return float((predicted == y).double().mean())
-    return float(2 * (predicted * y).sum() / (predicted.sum() + y.sum()))
+    from sklearn.metrics import accuracy_score, f1_score
+
+    pair = y.cpu().long().numpy(), predicted.cpu().long().numpy()
+    return float(accuracy_score(*pair) if y.dim() == 1 else f1_score(*pair, average='micro'))
 
 
 def load_task(name: str, root: str | Path) -> Task:

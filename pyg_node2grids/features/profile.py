@@ -26,11 +26,12 @@ class Profile(NamedTuple):
         if x.num_rows == 0 or torch._C._are_functorch_transforms_active():
             return
         found, raw, scaled = (complex(*pair) for pair in (_lengths(_sample(x)), *self))
-        is_like_raw = abs(found - raw) < 0.1 * abs(found - scaled) and abs(
-            raw - scaled
-        ) > 0.05 * abs(scaled)
-        is_long = min(abs(found), abs(raw)) > 1.5 * abs(scaled) and abs(found) > 0.3 * abs(raw)
-        if is_like_raw or is_long:
+        if abs(raw - scaled) < 0.05 * abs(scaled):
+            return
+        ratio = abs(found - raw) / max(abs(found - scaled), 1e-30)
+        is_long = min(abs(found), abs(raw)) > 1.5 * abs(scaled)
+        is_masked = x.stored is not None and x.stored.requires_grad
+        if ratio < 0.1 or (is_long and (ratio < 1 or is_masked)):
             raise ValueError(
                 "'x' is not scaled as the net was trained. Pass the graph through 'clf.transform' "
                 "first, or call 'clf.predict'"

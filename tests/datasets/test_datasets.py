@@ -28,11 +28,12 @@ def test_simulated_graph():
 
 
 @needs_ogb
-def test_products_twice(tmp_path):
+def test_products_twice(tmp_path, monkeypatch):
+    monkeypatch.setenv('HOME', str(tmp_path))
     expected = write_products(tmp_path)
     registered = set(torch.serialization.get_safe_globals())
-    for _ in range(2):  # The second time reads ogb's cache.
-        data = load_products(tmp_path)
+    for root in ('~', tmp_path):  # The second time reads ogb's cache.
+        data = load_products(root)
         assert_close(
             data.coalesce().to_dict() | {'num_nodes': 0}, expected.to_dict() | {'num_nodes': 0}
         )

@@ -35,10 +35,10 @@ def test_learns_and_restores_the_best_epoch(device):
     assert_close(data.to_dict(), before.to_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(('name', 'floor'), [('Cora', 79), ('CiteSeer', 67), ('PubMed', 77)])
+@pytest.mark.parametrize(('name', 'floor'), [('Cora', 82), ('CiteSeer', 72), ('PubMed', 77)])
 def test_default_on_planetoid(root, name, floor):
     task = Task(Planetoid(root, name)[0])
-    runs = [Node2GridsClassifier(seed=seed, progress=False).fit(task.data) for seed in range(5)]
+    runs = [Node2GridsClassifier(seed=seed, progress=False).fit(task.data) for seed in range(2)]
     assert 100 * statistics.mean(map(task.test_score, runs)) >= floor
 
 

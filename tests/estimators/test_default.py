@@ -77,6 +77,8 @@ def test_the_papers_net_follows_its_settings_on_plain_edges():
     t = clf.transform(data)
     assert_close(clf.model(t.x, t.edge_index).softmax(1), clf.predict_proba(data))
     assert clf.model(t.x * torch.rand(300, 1), t.edge_index).shape == (300, 3)  # As an explainer.
+    data.x += 2  # A graph that has drifted is not taken for an unscaled one.
+    assert_close(clf.model(clf.transform(data)).softmax(1), clf.predict_proba(data))
 
 
 def test_a_table_gives_the_fresh_prediction_beside_a_hub(kind, tmp_path):
