@@ -118,7 +118,8 @@ def read_grids(data: Data) -> Tensor | StoredTable:
             'for subgraph loaders'
         )
 
-    thetas = torch.as_tensor(data.grid_theta, dtype=torch.double, device='cpu').view(-1).tolist()
+    thetas = data.grid_theta
+    thetas = thetas.view(-1).tolist() if isinstance(thetas, Tensor) else [thetas]
     fills = data.grid_fill
     while isinstance(fills, list) and isinstance(fills[0], list):  # A batch of batches.
         fills = [fill for inner in fills for fill in inner]

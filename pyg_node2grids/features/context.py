@@ -67,7 +67,8 @@ class Context:
 
     def write(self, rows: Tensor) -> Tensor:
         """The dense grid `[n, 1 + k, layout.width + 2]`. Only the centre's row has means."""
-        means = F.pad(self.means.flatten(1)[:, None], (0, 0, 0, rows.size(1) - 1))
+        means = rows.new_zeros(*rows.shape[:2], 2 * self.means.size(2))
+        means[:, 0] = self.means.flatten(1)
         return torch.cat([rows, self.notes, means, self.shares], dim=2)
 
     @classmethod

@@ -1,5 +1,6 @@
 """The plain form of the first layer, which every faster one must equal."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,8 @@ from torch.nn import Module
 from ._dropout import dropout
 
 
-class Finish(NamedTuple):
+@dataclass
+class Finish:
     """What follows the convolution: the activation, dropout, and a gain for each position."""
 
     act: Module

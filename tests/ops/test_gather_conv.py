@@ -1,5 +1,7 @@
 """Each form of `gather_conv` against a sum that is written out."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -119,7 +121,7 @@ def test_kernel_with_dropout(case, gpu):
 
 def test_dropout_has_no_pattern(gpu):
     (grids, weight, bias, finish, _), _ = make(gpu, nn.Identity(), n=64, k=9, channels=64, p=0.5)
-    finish = finish._replace(gain=torch.ones_like(finish.gain))
+    finish = replace(finish, gain=torch.ones_like(finish.gain))
     a, b = (gather_conv(grids, 0 * weight, 0 * bias + 1, finish).detach() - 1 for _ in range(2))
     for other in (1, b, a.roll(1, 0), a.roll(1, 1), a.roll(1, 2)):
         assert abs((a * other).mean()) < 0.02  # 3.6 standard deviations.

@@ -9,7 +9,7 @@ from helpers import HAS_SPARSE, oracle
 from pyg_node2grids import devices, select_neighbors
 from pyg_node2grids.selection import _torch, _torch_sparse, backends
 from pyg_node2grids.selection.edges import as_edges
-from pyg_node2grids.selection.select import select_slots
+from pyg_node2grids.selection.select import Selection, select_slots
 
 CHAIN = torch.tensor([[1, 2, 3], [0, 1, 1]])
 
@@ -40,7 +40,7 @@ def test_triton_beside_a_hub_and_in_a_clique(gpu):
 
 
 def test_first_hop_counts(backend):
-    slots = select_slots(as_edges(CHAIN), 3, torch.tensor([1, 0, 3]), True, backend)
+    slots = select_slots(as_edges(CHAIN), Selection(3, backend=backend), torch.tensor([1, 0, 3]))
     assert slots.first.tolist() == [2, 1, 0] and slots.ids.dtype == torch.int32
 
 
