@@ -111,8 +111,8 @@ def report(
         [name, *(f'{c[i]:.1f}' for c in columns.values())] for i, name in enumerate(args.datasets)
     ]
     table.append(['mean', *(f'{mean(column):.1f}' for column in columns.values())])
-    times = [[rows[name, method][0]['seconds'] for name in args.datasets] for method in methods]
-    table.append(['seconds, first split', *('' if None in t else f'{sum(t):.0f}' for t in times)])
+    times = [[rows[name, method][-1]['seconds'] for name in args.datasets] for method in methods]
+    table.append(['seconds, last split', *('' if None in t else f'{sum(t):.0f}' for t in times)])
     print_table([f'test, splits {args.splits}', *columns], table)
 
 
