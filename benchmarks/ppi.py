@@ -5,12 +5,9 @@ from typing import Any
 
 from common import Results, load, make_parser, mean_std, print_table, recipes_of, run_classifier
 
-NARROW = {'conv_channels': 64, 'hidden_channels': 200, 'epochs': 50}  # Minutes on a CPU.
 METHODS = {
     'paper': {'preset': 'paper/ppi'},
     'paper-no-attention': {'preset': 'paper/ppi', 'heads': 0},
-    'narrow': {'preset': 'paper/ppi', **NARROW},
-    'narrow-no-attention': {'preset': 'paper/ppi', 'heads': 0, **NARROW},
     'tuned': {'preset': 'tuned/ppi'},
     'default': {'preset': 'default'},
 }
