@@ -20,6 +20,7 @@ from graphs import TWELVE, load_graph, metric_of, percent
 from peers import PEERS, train_peer
 from torch import Tensor
 from torch_geometric.data import Data
+from torch_geometric.transforms import LocalDegreeProfile
 
 from pyg_node2grids import Node2GridsClassifier, Node2GridsRegressor
 from pyg_node2grids.datasets import simulated_graph
@@ -76,6 +77,8 @@ def options_of(method: str) -> dict[str, Any]:
 def train_ours(data: Data, method: str, seed: int, metric: str, device: str) -> Tensor:
     kind = Node2GridsRegressor if metric == 'r2' else Node2GridsClassifier
     estimator = kind(seed=seed, device=device, progress=False, metric=metric, **options_of(method))
+    if method == 'default/v1' and data.x is None:  # The paper's grid needs features.
+        data = LocalDegreeProfile()(data)
     with without_part(method):
         estimator.fit(data)
         data = copy.copy(data).update({'y': None}) if method == HIDDEN else data
