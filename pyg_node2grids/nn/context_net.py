@@ -129,6 +129,9 @@ class ContextNet(UnfusedNet):
     @torch.no_grad()
     def adapt(self, means: Tensor, bias: Tensor) -> None:
         """Starts from what the training nodes show: their `means`, and the logits of the prior."""
+        self.lin2.bias.copy_(bias)
+        if means.numel() == 0:  # Neither labels nor summaries.
+            return
         labels = self.layout.labels
         spread, mean = torch.std_mean(means.float(), 0, correction=0)
         self.shift.copy_(mean)[:, :labels] = 0  # Zero stands for a graph that gives no labels.
@@ -140,7 +143,6 @@ class ContextNet(UnfusedNet):
             size[:, labels:] = parts.norm(dim=1, keepdim=True).clamp(min=1e-3)
             size[:, labels] = spread[:, labels].clamp(min=0.1) * self.layout.summaries**0.5
         self.scale.copy_(1 / size)
-        self.lin2.bias.copy_(bias)
 
     def embed(self, x: Any, edge_index: Any = None, edge_weight: Any = None) -> Tensor:
         rows, context = self._read(x, edge_index, edge_weight)

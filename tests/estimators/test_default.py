@@ -13,7 +13,13 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.datasets import Planetoid
 from torch_geometric.utils import index_to_mask
 
-from pyg_node2grids import GridLoader, NeighborTable, Node2GridsClassifier, Node2GridsTransform
+from pyg_node2grids import (
+    GridLoader,
+    NeighborTable,
+    Node2GridsClassifier,
+    Node2GridsTransform,
+    select_neighbors,
+)
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.features import Layout
 from pyg_node2grids.nn import ContextNet, MeanNet
@@ -149,6 +155,24 @@ def test_training_hides_all_labels_from_some_grids():
     assert not after.notes[is_hidden, :, :4].any()
     assert_close(after.notes[~is_hidden], before.notes[~is_hidden])
     assert_close(after.means[..., 4:], before.means[..., 4:])
+
+
+@pytest.mark.filterwarnings('error::UserWarning', 'ignore:The model never predicts')
+@pytest.mark.parametrize('summaries', [True, False])
+@pytest.mark.parametrize('use_labels', [True, False])
+def test_each_switch_turns_its_part_off(use_labels, summaries):
+    data = small_task()
+    clf = classifier(net='context', k=2, use_labels=use_labels, summaries=summaries).fit(data)
+    node = int(data.edge_index[1].bincount().argmax())
+    far = ~index_to_mask(select_neighbors(data.edge_index, 2)[node], data.num_nodes)
+    far[node] = False
+
+    def reads(**change):
+        found = [clf.predict_proba(g, [node]) for g in (data, copy.copy(data).update(change))]
+        return not torch.allclose(*found)
+
+    assert reads(y=(data.y + 1) % 3) == use_labels
+    assert reads(x=data.x + far[:, None]) == summaries
 
 
 def test_without_features():
