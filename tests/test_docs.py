@@ -27,9 +27,17 @@ def test_snippets(page, tmp_path, monkeypatch, request):
     exec(compile(code, page.name, 'exec'), {})
 
 
-def test_links():
-    links = [(p, t) for p in PAGES for t in re.findall(r'\]\((?!http)([^)#]+)', p.read_text())]
-    assert links and [target for page, target in links if not (page.parent / target).exists()] == []
+def anchors(page):
+    titles = re.findall(r'^#+ (.*)', page.read_text(), re.MULTILINE)
+    return [re.sub(r'[^\w -]', '', title).lower().replace(' ', '-') for title in titles]
+
+
+@pytest.mark.parametrize('page', PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, anchor in re.findall(r'\]\((?!http)([^)#]*)#?([^)]*)\)', page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
 
 
 def test_the_api_page_is_complete():
