@@ -17,9 +17,9 @@ lint: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The tests again, with the real torch_sparse and an older torch. Needs micromamba.
+# The tests again, with the real torch_sparse and an older torch, and no real graphs. Needs micromamba.
 test-sparse: $(SPARSE)/.ready
-	$(SPARSE)/bin/python -m pytest --require-torch-sparse
+	NODE2GRIDS_DATA= $(SPARSE)/bin/python -m pytest --require-torch-sparse
 
 test-wheel:
 	PYTHON=$(PYTHON) .ci/wheel
