@@ -32,9 +32,11 @@ def anchors(page):
     return [re.sub(r'[^\w -]', '', title).lower().replace(' ', '-') for title in titles]
 
 
-@pytest.mark.parametrize('page', PAGES, ids=lambda page: page.name)
-def test_links(page):
-    for file, anchor in re.findall(r'\]\((?!http)([^)#]*)#?([^)]*)\)', page.read_text()):
+def test_links():
+    pattern = r'\]\((?!http)([^)#]*)#?([^)]*)\)'
+    links = [(page, *link) for page in PAGES for link in re.findall(pattern, page.read_text())]
+    assert links
+    for page, file, anchor in links:
         target = page.parent / file if file else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
