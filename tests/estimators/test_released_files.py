@@ -1,5 +1,7 @@
 """Files that release 0.1.0 wrote, with the calls that wrote them. Never write them again."""
 
+import pickle
+
 import pytest
 import torch
 from helpers import REPO
@@ -52,3 +54,17 @@ def test_a_checkpoint_goes_on_as_it_did_in_the_release(name, data, tmp_path):
 def test_a_pickled_net(data):
     saved = torch.load(FOLDER / 'pickled_net.pt', weights_only=False)
     assert_close(saved['net'](data.x, data.edge_index), saved['logits'])
+
+
+@pytest.mark.parametrize('name', ['default', 'tuned_ppi'])
+def test_a_pickled_classifier(name, data):
+    saved = torch.load(FOLDER / 'pickled_classifiers.pt', weights_only=False)[name]
+    for clf in (saved['fitted'], pickle.loads(pickle.dumps(saved['fitted']))):
+        assert type(clf) is Node2GridsClassifier
+        assert_close(clf.predict_proba(data), saved['proba'])
+        assert clf.history == saved['history']
+    for clf in (saved['fitted'], saved['unfitted']):
+        assert (clf.seed, clf.progress) == (3, False)
+        assert clf.settings.items() >= saved['settings'].items()
+    assert saved['unfitted'].history == []
+    assert len(saved['unfitted'].fit(data).history) == 4
