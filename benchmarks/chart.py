@@ -27,6 +27,8 @@ BARS = (
         for name in ('Cora', 'CiteSeer', 'PubMed')
         for preset, note in (('default', ''), ('default/v1', ' with default/v1'))
     ),
+    ('fit / GCN, 0.1M simulated nodes', 'simulated', {'nodes': 100_000}, 'default', 'GCN'),
+    ('fit / GCN, 1M simulated nodes', 'simulated', {'nodes': 1_000_000}, 'default', 'GCN'),
     ('Training / sampled GraphSAGE', 'throughput', {}, 'Node2Grids, default', 'GraphSAGE'),
     ('Training / MLP on SIGN', 'throughput', {}, 'Node2Grids, default', 'SIGN(3) and an MLP'),
 )
