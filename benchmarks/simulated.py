@@ -1,6 +1,7 @@
 """The paper's Fig. 4: time, memory and accuracy against full-batch GCN on simulated graphs.
 
-Both stop after 20 epochs without a gain on validation, and are tested on 10,000 nodes.
+All stop early, the GCN after 20 epochs without a gain on validation. They are
+tested on 10,000 nodes.
 """
 
 import statistics
