@@ -4,7 +4,7 @@ from common import IMAGES, Results, make_parser
 from matplotlib import pyplot
 
 PEERS, UPDATE = {'work': 'peers'}, {'work': 'update'}
-# Label, file, row, our entry, the peer's entry. A label names any preset but the default.
+# Label, file, row, our entry, the peer's entry. A label names any setting that is not the default.
 BARS = (
     ('Selection / SIGN(3)', 'selection', PEERS, 'numba', 'SIGN(3)'),
     (
@@ -29,8 +29,10 @@ BARS = (
     ),
     ('fit / GCN, 0.1M simulated nodes', 'simulated', {'nodes': 100_000}, 'default', 'GCN'),
     ('fit / GCN, 1M simulated nodes', 'simulated', {'nodes': 1_000_000}, 'default', 'GCN'),
-    ('Training / sampled GraphSAGE', 'throughput', {}, 'Node2Grids, default', 'GraphSAGE'),
-    ('Training / MLP on SIGN', 'throughput', {}, 'Node2Grids, default', 'SIGN(3) and an MLP'),
+    *(
+        (f'Training, batch_size=1024 / {label}', 'throughput', {}, 'Node2Grids, default', peer)
+        for label, peer in (('GraphSAGE', 'GraphSAGE'), ('SIGN', 'SIGN(3) and an MLP'))
+    ),
 )
 
 
