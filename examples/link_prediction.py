@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.transforms as T
 from torch import Tensor
+from torch_geometric import seed_everything
 from torch_geometric.data import Data
 from torch_geometric.datasets import Planetoid
 from torch_geometric.nn import GAE, GCN
@@ -73,7 +74,7 @@ def run(name: str, train: Data, val: Data, test: Data) -> tuple[float, float]:
 
 scores: dict[str, list[tuple[float, float]]] = {'Node2Grids': [], 'GCN': []}
 for seed in range(args.runs):
-    torch.manual_seed(seed)
+    seed_everything(seed)  # PyG draws negative edges with Python's generator.
     split = T.RandomLinkSplit(0.05, 0.1, is_undirected=True, split_labels=True)
     train, val, test = split(graph)
     for name, found in scores.items():

@@ -85,6 +85,11 @@ def test_a_supervised_link_makes_no_slot(root):
     assert torch.equal(read_grids(grids).grids().slots.ids.cpu(), expected)
 
 
+def test_the_link_example_repeats_itself(root):
+    arguments = 'examples/link_prediction.py', f'--root={root}', '--epochs=2'
+    assert run_script(*arguments)['scores'] == run_script(*arguments)['scores']
+
+
 def test_growing_graph_example():
     found = run_script('examples/growing_graph.py', '--nodes=2000', '--arrivals=100')
     assert found['test_score'] > 0.7
