@@ -31,7 +31,7 @@ $(DEMO)/.ready: setup.cfg constraints.txt
 
 .venv/.ready: setup.cfg constraints.txt
 	$(PYTHON) -m venv --clear .venv
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
 $(SPARSE)/.ready: setup.cfg constraints.txt
