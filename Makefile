@@ -10,7 +10,7 @@ demo: $(DEMO)/.ready
 	$(DEMO)/bin/python -m pyg_node2grids
 
 test: .venv/.ready
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(TEST_ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

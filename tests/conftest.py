@@ -1,6 +1,7 @@
 import importlib
 import os
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -84,12 +85,16 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(scope='module')
-def root():
-    """A folder that already holds the real data sets, so that nothing is downloaded."""
+@pytest.fixture(scope='session')
+def root(tmp_path_factory):
+    """The real data sets' raw files, linked into a folder where only this process writes."""
     folder = os.environ.get('NODE2GRIDS_DATA')
     if not folder:
         pytest.skip('NODE2GRIDS_DATA does not name a folder of real data sets')
+    links = tmp_path_factory.mktemp('data')
     for name in ('Cora', 'CiteSeer', 'PubMed', 'Photo', 'Computers', 'PPI', 'PROTEINS'):
-        assert os.path.isdir(os.path.join(folder, name, 'raw')), f'{folder} lacks {name}'
-    return os.path.abspath(folder)
+        raw = Path(folder, name, 'raw').resolve()
+        assert raw.is_dir(), f'{folder} lacks {name}'
+        (links / name).mkdir()
+        (links / name / 'raw').symlink_to(raw)
+    return str(links)
