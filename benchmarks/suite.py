@@ -105,7 +105,9 @@ def report(
 
     peers = [method for method in methods if method in PEERS]
     columns = {method: [average(name, method) for name in args.datasets] for method in methods}
+    times = {m: [rows[name, m][-1]['seconds'] for name in args.datasets] for m in methods}
     if len(peers) > 1:
+        times['best peer'] = [seconds for peer in peers for seconds in times[peer]]  # Tries all.
         columns['best peer'] = [
             average(name, max(peers, key=partial(average, name, key='val')))
             for name in args.datasets
@@ -114,8 +116,8 @@ def report(
         [name, *(f'{c[i]:.1f}' for c in columns.values())] for i, name in enumerate(args.datasets)
     ]
     table.append(['mean', *(f'{mean(column):.1f}' for column in columns.values())])
-    times = [[rows[name, method][-1]['seconds'] for name in args.datasets] for method in methods]
-    table.append(['seconds, last split', *('' if None in t else f'{sum(t):.0f}' for t in times)])
+    totals = ('' if None in t else f'{sum(t):.0f}' for t in times.values())
+    table.append(['seconds, last split', *totals])
     print_table([f'test, splits {args.splits}', *columns], table)
 
 
