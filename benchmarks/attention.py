@@ -7,7 +7,7 @@ from common import IMAGES, Results, load, make_parser, make_trainer, print_table
 from matplotlib import pyplot
 from torch import Tensor
 
-from pyg_node2grids.training.prepare import Problem
+from pyg_node2grids.estimators.problem import Problem
 
 ORDERS = ('by falling degree', 'reversed', 'centre in the first three')
 
@@ -23,7 +23,7 @@ def reorder(order: str, nodes: Tensor, neighbors: Tensor) -> Tensor:
 def run(args: Any, order: str, seed: int) -> dict[str, Any]:
     def edit(problem: Problem) -> None:
         for part in (problem.train, problem.val):
-            part.slots.ids.copy_(reorder(order, part.nodes, part.slots.ids))
+            part.slots.copy_(reorder(order, part.nodes, part.slots))
 
     data, changes = load('cora', args.root).data, {'k': 8, 'theta': 0.0, 'kernel_size': 1}
     trainer = make_trainer(data, args.device, 'paper/cora', seed, edit, **changes)

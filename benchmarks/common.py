@@ -20,11 +20,11 @@ import torch
 
 from pyg_node2grids import Node2GridsClassifier
 from pyg_node2grids.datasets._named import Task, load_task
+from pyg_node2grids.estimators.problem import Problem
 from pyg_node2grids.estimators.run import Run
 from pyg_node2grids.estimators.settings import Settings
 from pyg_node2grids.training.group import Group
 from pyg_node2grids.training.loop import Trainer
-from pyg_node2grids.training.prepare import Problem
 
 RESULTS = Path(__file__).parent / 'results'
 IMAGES = Path(__file__).parents[1] / 'docs' / 'images'
@@ -118,7 +118,7 @@ def make_trainer(
 def prepared_run(data: Any, device: str, preset: str, **overrides: Any) -> Run:
     """All that `fit` does before it trains."""
     classifier = Node2GridsClassifier(preset, device=device, **overrides)
-    return Run(classifier, data, None, classifier._task_of, Group(classifier.device, False))
+    return Run(classifier, data, None, Group(classifier.device, False))
 
 
 def recipes_of(preset: str = 'default', **overrides: Any) -> list[dict[str, Any]]:

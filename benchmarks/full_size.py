@@ -8,9 +8,10 @@ from stand_in import stand_in
 from torch_geometric.transforms import SIGN
 
 from pyg_node2grids import Node2GridsClassifier
-from pyg_node2grids.features import as_features, survey
+from pyg_node2grids.data.features import as_features
+from pyg_node2grids.data.masks import read_split
+from pyg_node2grids.encoding.statistics import column_statistics, digest
 from pyg_node2grids.tasks import classification
-from pyg_node2grids.training.split import read_split
 
 
 def peak() -> dict[str, int]:
@@ -31,7 +32,8 @@ def paper(args: Any) -> dict[str, Any]:
         'select and predict all': lambda: clf.predict(data),
         'of fit: checks, statistics and hash': lambda: (
             read_split(data, None, 0, classification),
-            survey(as_features(data.x), with_digest=True),
+            column_statistics(as_features(data.x)),
+            digest(as_features(data.x)),
         ),
     }
     return timed(args, works) | peak()

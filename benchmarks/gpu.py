@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from pyg_node2grids import devices, select_neighbors
-from pyg_node2grids.training.feed import infer
+from pyg_node2grids.nn.inference import infer
 from pyg_node2grids.training.loop import Trainer
 
 PRESET = 'paper/amazon2m'
@@ -68,11 +68,11 @@ def plain_loop(data: Data, batch_size: int, mode: str | None = None) -> Callable
 
 def paths_of(trainer: Trainer) -> dict[str, Any]:
     """What ran, as seen in one more pass."""
-    feed, model = trainer.step.feed, trainer.step.model
+    batcher, model = trainer.step.batcher, trainer.step.model
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as record:
-        list(infer(model, feed, torch.arange(16)))
+        infer(model, batcher, torch.arange(16))
     return {
-        'x': f'{feed.source.dtype} on {feed.source.device}',
+        'x': f'{batcher.source.dtype} on {batcher.source.device}',
         'kernel': any(event.name == 'pyg_node2grids::gather_conv' for event in record.events()),
         'graph': all(getattr(f, 'replay', None) for f in (trainer.accumulate, trainer.update)),
     }
@@ -114,7 +114,7 @@ def inference(data: Data, args: Any) -> dict[str, Any]:
     table, plain = select_neighbors(data.edge_index, 16, len(data.y)), Plain().to(args.device)
     nodes = nodes.to(args.device)
     works = {
-        'predict': lambda: sum(1 for _ in infer(trained.model, trained.feed, nodes)),
+        'predict': lambda: infer(trained.model, trained.batcher, nodes),
         'plain': torch.no_grad()(
             lambda: [plain.eval()(data.x, part, table[part]) for part in nodes.split(80_000)]
         ),

@@ -18,13 +18,13 @@ import torch
 from common import Results, make_parser, print_table, recipes_of
 from graphs import TWELVE, load_graph, metric_of, percent
 from peers import PEERS, train_peer
+from pyg_node2grids.features.describe import Describer
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.transforms import LocalDegreeProfile
 
 from pyg_node2grids import Node2GridsClassifier, Node2GridsRegressor
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.features.describe import Describer
 from pyg_node2grids.nn import ContextNet
 from pyg_node2grids.selection import Slots
 

@@ -1,19 +1,24 @@
 """Node2Grids for PyTorch Geometric: node classification without message passing."""
 
+from .compat import pickles
+from .data.splitting import split_nodes
+from .data.tables import from_pandas
+from .encoding.encoder import GridEncoder
 from .estimators import Node2GridsClassifier, Node2GridsRegressor
-from .grid import to_grid
 from .loader import GridDataset, GridLoader
-from .nn import Node2GridsNet
+from .nn import GridNet, Node2GridsNet
 from .selection import NeighborTable, select_neighbors
-from .splitting import split_nodes
-from .tables import from_pandas
-from .transform import Node2GridsTransform
+from .transform import Node2GridsTransform, to_grid
+
+pickles.register()
 
 __version__ = '0.2.0'
 
 __all__ = [
     'GridDataset',
+    'GridEncoder',
     'GridLoader',
+    'GridNet',
     'NeighborTable',
     'Node2GridsClassifier',
     'Node2GridsNet',

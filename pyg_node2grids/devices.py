@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .checks import check_choice
+from .data.checks import check_choice
 
 CPU = torch.device('cpu')
 

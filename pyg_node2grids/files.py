@@ -7,15 +7,17 @@ import uuid
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
 FORMAT = 'pyg_node2grids'
-VERSION = 2  # 1 has no checksum.
+VERSION = 3  # 1 has no checksum, and 2 the nets from before blocks.
 ZIP_FOLDER = 0x10
 
 PathLike = str | os.PathLike[str]
@@ -38,6 +40,25 @@ def checksum(content: Any) -> str:
 
     add(content)
     return digest.hexdigest()
+
+
+def plain(item: Any) -> Any:
+    """The same content in tensors and Python's own types, which load with `weights_only`."""
+    if item is None or isinstance(item, (bool, Tensor)):
+        return item
+    if isinstance(item, dict):
+        return {plain(key): plain(value) for key, value in item.items()}
+    if isinstance(item, (list, tuple)):
+        return (list if isinstance(item, list) else tuple)(map(plain, item))
+    if isinstance(item, str):
+        return str.__str__(item)  # That of an enum would give the member's name.
+    if isinstance(item, Integral):
+        return int(item)
+    if isinstance(item, Real):
+        return float(item)
+    if isinstance(item, np.bool_):
+        return bool(item)
+    raise TypeError(f'{item!r:.60} cannot be saved: pass a number or a string in its place')
 
 
 def as_bytes(tensor: Tensor) -> Any:
@@ -81,7 +102,7 @@ def check_writable(path: PathLike) -> None:
 
 def write(path: PathLike, content: dict[str, Any]) -> None:
     """Replaces `path` in one step, so that it always holds a whole file."""
-    content = {'format': FORMAT, 'version': VERSION, **content}
+    content = plain({'format': FORMAT, 'version': VERSION, **content})
     # torch's writer turns an interrupt or a full disk into other errors, so it gets no real file.
     buffer, path = io.BytesIO(), locate(path)
     torch.save({**content, 'checksum': checksum(content)}, buffer)
@@ -95,24 +116,19 @@ def write(path: PathLike, content: dict[str, Any]) -> None:
 
 def read(path: PathLike, kind: str) -> dict[str, Any]:
     """`kind` is 'model' or 'table'."""
-    problem = f"'{path}' is damaged, or is not a Node2Grids {kind} of format version 1 or 2"
+    problem = f"'{path}' is damaged, or is not a Node2Grids {kind} of format version 1 to {VERSION}"
     with locate(path).open('rb') as file:
         try:
-            with zipfile.ZipFile(file) as archive:  # `torch.load` does not verify checksums,
-                if (name := archive.testzip()) is not None:
-                    raise zipfile.BadZipFile(f"wrong checksum for '{name}'")
-                if any(entry.external_attr & ZIP_FOLDER for entry in archive.infolist()):
-                    raise zipfile.BadZipFile('an entry is a folder')  # and would not read this.
-            file.seek(0)
-            content = torch.load(file, map_location='cpu', weights_only=True)
+            _check_archive(file)
+            content = _load(file)
         except Exception as error:  # Bad bytes raise many kinds.
             raise ValueError(problem) from error
     if not isinstance(content, dict) or content.get('format') != FORMAT:
         raise ValueError(problem)
-    if (version := content.get('version')) not in (1, VERSION):
+    if (version := content.get('version')) not in range(1, VERSION + 1):
         raise ValueError(
-            f"'{path}' has format version {version}, but this release reads version 1 or 2: "
-            'upgrade pyg_node2grids'
+            f"'{path}' has format version {version}, but this release reads versions 1 to "
+            f'{VERSION}: upgrade pyg_node2grids'
         )
     stored = content.pop('checksum', None)
     if stored != (None if version == 1 else checksum(content)):
@@ -120,3 +136,23 @@ def read(path: PathLike, kind: str) -> dict[str, Any]:
     if (found := content.get('kind', 'model')) != kind:
         raise ValueError(f"'{path}' holds a {found}, not a {kind}")
     return content
+
+
+def _check_archive(file: BinaryIO) -> None:
+    """`torch.load` verifies no checksum, and would not read an entry that is marked as a folder."""
+    with zipfile.ZipFile(file) as archive:
+        entries = archive.infolist()
+        has_checksums = any(entry.CRC for entry in entries)  # torch can be told to write none.
+        if has_checksums and (name := archive.testzip()) is not None:
+            raise zipfile.BadZipFile(f"wrong checksum for '{name}'")
+        if any(entry.external_attr & ZIP_FOLDER for entry in entries):
+            raise zipfile.BadZipFile('an entry is a folder')
+
+
+def _load(file: BinaryIO) -> Any:
+    # Format 2 may hold a preset's name as a NumPy string.
+    strings: list[Any] = [np.str_('').__reduce__()[0], np.dtype, type(np.dtype(str))]
+    allowed = torch.serialization.get_safe_globals()
+    file.seek(0)
+    with torch.serialization.safe_globals([item for item in strings if item not in allowed]):
+        return torch.load(file, map_location='cpu', weights_only=True, mmap=False)

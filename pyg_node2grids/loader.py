@@ -10,12 +10,23 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
-from .checks import as_graphs, as_node_ids, check_bool
-from .grid import GridBatch, check_grid_memory
-from .labels import join_labels, read_labels
-from .storage import StoredTable, read_grids
+from .data.checks import as_graphs, as_node_ids, check_bool
+from .data.labels import join_labels, read_labels
+from .encoding.batch import GridBatch
+from .encoding.layout import write_grid
+from .encoding.storage import read_grids
 
 CUDA_IN_WORKER = "Workers cannot read CUDA data: pass 'num_workers=0', or keep the data on the CPU"
+
+
+class EncodedBatch(Data):
+    """Nodes of an encoded graph. A net reads `grid_batch`, which is far smaller than `grid`."""
+
+    @property
+    def grid(self) -> Tensor:
+        """The dense grids, `[n, 1 + k, channels]`, written out when they are asked for."""
+        parts = self.grid_batch if isinstance(self.grid_batch, list) else [self.grid_batch]
+        return torch.cat([write_grid(part) for part in parts])
 
 
 class GridDataset(Dataset[Data]):
@@ -28,20 +39,27 @@ class GridDataset(Dataset[Data]):
     :obj:`batch.num_nodes`, or :class:`GridLoader`.
 
     Args:
-        data: A graph after :class:`Node2GridsTransform`, or a list or dataset
-            of them. Each is read once.
+        data: A graph after :class:`Node2GridsTransform` or a :class:`GridEncoder`, or a list
+            or dataset of them. Each is read once.
         input_nodes: A mask, ids, or the name of an attribute that holds either,
             such as :obj:`'train_mask'`. (default: all nodes)
         split: The column to take from a mask of shape :obj:`[N, splits]`.
+
+    Example:
+        >>> from pyg_node2grids import GridDataset, Node2GridsTransform
+        >>> data = Data(x=torch.randn(3, 5), edge_index=torch.tensor([[0, 1], [1, 2]]))
+        >>> dataset = GridDataset(Node2GridsTransform(k=4)(data))
+        >>> next(iter(DataLoader(dataset, batch_size=2))).grid.shape
+        torch.Size([2, 4, 5])
     """
 
     _materialize = True
+    _is_encoded = False
 
     def __init__(self, data: Any, input_nodes: Any = None, *, split: int = 0) -> None:
         graphs = as_graphs(data)
-        stored = [read_grids(graph) for graph in graphs]
-        sizes = [len(s if isinstance(s, Tensor) else s.offset) for s in stored]
-        self._grids = _cat_grids(stored)
+        self._grids, sizes = read_grids(graphs)
+        self._is_encoded = 'grid_x' in graphs[0]
         self._device = (self._grids if isinstance(self._grids, Tensor) else self._grids.x).device
         self._y = _cat_labels(graphs, sizes)
 
@@ -69,19 +87,16 @@ class GridDataset(Dataset[Data]):
         if self._device.type == 'cuda' and get_worker_info() is not None:
             raise ValueError(CUDA_IN_WORKER)
         n_id = self._nodes[torch.as_tensor(indices, dtype=torch.long)]
-        grid: Tensor | GridBatch
-        if isinstance(self._grids, Tensor):
-            grid = self._grids.index_select(0, n_id)
-        elif self._materialize:
-            grid = self._grids.grids(n_id).dense()
-        elif self._device.type == 'cuda':
-            grid = self._grids.grids(n_id)
-        else:  # Only the rows that it reads follow the batch out of a worker, or to a GPU.
-            grid = self._grids.grids(n_id)
-            ids, at = grid.rows_read().unique(return_inverse=True)
-            grid = grid.over(grid.x.take(ids), at)
         y = None if self._y is None else self._y[n_id.to(self._y.device)]
-        return [Data(grid=grid, y=y, n_id=n_id, num_nodes=len(n_id))]
+        values = {'y': y, 'n_id': n_id, 'num_nodes': len(n_id)}
+        if isinstance(self._grids, Tensor):
+            return [Data(grid=self._grids.index_select(0, n_id), **values)]
+        grids = self._grids.batch(n_id)
+        if not self._materialize:
+            return [Data(grid=_portable(grids), **values)]
+        if self._is_encoded:
+            return [EncodedBatch(grid_batch=_portable(grids), **values)]
+        return [Data(grid=write_grid(grids), **values)]
 
     def __repr__(self) -> str:
         return f'{self.__class__.__name__}({len(self)})'
@@ -102,6 +117,12 @@ class GridLoader(DataLoader):
         materialize: If :obj:`False`, the grids of a table are not written out.
             :obj:`batch.grid` is then no tensor, and only the net can read it.
         **kwargs: Further arguments of :class:`torch.utils.data.DataLoader`.
+
+    Example:
+        >>> from pyg_node2grids import GridLoader, Node2GridsTransform
+        >>> data = Data(x=torch.randn(3, 5), edge_index=torch.tensor([[0, 1], [1, 2]]))
+        >>> [batch.batch_size for batch in GridLoader(Node2GridsTransform(k=4)(data), 2)]
+        [2, 1]
     """
 
     def __init__(
@@ -147,26 +168,18 @@ def _grid_datasets(data: Any) -> list[GridDataset]:
 def _collate(items: list[Data]) -> Data:
     batch = items[0]
     if len(items) > 1:
-        keys = [key for key in ('grid', 'y', 'n_id') if key in batch]
-        batch = Data(**{key: torch.cat([item[key] for item in items]) for key in keys})
+        keys = ['grid', 'n_id'] if batch.y is None else ['grid', 'y', 'n_id']
+        batch = Data(**{key: torch.cat([getattr(item, key) for item in items]) for key in keys})
     batch.num_nodes = batch.batch_size = len(batch.n_id)
     return batch
 
 
-def _cat_grids(stored: list[Tensor | StoredTable]) -> Tensor | StoredTable:
-    grids = [s for s in stored if isinstance(s, Tensor)]
-    tables = [s for s in stored if isinstance(s, StoredTable)]
-    if grids and tables:
-        raise ValueError("The graphs were transformed with different values of 'materialize'")
-    shapes = {tuple(g.shape[1:]) for g in grids} | {(t.offset.size(1), t.x.width) for t in tables}
-    if len(shapes) > 1:
-        raise ValueError(f'The graphs have grids of different shapes (k, f): {sorted(shapes)}')
-    if tables:
-        return StoredTable.cat(tables)
-    if len(grids) == 1:
-        return grids[0]
-    check_grid_memory((sum(map(len, grids)), *shapes.pop()), grids[0].dtype, grids[0].device)
-    return torch.cat(grids)
+def _portable(grids: GridBatch) -> GridBatch:
+    """Only the rows that a batch reads should follow it out of a worker, or to a GPU."""
+    if grids.x.device.type == 'cuda':
+        return grids
+    ids, at = grids.rows_read().unique(return_inverse=True)
+    return grids.over(grids.x.take(ids), at)
 
 
 def _cat_labels(graphs: list[Data], sizes: list[int]) -> Tensor | None:

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch_geometric.data import Data
 
-from .checks import check_graph, check_int, node_names
-from .features import features_of
-from .grid import to_grid
-from .nn import Node2GridsNet
-from .selection.edges import Edges, edges_of
+from .data.checks import check_graph, check_int, node_names
+from .data.edges import Edges, edges_of
+from .data.features import features_of
+from .nn import Net
 from .selection.select import Selection, select_slots
-from .transform import Node2GridsTransform
+from .transform import Node2GridsTransform, to_grid
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +26,7 @@ MAX_UNUSED, MAX_FEATURES = 12, 40  # More would not be legible.
 LEGEND = {'frameon': False, 'fontsize': 8, 'markerscale': 0.5, 'columnspacing': 0.8}
 
 
-def plot_attention(model: Node2GridsNet, ax: 'Axes | None' = None) -> 'Figure':
+def plot_attention(model: Net, ax: 'Axes | None' = None) -> 'Figure':
     """Draws the factor `1 + mean of the heads` for each position of the kernel."""
     if model.heads == 0:
         raise ValueError("The net has no attention to plot: it was built with 'heads=0'")

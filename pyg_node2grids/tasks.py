@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .data.labels import UNKNOWN, Labels, joint_classes
 from .devices import CPU
-from .labels import UNKNOWN, Labels, joint_classes
 from .memory import check_memory
 
 MANY_CLASSES = 100
@@ -28,6 +28,7 @@ class Task(ABC):
 
     unknown: ClassVar[float] = UNKNOWN
     metric: ClassVar[str]
+    kind: ClassVar[str]  # Its name in a file.
 
     @abstractmethod
     def encode(self, labels: Labels) -> Tensor: ...
@@ -52,21 +53,30 @@ class Task(ABC):
     @abstractmethod
     def predict(self, logits: Tensor) -> Tensor: ...
 
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            'kind': self.kind,
+            'out_channels': self.out_channels,
+            'names': self.names,
+            'prior': self.prior,
+        }
+
     def is_known(self, y: Tensor) -> Tensor:
         return y >= 0 if y.dim() == 1 else (y >= 0).any(1)
 
-    def notes(self, y: Tensor) -> Tensor:
+    def as_input(self, y: Tensor) -> Tensor:
         """Labels as input, `[n, out_channels + 1]`. The last column says whether one is known.
 
         Values lie on a coarse lattice, so that their sums are exact.
         """
-        values = self._as_note(self.targets(y)).nan_to_num_(0)
+        values = self._input_values(self.targets(y)).nan_to_num_(0)
         return torch.cat([values, self.is_known(y)[:, None]], dim=1)
 
-    def typical_note(self) -> Tensor:
-        return self._as_note(torch.tensor(self.prior))
+    def typical_input(self) -> Tensor:
+        """`[out_channels]`: the mean of `as_input` over the training labels."""
+        return self._input_values(torch.tensor(self.prior))
 
-    def _as_note(self, targets: Tensor) -> Tensor:
+    def _input_values(self, targets: Tensor) -> Tensor:
         return targets
 
     def with_prior(self, y: Tensor) -> 'Task':
@@ -107,6 +117,7 @@ class Task(ABC):
 class Classes(Task):
     """One of several classes: `y` is `[n]` ids."""
 
+    kind = 'Classes'
     metric = 'accuracy'
 
     def encode(self, labels: Labels) -> Tensor:
@@ -146,6 +157,7 @@ class Classes(Task):
 class MultiLabel(Task):
     """Any of several labels: `y` is `[n, c]` zeros and ones. A class weight is that of a one."""
 
+    kind = 'MultiLabel'
     metric = 'f1_micro'
 
     def encode(self, labels: Labels) -> Tensor:
@@ -171,7 +183,7 @@ class MultiLabel(Task):
     def predict(self, logits: Tensor) -> Tensor:
         return (logits > 0).long()
 
-    def _as_note(self, targets: Tensor) -> Tensor:
+    def _input_values(self, targets: Tensor) -> Tensor:
         return 2 * targets - 1
 
     def class_weights(self, class_weight: Any) -> Tensor:
@@ -189,7 +201,14 @@ class Regression(Task):
     is_double: bool = False  # and whether float32 would lose its digits.
 
     unknown = math.nan
+    kind = 'Regression'
     metric = 'r2'
+
+    def to_dict(self) -> dict[str, Any]:
+        units = {'mean': self.mean, 'spread': self.spread}
+        return (
+            super().to_dict() | units | {'is_vector': self.is_vector, 'is_double': self.is_double}
+        )
 
     def values(self, labels: Labels) -> Tensor:
         """`[n, t]` in the user's units."""
@@ -228,14 +247,19 @@ class Regression(Task):
     def is_known(self, y: Tensor) -> Tensor:
         return ~y.isnan().all(1)
 
-    def _as_note(self, targets: Tensor) -> Tensor:
+    def _input_values(self, targets: Tensor) -> Tensor:
         return (targets.clamp(-8, 8) * 2**10).round() / 2**10
 
     def disagreement(self, logits: Tensor, temperature: float, bias: Tensor | float = 0) -> Tensor:
         return super().disagreement(logits, 1.0)
 
 
-TASKS: dict[str, type[Task]] = {cls.__name__: cls for cls in (Classes, MultiLabel, Regression)}
+def task_from_dict(saved: dict[str, Any]) -> Task:
+    common = saved['out_channels'], saved['names'], saved['prior']
+    if saved['kind'] == Regression.kind:
+        units = saved['mean'], saved['spread']
+        return Regression(*common, *units, saved['is_vector'], saved['is_double'])
+    return {Classes.kind: Classes, MultiLabel.kind: MultiLabel}[saved['kind']](*common)
 
 
 def classification(parts: Sequence[Labels]) -> Task:
@@ -294,6 +318,19 @@ def regression(parts: Sequence[Labels]) -> Task:
     is_double = train.values.dtype == torch.double or bool((mean.abs() > 1e4 * spread).any())
     units = tuple(mean.tolist()), tuple(spread.tolist())
     return Regression(len(mean), train.columns, (), *units, train.values.dim() == 1, is_double)
+
+
+def any_task(parts: Sequence[Labels]) -> Task:
+    """A regression if the training labels are floats, and not all 0 or 1. Else a classification."""
+    values = parts[0].values
+    if values.is_floating_point():
+        known = values[~values.isnan()]
+        if not torch.isin(known, known.new_tensor([UNKNOWN, 0, 1])).all():
+            return regression(parts)
+    return classification(parts)
+
+
+TASK_FINDERS = {'auto': any_task, 'classification': classification, 'regression': regression}
 
 
 def _width(labels: Labels) -> int:

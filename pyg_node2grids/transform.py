@@ -1,22 +1,36 @@
-"""The PyG transform."""
+"""The paper's grid: the PyG transform, and the fusion on its own."""
+
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch_geometric.data import Data
+from torch_geometric.data.datapipes import functional_transform
 from torch_geometric.transforms import BaseTransform
 
-from .checks import check_bool, check_choice, check_float, check_graph, check_int
-from .features import features_of
-from .grid import FILLS, Fusion, check_grid_memory, to_grid
-from .selection import Slots
+from .data.arrays import as_tensor
+from .data.checks import (
+    as_node_ids,
+    check_bool,
+    check_choice,
+    check_float,
+    check_graph,
+    check_ids,
+    check_int,
+)
+from .data.edges import FLOWS, edges_of
+from .data.features import as_features, features_of
+from .encoding.batch import FILLS, Fusion, GridBatch, check_grid_memory
+from .encoding.storage import store_grid, store_table
 from .selection.backends import BACKENDS, selection_device
-from .selection.edges import FLOWS, edges_of
 from .selection.select import RANKS, Selection, select_slots
-from .storage import store_grid, store_table
 
 
+@functional_transform('node2grids')
 class Node2GridsTransform(BaseTransform):
     r"""Maps each node to a grid, as in the `"An Uncoupled Training Architecture
-    for Large Graph Learning" <https://arxiv.org/abs/2003.09638>`_ paper.
+    for Large Graph Learning" <https://arxiv.org/abs/2003.09638>`_ paper
+    (functional name: :obj:`node2grids`).
 
     .. math::
         \mathbf{G}_{v, j} = \theta \, \mathbf{x}_v + (1 - \theta) \, \mathbf{x}_{\text{slot } j}
@@ -40,6 +54,12 @@ class Node2GridsTransform(BaseTransform):
             (default: the GPU, if there is one and the graph is large)
         backend: The back end of :func:`select_neighbors`.
         rank: :obj:`'degree'`, or :obj:`'walk'`, which reads :obj:`data.edge_weight`.
+
+    Example:
+        >>> from pyg_node2grids import Node2GridsTransform
+        >>> data = Data(x=torch.randn(3, 5), edge_index=torch.tensor([[0, 1], [1, 2]]))
+        >>> Node2GridsTransform(k=4, theta=0.4)(data).grid.shape
+        torch.Size([3, 4, 5])
     """
 
     rank = 'degree'  # For a transform that was pickled before it had one.
@@ -84,7 +104,7 @@ class Node2GridsTransform(BaseTransform):
         if self.materialize:
             store_grid(data, to_grid(data.x, slots.ids, self.theta, fill=self.fill))
         else:
-            store_table(data, Slots(slots.ids.to(x.device)), Fusion(self.theta, self.fill))
+            store_table(data, slots.ids.to(x.device), Fusion(self.theta, self.fill))
         return data
 
     def __repr__(self) -> str:
@@ -95,3 +115,48 @@ class Node2GridsTransform(BaseTransform):
             f'materialize={self.materialize}, second_hop={self.second_hop}, '
             f'fill={self.fill!r}, flow={self.flow!r}{rank})'
         )
+
+
+def to_grid(
+    x: Any, neighbors: Tensor, theta: float = 0.4, *, nodes: Any = None, fill: str = 'fuse'
+) -> Tensor:
+    r"""Fuses each node's features with those of its slots (Eq. 1 of the paper).
+
+    .. math::
+        \mathbf{G}_{v, j} = \theta \, \mathbf{x}_v + (1 - \theta) \, \mathbf{x}_{\text{slot } j}
+
+    Args:
+        x: Dense, sparse or memory-mapped features, of shape :obj:`[N, f]`.
+        neighbors: A table of shape :obj:`[n, k]` from :func:`select_neighbors`.
+        theta: The weight of the centre, from 0 to 1.
+        nodes: The centre of each row, as ids or a mask. (default: all nodes)
+        fill: An empty slot holds :obj:`theta * x[v]` with :obj:`'fuse'`, zeros
+            with :obj:`'zero'`, and :obj:`x[v]` with :obj:`'center'`.
+
+    Returns:
+        Grids of shape :obj:`[n, k, f]`, in the type of :obj:`x` if that is a
+        floating-point type, else in float32.
+
+    Example:
+        >>> from pyg_node2grids import to_grid
+        >>> x = torch.tensor([[0.0], [10.0]])
+        >>> to_grid(x, torch.tensor([[1, -1], [0, -1]]), theta=0.5).tolist()
+        [[[5.0], [0.0]], [[5.0], [5.0]]]
+    """
+    theta = check_float('theta', theta, 1)
+    check_choice('fill', fill, FILLS)
+    features = as_features(x)
+    if nodes is None:
+        nodes = torch.arange(features.num_rows)
+    else:
+        nodes = as_node_ids('nodes', nodes, features.num_rows)
+    neighbors = as_tensor('neighbors', neighbors)
+    if neighbors.dim() != 2 or len(neighbors) != len(nodes) or neighbors.size(1) == 0:
+        raise ValueError(
+            f"'neighbors' must have shape [{len(nodes)}, k], one row for each centre "
+            f"(got {list(neighbors.shape)}). Pass 'nodes' with a table of only some rows"
+        )
+    check_ids('neighbors', neighbors, features.num_rows, low=-1)
+    fusion = Fusion(theta, fill).weights(features.dtype, features.device)
+    slots = neighbors.to(features.device, torch.int32)
+    return GridBatch(features, nodes.to(features.device), slots, fusion).dense()

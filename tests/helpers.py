@@ -91,7 +91,7 @@ def regressor(preset='default', **kwargs):
 def trainer(data, preset='default', **kwargs):
     """The loop of `fit`, before its first epoch."""
     clf = classifier(preset, **kwargs)
-    return Run(clf, data, None, clf._task_of, Group(clf.device, False)).next_trainer()
+    return Run(clf, data, None, Group(clf.device, False)).next_trainer()
 
 
 def assert_same_weights(a, b, tolerance=0.0):

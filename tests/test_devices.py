@@ -5,8 +5,8 @@ import torch
 from helpers import classifier
 
 from pyg_node2grids import devices
+from pyg_node2grids.data.edges import as_edges
 from pyg_node2grids.selection import backends
-from pyg_node2grids.selection.edges import as_edges
 
 
 @pytest.mark.parametrize(('target', 'may_return_early'), [('cpu', False), ('cuda', True)])

@@ -1,6 +1,8 @@
 """The snippets of each page run in order, in one namespace."""
 
+import doctest
 import re
+import sys
 
 import pytest
 from helpers import REPO
@@ -25,6 +27,17 @@ def test_snippets(page, tmp_path, monkeypatch, request):
         (tmp_path / 'data').symlink_to(request.getfixturevalue('root'))
     monkeypatch.chdir(tmp_path)
     exec(compile(code, page.name, 'exec'), {})
+
+
+@pytest.mark.parametrize('name', pyg_node2grids.__all__)
+def test_each_public_name_has_an_example_that_runs(name):
+    public = getattr(pyg_node2grids, name)
+    if 'import pandas' in public.__doc__:
+        pytest.importorskip('pandas')
+    names = vars(sys.modules[public.__module__]).copy()
+    example = doctest.DocTestParser().get_doctest(public.__doc__, names, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert failed == 0 < attempted
 
 
 def anchors(page):

@@ -43,9 +43,9 @@ class Compiler:
 
 
 def compile_all(capability):
+    from pyg_node2grids.data.edges import as_edges
     from pyg_node2grids.ops import _launch
     from pyg_node2grids.selection import _triton
-    from pyg_node2grids.selection.edges import as_edges
 
     for name in ('_pack', '_first_hop', '_second_hop'):
         setattr(_triton, name, Compiler(getattr(_triton, name), capability))
@@ -61,8 +61,8 @@ def compile_all(capability):
     ]:
         x, own = torch.ones(9, 112, dtype=dtype), n if pool else 1
         grids = x, torch.arange(n), torch.ones(n, 16).int(), None if pool else torch.ones(1, 2)
-        notes = (torch.ones(n, 16, 9), torch.ones(64, 9)) if pool else (None, None)
-        tensors = *grids, torch.ones(n, 17), torch.ones(64, 100, taps), torch.ones(own, 64), *notes
+        cards = (torch.ones(n, 16, 9), torch.ones(64, 9)) if pool else (None, None)
+        tensors = *grids, torch.ones(n, 17), torch.ones(64, 100, taps), torch.ones(own, 64), *cards
         tensors += torch.ones(own, 1 + pool, 17 - taps), seed
         out = _launch.forward(*tensors, act, 0.5, pool, dtype, 'tf32')
         _launch.backward(out, out, *tensors, act, 0.5, pool, 'tf32')

@@ -7,7 +7,7 @@ import torch
 from helpers import finish, oracle, python, run_script
 
 from pyg_node2grids.__main__ import main
-from pyg_node2grids.storage import read_grids
+from pyg_node2grids.encoding.storage import read_grids
 
 
 def test_import_is_light():
@@ -82,7 +82,7 @@ def test_a_supervised_link_makes_no_slot(root):
     others = [pair for pair in train.edge_index.t().tolist() if frozenset(pair) not in supervised]
     assert 0 < len(others) < train.num_edges
     expected = oracle(torch.tensor(others).t(), 8, train.num_nodes)
-    assert torch.equal(read_grids(grids).grids().slots.ids.cpu(), expected)
+    assert torch.equal(read_grids([grids])[0].slots.cpu(), expected)
 
 
 def test_the_link_example_repeats_itself(root):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import classifier, regressor, small_task
 from torch.testing import assert_close
+from torch_geometric.data import InMemoryDataset
 from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GCN
 
@@ -192,3 +193,39 @@ def test_several_targets(tables):
         list(frame.columns) == ['p', 'q']
         and (frame['p'] + nodes['b']).abs().mean() < 0.6 * nodes['b'].std()
     )
+
+
+@pytest.mark.parametrize(
+    'ids',
+    [
+        lambda: pd.Index(['a', 'b', 'c'], name='user'),
+        lambda: pd.RangeIndex(3),
+        lambda: pd.Index([2**63 + 1, 5, 1], dtype='uint64'),
+        lambda: pd.date_range('2020-01-01', periods=3, tz='Europe/Paris'),
+        lambda: pd.CategoricalIndex(['c', 'a', 'b']),
+        lambda: pd.MultiIndex.from_tuples([('a', 1), ('a', 2), ('b', 1)], names=['shop', 'till']),
+    ],
+)
+def test_a_graph_loads_without_code(ids, tmp_path):
+    nodes = pd.DataFrame({'age': [1.0, 2, 3], 'status': ['bad', 'good', 'bad']}, ids())
+    edges = pd.DataFrame({'source': list(nodes.index[:2]), 'target': list(nodes.index[1:])})
+    data = from_pandas(nodes, edges, y='status')
+    dataset = InMemoryDataset()
+    dataset.save([data.clone(), data], tmp_path / 'data.pt')
+    for _ in range(2):  # What was loaded can be saved again.
+        torch.load(tmp_path / 'data.pt', weights_only=True)
+        dataset.load(tmp_path / 'data.pt')
+        dataset.save(list(dataset), tmp_path / 'data.pt')
+    pd.testing.assert_index_equal(dataset[0].node_names, nodes.index)
+    assert dataset[1].class_names.tolist() == ['bad', 'good']
+    assert dataset[1].feature_names.tolist() == ['age']
+    assert '__reduce_ex__' not in vars(nodes.index)
+
+
+def test_the_columns_of_y_are_matched_by_name():
+    data = small_task()
+    data.y = pd.DataFrame({'high': data.x[:, 0] > 1, 'low': data.x[:, 1] < 0}).astype(int)
+    clf = classifier().fit(data)
+    expected = clf.predict_proba(data), clf.score(data)
+    data.y = data.y[['low', 'high']]
+    assert_close((clf.predict_proba(data), clf.score(data)), expected, atol=0, rtol=0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric.datasets import PPI, Amazon, Planetoid
 from torch_geometric.transforms import RandomNodeSplit
 
-from ..checks import check_choice
+from ..data.checks import check_choice
 from .products import load_products
 from .simulated import simulated_graph
 

@@ -11,7 +11,7 @@ from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
 from torch_geometric.data.storage import GlobalStorage
 from torch_geometric.utils import index_to_mask
 
-from ..checks import check_choice
+from ..data.checks import check_choice
 
 PAPER_NODES, PAPER_TRAIN, PAPER_VAL = 2_449_029, 1_709_997, 5_000
 RAW = ('edge', 'node-feat', 'node-label', 'num-node-list', 'num-edge-list')

@@ -4,7 +4,7 @@ import torch
 from torch_geometric.data import Data
 from torch_geometric.utils import index_to_mask, remove_self_loops, to_undirected
 
-from ..checks import MAX_NODES, check_float, check_int
+from ..data.checks import MAX_NODES, check_float, check_int
 from ..memory import check_memory
 
 INFORMATIVE, REDUNDANT = 5, 15  # Madelon's numbers; its other features are noise.

@@ -1,9 +1,6 @@
-"""The classifier and the regressor, their settings and their files."""
+"""The classifier and the regressor: they read, encode, train and answer."""
 
-from . import pickled
 from .classifier import Node2GridsClassifier
 from .regressor import Node2GridsRegressor
-
-pickled.register()
 
 __all__ = ['Node2GridsClassifier', 'Node2GridsRegressor']

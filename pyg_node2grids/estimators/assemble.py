@@ -1,121 +1,91 @@
-"""Hands each part of training the few settings that it needs."""
+"""Builds a net and its trainer, and hands each part the few settings that it needs."""
 
-import math
-from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from .. import devices
-from ..features import Scaler, place
-from ..nn import ContextNet, Node2GridsNet
-from ..training.encoder import NodeSet
-from ..training.feed import Feed
+from ..encoding.batcher import Batcher
+from ..nn import Net
 from ..training.group import Group
 from ..training.loop import Trainer, Validation, derive_seed
-from ..training.prepare import Preparation, Problem
 from ..training.schedule import Schedule
 from ..training.step import Objective, Step, Update
+from .problem import Problem
 from .settings import Settings
 
-MAX_POOL = 2**15  # A context or a walk for every node would cost more than training does.
-ADAPT_NODES = 2**16
 
+def new_net(problem: Problem, settings: Settings, seed: int, class_weight: Tensor | None) -> Net:
+    """A net with its first weights."""
+    state, task = problem.encoder._state, problem.task
+    net = settings.empty_net(state.channels, task.out_channels).to_empty(device='cpu').float()
 
-def preparation(recipes: Sequence[Settings], num_labels: int) -> Preparation:
-    """The one that all `recipes` share."""
-    s = recipes[0]
-    has_pool = any(recipe.resolved(num_labels).consistency > 0 for recipe in recipes)
-    return Preparation(
-        s.selection(),
-        s.k if s.rank == 'walk' else s.noise().slots_needed(s.k),  # A wider walk is another walk.
-        s.scaling,
-        s.missing,
-        s.inductive,
-        pool=(math.inf if s.net == 'paper' else MAX_POOL) if has_pool else 0,
-        context=s.net != 'paper',
-        use_labels=s.use_labels,
-        summaries=s.summaries,
-    )
-
-
-def make_feed(
-    nodes: NodeSet, scaler: Scaler, s: Settings, device: torch.device, num_grids: int
-) -> Feed:
-    """`num_grids` is about how many will be read in all."""
-    dtype = devices.working_dtype(device, s.autocast)
-    x = place(nodes.x, scaler, device, dtype, num_grids * (s.k + 1))
-    return Feed(nodes, x, s.fusion(), device, dtype)
-
-
-def new_net(problem: Problem, s: Settings, seed: int, weight: Tensor | None) -> Node2GridsNet:
-    """An ignored column gets no random numbers, so it changes nothing that is learned."""
-    layout, task = problem.encoder.layout, problem.task
-    live = problem.encoder.scaler.live_columns(layout.features)
-    model, drawn = (
-        s.empty_net(layout._replace(features=width), task.out_channels)
-        .to_empty(device='cpu')
-        .float()
-        for width in (layout.features, len(live) or layout.features)
-    )
+    # An ignored column gets no random numbers, so it changes nothing that is learned.
+    live = state.columns.scaler.live_columns(state.layout.features)
+    channels = state.channels
+    for name, block in channels.items():
+        if block.features > 0 and len(live) > 0:
+            channels[name] = replace(block, features=len(live))
+    drawn = settings.empty_net(channels, task.out_channels).to_empty(device='cpu').float()
     drawn.reset_parameters(torch.Generator().manual_seed(derive_seed(seed, 0)))
-    for ours, theirs in zip(model.state_dict().values(), drawn.state_dict().values(), strict=True):
+    for ours, theirs in zip(net.state_dict().values(), drawn.state_dict().values(), strict=True):
         if ours.shape == theirs.shape:
             ours.copy_(theirs)
         else:
             ours.zero_()[:, live] = theirs
-    if isinstance(model, ContextNet) and (around := problem.train.surroundings) is not None:
-        means = around.means[: problem.num_labelled : -(-problem.num_labelled // ADAPT_NODES)]
-        prior = task.logits(torch.tensor(task.prior)).clamp(-8, 8)
-        model.adapt(means.cpu(), prior if weight is None else prior + weight.log().clamp(-8, 8))
-    return model
+
+    if settings.net == 'context':  # It starts by predicting the prior.
+        bias = task.logits(torch.tensor(task.prior)).clamp(-8, 8)
+        if class_weight is not None:
+            bias = bias + class_weight.log().clamp(-8, 8)
+        net.lin2.bias.data.copy_(bias)
+    return net
 
 
 def make_trainer(
     problem: Problem,
-    s: Settings,
+    settings: Settings,
     device: torch.device,
     seed: int,
     group: Group,
     weights: dict[str, Tensor] | None = None,
 ) -> Trainer:
     """`weights` are those of an earlier fit, to go on from."""
-    task, scaler, nodes = problem.task, problem.encoder.scaler, problem.val
-    s = s.resolved(problem.num_labelled, is_bag=scaler.norm > 0)
-    num_grids = (len(problem.train) + (0 if nodes is None else len(nodes))) * s.epochs
-    train, val = make_feed(problem.train, scaler, s, device, num_grids), None
-    if nodes is not None and nodes.x is problem.train.x:
-        val = Feed(nodes, train.x, s.fusion(), device, train.dtype)
-    elif nodes is not None:
-        val = make_feed(nodes, scaler, s, device, len(nodes) * s.epochs)
+    task, is_bag = problem.task, problem.encoder._state.channels['center'].is_bag
+    s = settings.resolved(len(problem.y), is_bag)
+    is_consistent = s.consistency > 0
+
+    dtype = devices.working_dtype(device, s.autocast)
+    num_val = len(problem.val_y)
+    train = Batcher(problem.train, device, dtype, (len(problem.train) + num_val) * s.epochs)
+    validation = None
+    if problem.val is not None:
+        val = Batcher(problem.val, device, dtype, num_val * s.epochs, like=train)
+        validation = Validation(val, problem.val_y.to(device), s.metric_for(task), s.patience)
 
     class_weight = None if s.class_weight is None else task.class_weights(s.class_weight)
-    model = new_net(problem, s, seed, class_weight)
+    net = new_net(problem, s, seed, class_weight)
     if weights is not None:
-        model.load_state_dict(weights)
-    consistent = s.consistency > 0
-    step = Step(
-        model.to(device),
-        train,
-        s.noise(),
-        Objective(
-            task,
-            s.label_smoothing,
-            s.views * consistent,
-            s.temperature,
-            None if class_weight is None else class_weight.to(device),
-        ),
-        Update(s.optimizer, s.weight_decay, s.attention_decay, s.averaging > 0),
+        net.load_state_dict(weights)
+
+    objective = Objective(
+        task,
+        s.label_smoothing,
+        views=s.views if is_consistent else 0,
+        temperature=s.temperature,
+        class_weight=None if class_weight is None else class_weight.to(device),
     )
+    update = Update(s.optimizer, s.weight_decay, s.attention_decay, averages=s.averaging > 0)
     schedule = Schedule(
         s.epochs,
         s.batch_size,
         s.lr,
-        s.schedule == 'cosine',
-        s.averaging,
-        s.consistency,
-        s.consistency_nodes * consistent,
-        s.consistency_warmup,
+        cosine=s.schedule == 'cosine',
+        averaging=s.averaging,
+        consistency=s.consistency,
+        consistency_nodes=s.consistency_nodes if is_consistent else 0,
+        consistency_warmup=s.consistency_warmup,
     )
-    validation = Validation(val, s.metric_for(task), s.patience, s.calibrates(task))
-    return Trainer(step, validation, problem.num_labelled, schedule, seed, group)
+    step = Step(net.to(device), train, problem.y, s.noise(), objective, update)
+    return Trainer(step, validation, s.calibrates(task), schedule, seed, group)

@@ -12,15 +12,15 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import index_to_mask
 
-from ..arrays import as_array, as_tensor, is_missing
-from ..checks import check_ids
-from ..labels import UNKNOWN, Labels, plain_names
+from .. import files
+from ..data.arrays import as_array, as_tensor, is_missing
+from ..data.checks import check_ids
+from ..data.graph import MEMO, Graph
+from ..data.labels import UNKNOWN, Labels, plain_names
+from ..data.splitting import held_out
+from ..encoding.encoder import GridEncoder
 from ..metrics import evaluate
-from ..splitting import held_out
 from ..tasks import Regression
-from ..training.graphs import MEMO, Graphs
-from ..training.prepare import prepare_label_free
-from .assemble import preparation
 from .presets import for_graph
 
 VALIDATION_SHARE = 0.2
@@ -28,16 +28,22 @@ KEPT = ('x', 'edge_index', 'adj_t', 'adj', 'edge_weight', 'feature_names', 'feat
 
 
 def bind(estimator: Any, data: Data) -> 'Bound':
-    size = Graphs(data).x.num_rows
-    graph = Data(**{key: data[key] for key in KEPT if key in data}, num_nodes=size)
-    setattr(graph, MEMO, {})
+    kept = {key: data[key] for key in KEPT if key in data}
+    data = _with_memo(Data(**kept, num_nodes=Graph(data).num_nodes), {})
     # Done now, this work travels with the graph to the workers of a parallel search.
-    graphs, options = Graphs(graph), estimator._candidates
-    recipes = for_graph(options.get('context') or next(iter(options.values())), graphs)
-    if not recipes[0].inductive:
-        prepare_label_free(graphs, preparation(recipes, size), estimator.device)
+    graph, options = Graph(data), estimator._candidates
+    lead = for_graph(options.get('context') or next(iter(options.values())), graph)[0]
+    if not lead.inductive:
+        encoder = GridEncoder._of(lead.encoder_options(), estimator.device)
+        encoder._fit(graph, None, torch.arange(1), 1, lead.training_slots)
     kind = BoundRegressor if Regression in estimator._tasks else BoundClassifier
-    return kind(clone(estimator), graph)
+    return kind(clone(estimator), data)
+
+
+def _with_memo(data: Data, memo: dict[Any, Any]) -> Data:
+    data = copy.copy(data)
+    setattr(data, MEMO, memo)
+    return data
 
 
 class Bound:
@@ -55,6 +61,20 @@ class Bound:
 
     def __sklearn_clone__(self) -> 'Bound':
         return type(self)(clone(self.estimator), self.graph)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Of the kept work, only dicts of tensors travel, and only to the same format version."""
+        state = dict(vars(self))
+        kept = {key: item for key, item in getattr(self.graph, MEMO).items() if type(item) is dict}
+        for name in {'graph', 'graph_'} & set(state):
+            state[name] = _with_memo(state[name], {})
+        return state | {'kept': {files.VERSION: kept}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        memo = state.pop('kept', {}).get(files.VERSION, {})
+        for name in {'graph', 'graph_'} & set(state):
+            state[name] = _with_memo(state[name], memo)
+        vars(self).update(state)
 
     def __repr__(self, N_CHAR_MAX: int = 0) -> str:
         return f'{self.estimator!r}.bind(a graph of {self.graph.num_nodes:,} nodes)'
@@ -91,7 +111,7 @@ class Bound:
         if sample_weight is not None:
             raise ValueError("'sample_weight' is not supported: pass a scorer that takes it")
         fitted, nodes = self.estimator_._fitted, self._nodes(X)
-        logits = self.estimator_._infer(fitted.read(self.graph_, None), nodes, None)
+        logits = self.estimator_._infer(fitted.encoder._read(self.graph_), nodes, None)
         y = fitted.task.encode(self._labels(nodes, y))
         known = fitted.task.is_known(y)
         return evaluate(

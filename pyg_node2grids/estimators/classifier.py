@@ -14,7 +14,8 @@ class Node2GridsClassifier(Estimator):
     r"""Trains on untransformed graphs, and predicts classes or several labels a node.
 
     Args:
-        preset: :obj:`'default'`, :obj:`'best'`, :obj:`'default/v1'`,
+        preset: :obj:`'default'`, :obj:`'best'`, those of earlier releases
+            (:obj:`'default/v1'`, :obj:`'default/v2'`, :obj:`'best/v2'`),
             :obj:`'paper/NAME'` or :obj:`'tuned/NAME'` for :obj:`cora`,
             :obj:`citeseer`, :obj:`pubmed` and :obj:`ppi`, or :obj:`'paper/amazon2m'`.
         seed: On the CPU, the same seed gives the same result.
@@ -30,6 +31,16 @@ class Node2GridsClassifier(Estimator):
             :obj:`'auto'` fills the gaps of :func:`from_pandas` only.
         **overrides: Settings that replace the preset's, such as :obj:`k`,
             :obj:`hidden_channels`, :obj:`epochs` or :obj:`inductive`.
+
+    Example:
+        >>> from pyg_node2grids import Node2GridsClassifier
+        >>> from pyg_node2grids.datasets import simulated_graph
+        >>> data = simulated_graph(300, num_features=10, num_classes=3, num_train=200)
+        >>> clf = Node2GridsClassifier(seed=0, epochs=20, progress=False).fit(data)
+        >>> clf.predict_proba(data, [0, 5]).shape
+        torch.Size([2, 3])
+        >>> clf.score(data, 'test_mask') > 0.7
+        True
     """
 
     _tasks = Classes, MultiLabel

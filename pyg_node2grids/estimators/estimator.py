@@ -1,7 +1,8 @@
 """All that the classifier and the regressor share."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,20 +13,20 @@ from torch_geometric.explain import Explanation
 from tqdm.auto import tqdm
 
 from .. import devices, files
-from ..checks import check_bool, check_graph, node_names
-from ..labels import Labels
+from ..compat.estimators import ATTRIBUTES, upgrade_state
+from ..compat.formats import upgrade
+from ..data.checks import check_bool, check_graph
+from ..data.graph import Graph
+from ..encoding.encoder import GridEncoder
 from ..metrics import check_metric, evaluate
 from ..selection import NeighborTable
-from ..tasks import Task
-from ..training.graphs import Graphs
 from ..training.group import Group, current_rank
-from .checkpoint import read_checkpoint, read_model
+from .checkpoint import Checkpoint, read_model
 from .explain import explain
 from .export import grids_of_nodes, transformed_graph
-from .fitted import Fitted
 from .params import Params
 from .run import Run
-from .settings import storable
+from .trained import TrainedModel
 
 Self = TypeVar('Self', bound='Estimator')
 Callback = Callable[[dict[str, float]], Any]
@@ -35,22 +36,24 @@ class NotFittedError(RuntimeError, AttributeError):
     """An `AttributeError` too, so that `hasattr(estimator, 'classes_')` is false."""
 
 
-class Estimator(Params, ABC):
-    _result: Fitted | None = None
-    _tasks: tuple[type[Task], ...]
-
-    @staticmethod
-    @abstractmethod
-    def _task_of(parts: Sequence[Labels]) -> Task: ...
+class Estimator(Params):
+    _result: TrainedModel | None = None
 
     @abstractmethod
     def _columns(self, logits: Tensor) -> dict[Any, Any]:
-        """Those of `predict_frame`."""
+        """The columns of `predict_frame` by their names, from logits of shape `[n, c]`."""
 
     @property
     def model(self) -> Any:
-        """The net with the best weights. It expects the grids of :meth:`transform`."""
+        """The net with the best weights. It takes the output of :attr:`encoder` or `transform`."""
         return self._fitted.model
+
+    @property
+    def encoder(self) -> GridEncoder:
+        """The fitted :class:`GridEncoder`, which maps a graph to the input of :attr:`model`."""
+        encoder = self._fitted.encoder
+        encoder._device = self.device
+        return encoder
 
     @property
     def history(self) -> list[dict[str, float]]:
@@ -58,12 +61,12 @@ class Estimator(Params, ABC):
         return [] if self._result is None else self._result.history
 
     @property
-    def _fitted(self) -> Fitted:
+    def _fitted(self) -> TrainedModel:
         if self._result is None:
             raise NotFittedError("The estimator is not trained yet: call 'fit' or 'load' first")
         return self._result
 
-    def _keep(self, fitted: Fitted | None) -> None:
+    def _keep(self, fitted: TrainedModel | None) -> None:
         if fitted is not None:
             self._result, self._chosen = fitted, fitted.settings
 
@@ -84,7 +87,7 @@ class Estimator(Params, ABC):
         Args:
             data: A graph with :obj:`train_mask` and :obj:`val_mask`, or a list
                 or dataset of graphs. Labels outside the masks are never read.
-            val_data: Graphs to validate on, in place of :obj:`data.val_mask`.
+            val_data: Graph to validate on, in place of :obj:`data.val_mask`.
             checkpoint: A file to write after every epoch, and to resume from
                 if it exists.
             callback: Gets each new entry of :attr:`history`. A true result stops training.
@@ -95,40 +98,49 @@ class Estimator(Params, ABC):
         start = self._result if check_bool('warm_start', warm_start) else None
         group = Group(self.device, self.settings['distributed'])
         with group.naming_failures(), devices.current(self.device), torch.enable_grad():
-            saved = group.from_first(
-                lambda: None if checkpoint is None else read_checkpoint(checkpoint)
-            )
-            options = {'with_fingerprint': checkpoint is not None or group.size > 1}
-            run = group.on_all(
-                lambda: Run(
-                    self, data, val_data, self._task_of, group, start=start, saved=saved, **options
-                )
-            )
-            if group.size > 1:
-                group.check_same(run.signature())
-            seed = group.from_first(lambda: None if self.seed is None else int(self.seed))
-            if saved is not None and checkpoint is not None:
-                run.resume(checkpoint, saved, seed)
-            else:
-                run.seed = group.from_first(
-                    lambda: int(torch.randint(2**62, ())) if seed is None else seed
+            run = self._prepare(data, val_data, group, start, checkpoint)
+            if start is not None and run.is_done:
+                warnings.warn(
+                    f"The checkpoint '{checkpoint}' is of a finished run, so no epoch is trained. "
+                    'Its model is taken. For a new warm start, choose another path or delete it',
+                    stacklevel=2,
                 )
             try:
                 self._train(run, checkpoint, callback)
+            finally:
                 self._keep(run.result())
-            except BaseException:
-                self._keep(run.result())
-                raise
         run.warn_of_missed_classes(self._fitted)
         return self
 
-    def _train(
-        self, run: Run, checkpoint: files.PathLike | None, callback: Callback | None
-    ) -> None:
+    def _prepare(
+        self,
+        data: Any,
+        val_data: Any,
+        group: Group,
+        start: TrainedModel | None,
+        path: files.PathLike | None,
+    ) -> Run:
+        """Reads and encodes the graph. All ranks end with the same run, or with an error."""
+        checkpoint = None if path is None else group.from_first(partial(Checkpoint.read, path))
+        make_run = partial(Run, self, data, val_data, group, start=start, checkpoint=checkpoint)
+        run = group.on_all(partial(make_run, with_fingerprint=path is not None or group.size > 1))
+        if group.size > 1:
+            group.check_same(run.signature())
+        if checkpoint is None:
+            run.seed = group.from_first(self._draw_seed)
+        return run
+
+    def _draw_seed(self) -> int:
+        return int(torch.randint(2**62, ()) if self.seed is None else self.seed)
+
+    def _train(self, run: Run, path: files.PathLike | None, callback: Callback | None) -> None:
         def write(path: files.PathLike) -> None:
-            fitted = run.result()
-            assert fitted is not None
-            files.write(path, self._content(fitted) | {'training': run.state_dict()})
+            model = run.result()
+            assert model is not None
+            files.write(path, self._content(model) | {'training': run.state_dict()})
+
+        def stops(entry: dict[str, float]) -> bool:
+            return callback is not None and bool(callback(entry))
 
         with tqdm(
             total=sum(recipe.epochs for recipe in run.recipes),
@@ -137,21 +149,22 @@ class Estimator(Params, ABC):
             disable=not self.progress or run.group.rank != 0,
         ) as bar:
             for entry in run.epochs():
-                if checkpoint is not None:
-                    run.group.from_first(partial(write, checkpoint))
+                if path is not None:
+                    run.group.from_first(partial(write, path))
                 bar.set_postfix({k: v for k, v in entry.items() if k != 'epoch'}, refresh=False)
                 bar.update()
-                if run.group.from_first(lambda: bool(callback and callback(entry))):  # noqa: B023
+                if run.group.from_first(partial(stops, entry)):
                     return
 
-    def _infer(self, graphs: Graphs, nodes: Tensor, table: Any, embeds: bool = False) -> Tensor:
-        fitted = self._fitted
-        found = fitted.node_set(graphs, nodes, fitted.topology(graphs, table, self.device))
-        return fitted.infer(found, self.device, embeds)
+    def _read(self, data: Any, nodes: Any, table: NeighborTable | None) -> tuple[Graph, Tensor]:
+        graph = self.encoder._read(data, table)
+        return graph, graph.nodes(nodes, self._fitted.settings.split)
 
-    def _read(self, data: Any, nodes: Any, table: NeighborTable | None) -> tuple[Graphs, Tensor]:
-        graphs = self._fitted.read(data, table)
-        return graphs, graphs.nodes(nodes, self._fitted.settings.split)
+    def _infer(
+        self, graph: Graph, nodes: Tensor, table: NeighborTable | None, embeds: bool = False
+    ) -> Tensor:
+        """The logits of `nodes`, or their embeddings."""
+        return self._fitted.infer(self.encoder._encode(graph, nodes, table), self.device, embeds)
 
     def predict(
         self, data: Any, nodes: Any = None, *, table: NeighborTable | None = None
@@ -177,13 +190,10 @@ class Estimator(Params, ABC):
         r"""Returns the predictions as a :class:`pandas.DataFrame`, indexed by the nodes' names."""
         import pandas
 
-        graphs, ids = self._read(data, nodes, table)
-        index = pandas.Index(ids.numpy(), name='node')
-        if graphs.has('node_names'):
-            pairs = zip(graphs.graphs, graphs.sizes, strict=True)
-            first, *others = (node_names(graph, torch.arange(size)) for graph, size in pairs)
-            index = (first.append(others) if others else first)[ids.numpy()]
-        return pandas.DataFrame(self._columns(self._infer(graphs, ids, table).cpu()), index)
+        graph, ids = self._read(data, nodes, table)
+        return pandas.DataFrame(
+            self._columns(self._infer(graph, ids, table).cpu()), graph.names(ids)
+        )
 
     def score(self, data: Any, nodes: Any = None, metric: Any = None) -> float:
         r"""Scores those of :obj:`nodes` that have a label. Higher is better.
@@ -196,12 +206,12 @@ class Estimator(Params, ABC):
         check_metric('auto' if metric is None else metric)
         if metric in (None, 'auto'):
             metric = self._fitted.settings.metric_for(task)
-        graphs, ids = self._read(data, nodes, None)
+        graph, ids = self._read(data, nodes, None)
         ids = ids.sort().values
-        y = task.encode(graphs.labels(ids))
+        y = task.encode(graph.labels(ids))
         if not (known := task.is_known(y)).any():
             raise ValueError("None of 'nodes' has a label to score")
-        return evaluate(metric, task, self._infer(graphs, ids[known], None), y[known])
+        return evaluate(metric, task, self._infer(graph, ids[known], None), y[known])
 
     def explain(self, data: Data, node: Any, *, target: Any = None) -> Explanation:
         r"""Returns which nodes and features moved the prediction for :obj:`node`.
@@ -214,10 +224,10 @@ class Estimator(Params, ABC):
             target: The class, label or column of :obj:`y` to explain.
                 (default: the most likely class or label, or the first column)
         """
-        graphs, ids = self._read(check_graph(data), node if torch.is_tensor(node) else [node], None)
+        graph, ids = self._read(check_graph(data), node if torch.is_tensor(node) else [node], None)
         if len(ids) != 1:
             raise ValueError(f"'node' must be one node (got {len(ids)})")
-        return explain(self._fitted, graphs, ids, target, self.device)
+        return explain(self._fitted, graph, ids, target, self.device)
 
     def transform(
         self,
@@ -232,12 +242,12 @@ class Estimator(Params, ABC):
         Its :obj:`x` is dense and in memory. With :obj:`nodes` or :obj:`table`, the result
         has only :obj:`grid` and :obj:`n_id`, of just those nodes.
         """
-        fitted, materialize = self._fitted, check_bool('materialize', materialize)
-        graphs, ids = self._read(check_graph(data), nodes, table)
-        found = fitted.node_set(graphs, ids, fitted.topology(graphs, table, self.device))
+        materialize = check_bool('materialize', materialize)
+        graph, ids = self._read(check_graph(data), nodes, table)
+        grids = self.encoder._encode(graph, ids, table)
         if nodes is None and table is None:
-            return transformed_graph(fitted, data, found, materialize)
-        return grids_of_nodes(fitted, found, materialize)
+            return transformed_graph(data, grids, self.encoder._state, materialize)
+        return grids_of_nodes(grids, materialize)
 
     def bind(self, data: Data) -> Any:
         r"""Returns a scikit-learn estimator on this graph. Its :obj:`X` is :obj:`[n, 1]` ids.
@@ -248,9 +258,8 @@ class Estimator(Params, ABC):
 
         return bind(self, check_graph(data))
 
-    def _content(self, fitted: Fitted) -> dict[str, Any]:
-        params = {key: storable(value) for key, value in self._overrides().items()}
-        return fitted.to_dict() | {'params': {'preset': self._preset, **params}}
+    def _content(self, model: TrainedModel) -> dict[str, Any]:
+        return model.to_dict() | {'params': self._stored_call()}
 
     def save(self, path: files.PathLike) -> None:
         r"""Writes weights, settings and scaling, atomically. Among several ranks, 0 writes."""
@@ -271,3 +280,29 @@ class Estimator(Params, ABC):
         estimator = cls(device=device, **params)
         estimator._keep(fitted)
         return estimator
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds what a file does, and no internal class, so it opens in later releases."""
+        model, live = None, {}
+        if self._result is not None:
+            model = {'version': files.VERSION, **self._result.to_dict()}
+            settings = self._result.settings  # A file holds neither of these.
+            live = {'metric': settings.metric, 'backend': settings.backend}
+        return {
+            'params': self.get_params(),
+            'model': model,
+            'live': live,
+            'is_changed': self._chosen is None,  # By `set_params`, since the last fit.
+            'others': {key: value for key, value in vars(self).items() if key not in ATTRIBUTES},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = upgrade_state(state)
+        Params.__init__(self, **state['params'])
+        if state['model'] is not None:
+            self._keep(
+                TrainedModel.from_dict(upgrade(state['model']), self.device, **state['live'])
+            )
+        if state['is_changed']:
+            self._chosen = None
+        vars(self).update(state['others'])

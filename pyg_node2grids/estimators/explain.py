@@ -1,26 +1,27 @@
 """Which nodes and features moved one prediction.
 
 Integrated gradients run over the node's grid, from scaled features of zero and no known labels.
-The means in its context are linear in the nodes around it, so their part is handed on to those.
+Means and components are linear in the nodes around it, so their effects are handed on to those.
 """
 
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.explain import Explanation
 
-from ..features import Context, as_features
-from ..features.describe import Describer
-from ..features.means import Hops
-from ..features.views import subset
-from ..grid import GridBatch
-from ..selection.edges import Edges
-from ..tasks import Classes, Regression
-from ..training.graphs import Graphs
-from .export import scaled_grids
-from .fitted import Fitted
+from ..data.edges import Edges
+from ..data.features import as_features
+from ..data.features.views import subset
+from ..data.graph import Graph
+from ..encoding.batch import GridBatch
+from ..encoding.blocks import Block
+from ..encoding.layout import HOPS, Layout
+from ..encoding.neighborhood import Neighborhood
+from ..tasks import Classes, Regression, Task
+from .trained import TrainedModel
 
 STEPS = 64
 
@@ -28,106 +29,166 @@ STEPS = 64
 @torch.inference_mode(False)
 @torch.enable_grad()
 def explain(
-    fitted: Fitted, graphs: Graphs, node: Tensor, target: Any, device: torch.device
+    model: TrainedModel, graph: Graph, node: Tensor, target: Any, device: torch.device
 ) -> Explanation:
-    topology, layout, task = (
-        fitted.topology(graphs, None, device),
-        fitted.encoder.layout,
-        fitted.task,
-    )
-    found = fitted.node_set(graphs, node, topology)
-    logits = fitted.infer(found, device).cpu()
+    """`node` has shape `[1]`. See `Estimator.explain`."""
+    state, task = model.encoder._state, model.task
+    grids = model.encoder._encode(graph, node)
+    logits = model.infer(grids, device).cpu()
     names = list(task.names or range(task.out_channels))
     if target is None:
         target = names[0 if isinstance(task, Regression) else int(logits.argmax())]
     if target not in names:
         raise ValueError(f"'target' must be one of {names} (got {target!r})")
 
-    grids = scaled_grids(fitted, found)
-    x, read = grids.x, grids.rows_read()[0].cpu()
-    rows = x.take(read).dense()
-    on_rows, on_context = _mean_gradients(
-        fitted, grids.over(as_features(rows)).to(device), names.index(target)
-    )
-    features, labels = torch.zeros(x.num_rows, x.width), torch.zeros(x.num_rows)
+    grid = grids.to(grids.x.device).batch()
+    read = grid.rows_read()[0].cpu()
+    rows = grid.x.take(read).dense()
+    grid = grid.over(as_features(rows))
+    on_rows, on_blocks = _mean_gradients(model, grid.to(device), names.index(target))
+    features, labels = torch.zeros(graph.num_nodes, rows.size(1)), torch.zeros(graph.num_nodes)
     features.index_add_(0, read, on_rows * rows.cpu())
 
-    describer, e = fitted.encoder.describer, layout.labels
-    if (
-        describer is not None
-        and grids.context is not None
-        and on_context is not None
-        and layout.means
-    ):
-        on_notes, on_means = on_context
-        labels.index_add_(0, read, (on_notes * grids.context.notes[0].cpu())[:, :e].sum(1))
-        ids, shares = _shares(topology.neighbors, node)
-        if describer.basis is not None:
-            directions = on_means[:, e + 1 :] @ describer.basis  # [2, f]
-            for part, near in subset(x, ids).chunks():
-                features[ids[part]] += (shares[:, part].t() @ directions) * near.dense().cpu()
-        if known := fitted.encoder.known_labels(graphs, task, fitted.settings.split):
-            notes = known.notes_of(ids)
-            shares = shares * notes[:, -1] * (ids != node)
-            shares = shares / shares.sum(1, keepdim=True).clamp(min=1e-30)
-            counts = on_means[:, e - 1 : e] * grids.context.means[0, :, e - 1 : e].cpu()
-            effects = on_means[:, : e - 1] @ (notes[:, :-1] - known.typical).t() + counts
-            labels[ids] += (shares * effects).sum(0)
+    layout, grid = state.layout, grid.to('cpu')
+    if layout.labels:
+        slots = _labels(on_blocks['slots']) * _labels(grid.blocks['slots'])
+        labels.index_add_(0, read[1:], slots[:, : layout.labels].sum(1))
+    if layout.labels or layout.summaries:
+        ids, weights = _weights_in_means(model, graph, node)
+    if state.columns.basis is not None:
+        on_slots, on_means = _component_gradients(on_blocks, layout)
+        basis = state.columns.basis
+        is_filled = (grid.slots[0] >= 0)[:, None]
+        features.index_add_(0, read[1:], (on_slots @ basis) * rows[1:].cpu() * is_filled)
+        for part, x in subset(grids.x, ids).chunks():
+            features[ids[part]] += (weights[:, part].t() @ on_means @ basis) * x.dense().cpu()
+    if layout.labels:
+        known = graph.known_labels(ids, task, state.options.split) * (ids != node)[:, None]
+        labels[ids] += _label_effects(grid, on_blocks, layout, task, weights, known)
 
-    graph, edges = graphs.graphs[0], graphs.edges(fitted.settings.flow).to(torch.device('cpu'))
+    edges = graph.edges(state.options.flow).to(torch.device('cpu'))
+    edge_index = torch.stack([edges.source, edges.target]).long()
     explanation = Explanation(
         node_mask=features,
         label_mask=labels,
         edge_mask=_edge_mask(edges, int(node), features.sum(1) + labels),
-        edge_index=torch.stack(
-            edges[:2] if fitted.settings.flow == 'source_to_target' else edges[1::-1]
-        ).long(),
+        edge_index=edge_index if state.options.flow == 'source_to_target' else edge_index.flip(0),
         index=node,
         prediction=task.predict(logits),
         target_name=str(target),
-        feature_names=fitted.encoder.feature_names(),
-        num_nodes=x.num_rows,
+        feature_names=state.feature_names(),
+        num_nodes=graph.num_nodes,
     )
-    if 'node_names' in graph:
-        explanation.node_names, explanation.node_row = graph.node_names, graph.node_row
+    if graph.has('node_names'):
+        explanation.node_names = graph.parts[0].node_names
+        explanation.node_row = graph.parts[0].node_row
     return explanation
 
 
+def _labels(block: Block) -> Tensor:
+    """`[rows, labels]`, of the block of one grid."""
+    assert block.labels is not None
+    return block.labels[0]
+
+
+def _columns(block: Block) -> Tensor:
+    assert block.columns is not None
+    return block.columns[0]
+
+
 def _mean_gradients(
-    fitted: Fitted, grid: GridBatch, column: int
-) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-    """Along the path, for the rows `[1 + k, f]` of one compact `grid`, its notes and its means."""
-    rows, e = grid.x.dense(), fitted.encoder.labels
-    path = (torch.arange(STEPS, device=rows.device) + 0.5) / STEPS
+    model: TrainedModel, grid: GridBatch, column: int
+) -> tuple[Tensor, dict[str, Block]]:
+    """Along the path, for the rows `[1 + k, f]` of one compact `grid`, and for its blocks."""
+    rows, layout = grid.x.dense(), model.encoder._state.layout
+    path = ((torch.arange(STEPS, device=rows.device) + 0.5) / STEPS)[:, None, None]
     batch = grid.map_grids(lambda t: t.expand(STEPS, *t.shape[1:]))
-    inputs = [(path[:, None, None] * rows).requires_grad_()]
-    if batch.context is not None:
-        notes, shares, means = vars(batch.context.scale_labels(path)).values()
-        means = torch.cat([means[..., : e + 1], means[..., e + 1 :] * path[:, None, None]], dim=2)
-        inputs += [notes.requires_grad_(), means.requires_grad_()]
-        batch = replace(batch, context=Context(notes, shares, means))
-    logits = fitted.net.eval()(batch.over(as_features(inputs[0].flatten(0, 1))))
 
+    blocks = {}
+    for name, block in batch.blocks.items():
+        columns, labels = block.columns, block.labels
+        if columns is not None:
+            factor = path.repeat(1, 1, columns.size(2))
+            factor[..., 0] = 1  # Degrees are no features, and stay as they are.
+            if name == 'slots' and layout.card_means:
+                factor[..., -layout.card_means] = 1
+            columns = (columns * factor).requires_grad_()
+        if labels is not None:
+            labels = (labels * path).requires_grad_()
+        blocks[name] = Block(columns, labels, block.weights)
+    x = (path * rows).requires_grad_()
+    logits = model.net.eval()(replace(batch, blocks=blocks).over(as_features(x.flatten(0, 1))))
+
+    inputs = [x, *(t for b in blocks.values() for t in (b.columns, b.labels) if t is not None)]
+    output = _explained(model.task, logits, column).mean()
+    grads = torch.autograd.grad(output, inputs, materialize_grads=True)
+    found = {t: grad.sum(0, keepdim=True).cpu() for t, grad in zip(inputs, grads, strict=True)}
+    on_blocks = {
+        name: Block(found.get(block.columns), found.get(block.labels))  # type: ignore[arg-type]
+        for name, block in blocks.items()
+    }
+    return found[x][0], on_blocks
+
+
+def _explained(task: Task, logits: Tensor, column: int) -> Tensor:
+    """The log odds of a class or label, or a value in its units."""
     output = logits[:, column]
-    if isinstance(fitted.task, Classes):  # The log odds.
-        output = output - torch.cat([logits[:, :column], logits[:, column + 1 :]], 1).logsumexp(1)
-    elif isinstance(fitted.task, Regression):
-        output = output * fitted.task.spread[column]
-    grads = torch.autograd.grad(output.mean(), inputs, materialize_grads=True)
-    on_rows, *others = (grad.sum(0).cpu() for grad in grads)
-    return on_rows, (others[0], others[1]) if others else None
+    if isinstance(task, Classes):
+        others = torch.cat([logits[:, :column], logits[:, column + 1 :]], dim=1)
+        return output - others.logsumexp(1)
+    if isinstance(task, Regression):
+        return output * task.spread[column]
+    return output
 
 
-def _shares(neighbors: Any, node: Tensor) -> tuple[Tensor, Tensor]:
-    """The nodes within two hops, and `[2, m]`: the weight of each in the two means."""
-    node = node.to(neighbors.degree.device)
-    ids, hops = Describer.reach(neighbors, node, node, with_hops=True)
-    assert isinstance(hops, Hops)
-    values = torch.zeros(len(hops.count), 1, device=node.device, requires_grad=True)
-    grads = [torch.autograd.grad(t.sum(), values, retain_graph=True)[0] for t in hops.means(values)]
-    shares = torch.cat(grads, dim=1).t().cpu()
-    at = shares.any(0).nonzero().view(-1)
-    return at if ids is None else ids.cpu()[at], shares[:, at]
+def _weights_in_means(model: TrainedModel, graph: Graph, node: Tensor) -> tuple[Tensor, Tensor]:
+    """The `m` nodes within two hops, and `[2 + k, m]`: the weight of each in each mean.
+
+    The means are those of the two hops, and then that on the card of each slot.
+    """
+    options = model.encoder._state.options
+    topology = model.encoder._topology(graph, options)
+    around = Neighborhood(topology.neighbors, node, topology.slots(node, options.k), True, True)
+    shape = len(around.degree), HOPS + options.k
+    values = torch.zeros(shape, device=around.device, requires_grad=True)
+    one_hop, two_hops = around.hops.means(values)
+    of_slots = one_hop[around.slots[0], HOPS:].diagonal() * (around.weights[0, 1:, 0] > 0)
+    total = one_hop[around.centers, 0].sum() + two_hops[0, 1] + of_slots.sum()
+    weights = torch.autograd.grad(total, values)[0].t().cpu()
+    at = weights.any(0).nonzero().view(-1)
+    return around.nodes.cpu()[at], weights[:, at]
+
+
+def _component_gradients(on_blocks: dict[str, Block], layout: Layout) -> tuple[Tensor, Tensor]:
+    """For the components of each slot, `[k, components]`, and of each mean, `[2 + k, ...]`."""
+    on_cards, width = _columns(on_blocks['slots']), layout.card_components
+    padding = 0, layout.summaries - 1 - width
+    on_slots = F.pad(on_cards[:, 1 : 1 + width], padding)
+    on_card_means = F.pad(on_cards[:, 2 + width :], padding)
+    return on_slots, torch.cat([_columns(on_blocks['summaries'])[:, 1:], on_card_means])
+
+
+def _label_effects(
+    grid: GridBatch,
+    on_blocks: dict[str, Block],
+    layout: Layout,
+    task: Task,
+    weights: Tensor,
+    known: Tensor,
+) -> Tensor:
+    """`[m]`: the effect of each of the `known` labels, `[m, c + 1]`, through the means."""
+    means, on_means = _labels(grid.blocks['labels']), _labels(on_blocks['labels'])
+    typical = task.typical_input().expand(HOPS, -1)
+    if layout.card_labels:  # A card's mean is not taken from the typical label.
+        means = torch.cat([means, _labels(grid.blocks['slots'])[:, layout.labels :]])
+        on_means = torch.cat([on_means, _labels(on_blocks['slots'])[:, layout.labels :]])
+        typical = F.pad(typical, (0, 0, 0, len(means) - HOPS))
+    # Each label in a mean gets its own part of the mean, and its weight's part of the count.
+    effects = on_means[:, :-1] @ known[:, :-1].t()
+    effects -= (on_means[:, :-1] * typical).sum(1, keepdim=True)
+    effects += on_means[:, -1:] * means[:, -1:]
+    shares = F.normalize(weights[: len(means)] * known[:, -1], p=1, dim=1)
+    return (shares * effects).sum(0)
 
 
 def _edge_mask(edges: Edges, node: int, effect: Tensor) -> Tensor:

@@ -1,19 +1,30 @@
 """An estimator's arguments, kept as scikit-learn expects."""
 
 import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from .. import devices
-from ..checks import check_bool, check_int
+from ..data.checks import check_bool, check_int
+from ..data.labels import Labels
+from ..tasks import Task
 from . import presets
-from .settings import Settings
+from .settings import Settings, storable
 
 Self = TypeVar('Self', bound='Params')
 
 
-class Params:
+class Params(ABC):
+    _tasks: tuple[type[Task], ...]  # Those that this kind of estimator can have.
+
+    @staticmethod
+    @abstractmethod
+    def _task_of(parts: Sequence[Labels]) -> Task:
+        """The task of the training labels and the validation labels."""
+
     def __init__(
         self,
         preset: str = 'default',
@@ -45,11 +56,16 @@ class Params:
         self.seed, self.device, self.progress = params['seed'], device, params['progress']
         self._chosen: Settings | None = None  # By the last fit.
 
-    def _check(self, settings: Settings) -> None:
+    def _check(self, settings: Settings) -> None:  # noqa: B027
         """Refuses what does not suit the task."""
 
     def _overrides(self) -> dict[str, Any]:
         return _overrides_in(self._params)
+
+    def _stored_call(self) -> dict[str, Any]:
+        """The preset and the overrides, as a file holds them."""
+        call = {'preset': self._preset} | self._overrides()
+        return {key: storable(value) for key, value in call.items()}
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """From a preset's name and the user's overrides to the settings of each net that is trained.
 
 An entry of `presets.json` is a recipe, or has `recipes`: for each net that may lead, a list of
-changes to the default's recipe of that net. `presets_v1.json` is the file of release 0.1.0.
+changes to the recipe of that net in its `base`. The presets of earlier releases are in `compat/`.
 """
 
 import json
@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from ..checks import check_choice
+from ..data.checks import check_choice
+from ..data.graph import Graph
+from ..data.masks import Split
+from ..encoding.state import gives_labels
 from ..tasks import Classes
-from ..training.graphs import Graphs
-from ..training.split import Split
-from .settings import SHARED, Settings
+from .settings import SHAPING, SHARED, Settings
 
 PAPER_ONLY = ('kernel_size', 'fill', 'share_slots')
-MAX_LABEL_OUTPUTS = 256  # Each takes three numbers a node.
 PATIENCE_STEPS, STEPS_WITHOUT_VALIDATION = 150, 600
 STEPS_PER_EPOCH, MAX_BATCH_SIZE = 100, 4096
 
@@ -28,25 +28,23 @@ Candidates = dict[str, list[Settings]]
 
 
 @cache
-def _table(name: str) -> dict[str, Any]:
-    return json.loads(resources.files(__package__).joinpath(f'{name}.json').read_text())
+def _table(path: str) -> dict[str, Any]:
+    return json.loads(resources.files('pyg_node2grids').joinpath(path).read_text())
+
+
+def all_presets() -> dict[str, Any]:
+    return _table('estimators/presets.json') | _table('compat/presets_v2.json')
 
 
 def candidates(preset: str, overrides: dict[str, Any]) -> Candidates:
     """The recipes that a problem may get, by the net that leads them."""
-    presets = _table('presets')
+    presets = all_presets()
     check_choice('preset', preset, presets)
     overrides, entry = _known(overrides), presets[preset]
-    net = overrides.get('net', 'auto')
-    changed = [
-        key
-        for key in PAPER_ONLY
-        if overrides.get(key, getattr(Settings, key)) != getattr(Settings, key)
-    ]
-    is_given = 'net' not in overrides and any(key in overrides for key in PAPER_ONLY)
-    if net == 'paper' or changed or is_given:  # These belong to the paper's net.
+    if _asks_for_papers_net(overrides):
         if 'recipes' in entry or 'net' in entry:
-            entry = presets.get(f'{preset}/v1') or _table('presets_v1').get(preset)
+            name = preset.removesuffix('/v2')
+            entry = presets.get(f'{name}/v1') or _table('compat/presets_v1.json').get(name)
         if entry is None:
             raise ValueError(f"{list(PAPER_ONLY)} and net='paper' do not apply to '{preset}'")
         overrides['net'] = 'paper'
@@ -54,9 +52,10 @@ def candidates(preset: str, overrides: dict[str, Any]) -> Candidates:
         settings = Settings(**entry | _without_open(overrides))
         return {settings.net: [settings]}
 
+    net = overrides.get('net', 'auto')
     check_choice('net', net, ('auto', 'paper', *entry['recipes']))
     overrides = {key: value for key, value in explicit(overrides).items() if key != 'net'}
-    found, bases = {}, presets['default']['recipes']
+    found, bases = {}, presets[entry.get('base', preset)]['recipes']
     for lead, members in entry['recipes'].items():
         recipes = [bases[member.get('net', lead)][0] | member for member in members]
         first = Settings(**recipes[0] | overrides)
@@ -65,10 +64,34 @@ def candidates(preset: str, overrides: dict[str, Any]) -> Candidates:
     return found if net == 'auto' else {net: found[net]}
 
 
-def released(preset: str, overrides: dict[str, Any]) -> Settings | None:
+def _asks_for_papers_net(overrides: dict[str, Any]) -> bool:
+    """By its name, or by a setting that only it has. Beside another name, a default is harmless."""
+    given = [key for key in PAPER_ONLY if key in overrides]
+    if 'net' not in overrides:
+        return len(given) > 0
+    return overrides['net'] == 'paper' or any(
+        overrides[key] != getattr(Settings, key) for key in given
+    )
+
+
+def of_first_release(preset: str, overrides: dict[str, Any]) -> Settings | None:
     """What the same call meant in release 0.1.0."""
-    entry = _table('presets_v1').get(preset.removesuffix('/v1'))
-    return entry and Settings(**entry | _without_open(_known(overrides)))
+    entry = _table('compat/presets_v1.json').get(preset.removesuffix('/v1'))
+    if entry is None:
+        return None
+    return Settings(**entry | _without_open(_known(overrides)))
+
+
+def continued(settings: Settings, overrides: dict[str, Any]) -> Settings:
+    """The settings of a fitted net, with the overrides that its weights can follow."""
+    given = explicit(overrides)
+    for key in ('use_labels', 'summaries'):  # They allow, and the first fit has decided.
+        if given.get(key):
+            del given[key]
+    changed = replace(settings, **given)
+    if differing := [key for key in SHAPING if getattr(changed, key) != getattr(settings, key)]:
+        raise ValueError(f"'warm_start' keeps the fitted net, so {differing} cannot change")
+    return changed
 
 
 def _known(overrides: dict[str, Any]) -> dict[str, Any]:
@@ -105,45 +128,42 @@ def common_settings(options: Candidates) -> dict[str, Any]:
 
 def choose(options: Candidates, split: Split, overrides: dict[str, Any]) -> list[Settings]:
     """Picks the recipes from what the training labels and the graph show."""
-    graphs, recipes = split.train.graphs, next(iter(options.values()))
+    graph, recipes = split.train.graph, next(iter(options.values()))
     if len(options) > 1:
-        edges = graphs.edges(recipes[0].flow)
+        edges = graph.edges(recipes[0].flow)
         has_few = _has_few_labels(split) and edges.flaw_of_weights() is None
-        recipes = options[
-            'mean' if has_few and not _edges_mislead(split, *edges[:2]) else 'context'
-        ]
-    gives_labels = graphs.has('train_mask') and split.task.out_channels <= MAX_LABEL_OUTPUTS
-    given = set(explicit(overrides))
+        is_mean = has_few and not _edges_mislead(split, edges.source, edges.target)
+        recipes = options['mean' if is_mean else 'context']
+    has_labels, given = gives_labels(graph, split.task), set(explicit(overrides))
     return [
-        replace(s, use_labels=s.use_labels and gives_labels, **_lengths(s, split, given))
-        for s in for_graph(recipes, graphs)
+        replace(s, use_labels=s.use_labels and has_labels, **_lengths(s, split, given))
+        for s in for_graph(recipes, graph)
     ]
 
 
-def for_graph(recipes: list[Settings], graphs: Graphs) -> list[Settings]:
-    """Decides what needs no label: the ranking, and whether any net reads the context."""
-    lead, reads = recipes[0], any(recipe.net == 'context' for recipe in recipes)
-    chosen: dict[str, Any] = {
-        key: getattr(lead, key) and reads for key in ('use_labels', 'summaries')
-    }
+def for_graph(recipes: list[Settings], graph: Graph) -> list[Settings]:
+    """Decides what needs no label: the ranking, and whether any net reads means and cards."""
+    lead = recipes[0]
+    chosen: dict[str, Any] = {}
+    if not any(recipe.net == 'context' for recipe in recipes):
+        chosen = {'use_labels': False, 'summaries': False, 'card_channels': 0}
     if lead.rank == 'auto':
-        edges = graphs.edges(lead.flow)
-        chosen['rank'] = 'walk' if edges.has_weights() and not edges.flaw_of_weights() else 'degree'
+        chosen['rank'] = graph.edges(lead.flow).suitable_rank()
     return [replace(recipe, **chosen) for recipe in recipes]
 
 
 def _has_few_labels(split: Split) -> bool:
     """Too few to train the context net, and too thinly spread to be of use as input."""
-    graphs, count = split.train.graphs, len(split.train.nodes)
-    if not isinstance(split.task, Classes) or graphs.inputs.width == 0:
+    graph, count = split.train.graph, len(split.train.nodes)
+    if not isinstance(split.task, Classes) or graph.inputs.width == 0:
         return False
-    per_class, rate = count / len(split.train.y.unique()), count / graphs.x.num_rows
+    per_class, rate = count / len(split.train.y.unique()), count / graph.num_nodes
     return per_class < 50 and rate < 0.2
 
 
 def _edges_mislead(split: Split, source: torch.Tensor, target: torch.Tensor) -> bool:
     """Whether enough edges join training nodes to show that they seldom share a class."""
-    y = torch.full((split.train.graphs.x.num_rows,), -1).index_put_(
+    y = torch.full((split.train.graph.num_nodes,), -1).index_put_(
         (split.train.nodes,), split.train.y
     )
     is_labelled, y = (y >= 0).to(source.device), y.to(source.device)

@@ -15,6 +15,14 @@ class Node2GridsRegressor(Estimator):
     :obj:`y` has shape :obj:`[N]` or :obj:`[N, t]`, with NaN where a value is unknown.
     The arguments are those of :class:`Node2GridsClassifier`, but for :obj:`class_weight`.
     The default :obj:`metric` is :obj:`'r2'`.
+
+    Example:
+        >>> from pyg_node2grids import Node2GridsRegressor
+        >>> from pyg_node2grids.datasets import simulated_graph
+        >>> data = simulated_graph(300, num_features=10, num_train=200)
+        >>> data.y = 100 * data.x[:, 0]
+        >>> Node2GridsRegressor(seed=0, epochs=5, progress=False).fit(data).predict(data).shape
+        torch.Size([300])
     """
 
     _tasks = (Regression,)

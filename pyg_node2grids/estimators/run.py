@@ -1,146 +1,160 @@
-"""One call of `fit`: its nets, trained one after another on one preparation."""
+"""One call of `fit`: read the graph, encode it once, and train its nets one after another."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from .. import files
-from ..features import Scaler, features_of
-from ..labels import Labels
-from ..tasks import Classes, Task
+from ..compat import checkpoints as earlier
+from ..data.features import features_of
+from ..data.masks import Split, read_split
+from ..encoding.encoder import GridEncoder
+from ..tasks import Classes
 from ..training.group import Group
 from ..training.loop import Trainer, derive_seed
-from ..training.prepare import prepare
-from ..training.split import read_split
 from . import presets
-from .assemble import make_trainer, preparation
-from .checkpoint import check_same_run
-from .fitted import Fitted, Member
+from .assemble import make_trainer
+from .checkpoint import Checkpoint
 from .params import Params
-from .settings import SHAPING, Settings
+from .problem import prepare
+from .settings import Settings
+from .trained import Member, TrainedModel
 
 
 class Run:
+    """Building one does all that `fit` does before it trains.
+
+    Args:
+        start: The model of a warm start.
+        checkpoint: A run to resume. It goes before `start`.
+    """
+
     def __init__(
         self,
         params: Params,
         data: Any,
         val_data: Any,
-        task_of: Callable[[Sequence[Labels]], Task],
         group: Group,
         *,
-        start: Fitted | None = None,
-        saved: dict[str, Any] | None = None,
+        start: TrainedModel | None = None,
+        checkpoint: Checkpoint | None = None,
         with_fingerprint: bool = False,
     ) -> None:
-        """Reads and prepares the graphs. It goes on from the model `start`, or from `saved`."""
-        self.device, self.group, self.start = params.device, group, start
-        overrides, options = params._overrides(), params._candidates
-        column = next(iter(options.values()))[0].split
-        if start is None:
-            split = read_split(data, val_data, column, task_of)
-        else:
-            split = read_split(data, val_data, column, start.task, start.encoder.inputs)
-            if not start.task.prior:  # A file of format 1 has none.
-                split = split._replace(task=start.task.with_prior(split.train.y))
-
-        self.is_released = saved is not None and saved['training'].get('released_presets', False)
-        if self.is_released and (old := presets.released(params._preset, overrides)):
-            self.recipes = [old]
-        elif start is not None:
-            self.recipes = [_continued(member.settings, overrides) for member in start.members]
-        else:
-            self.recipes = presets.choose(options, split, overrides)
-        if self.recipes[0].net == 'paper' and split.train.graphs.inputs.width == 0:
-            features_of(split.train.graphs.graphs[0])  # Raises the error with advice.
-        if self.recipes[0].class_weight is not None:
-            split.task.class_weights(self.recipes[0].class_weight)
-
-        how = preparation(self.recipes, len(split.train.nodes))
-        encoder = None if start is None else start.encoder
-        self.problem = prepare(split, how, self.device, encoder, with_fingerprint)
+        self.device = params.device
+        self.group = group
+        self.call = params._stored_call()
+        self.seed = 0
         self.finished: list[Member] = []
         self.trainer: Trainer | None = None
-        self.seed = 0
+        self.warm: list[Member] = [] if start is None else start.members  # To go on from.
+
+        saved = None
+        if checkpoint is not None:
+            saved = TrainedModel.from_dict(checkpoint.content, torch.device('cpu'))
+        split = _read(params, data, val_data, saved or start, checkpoint)
+        self.recipes = _recipes(params, split, start, checkpoint)
+        encoder = _encoder(self.recipes[0], split, saved or start, self.device)
+        self.problem = prepare(split, self.recipes, encoder, with_fingerprint)
+        if checkpoint is not None and saved is not None:
+            self._resume(checkpoint, saved, params.seed)
+
+    def _resume(self, checkpoint: Checkpoint, saved: TrainedModel, seed: int | None) -> None:
+        state = checkpoint.training
+        if seed not in (None, state['seed']):
+            raise checkpoint.refusal('seed')
+        if state['data'] != earlier.fingerprint_like(state['data'], self.problem):
+            raise checkpoint.refusal('data')
+
+        current, self.seed = state['num_finished'], state['seed']
+        members = [
+            member._replace(settings=recipe)
+            for member, recipe in zip(saved.members, self.recipes, strict=False)
+        ]
+        self.finished = members[:current]
+        if len(members) == len(self.recipes):  # As after a warm start.
+            self.warm = members
+        self.trainer = self.next_trainer()
+        self.trainer.step.load_state_dict(state['step'])
+        self.trainer.best = members[current].net.state_dict()
+        self.trainer.history = members[current].history
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the model."""
+        assert self.trainer is not None
+        return {
+            'call': self.call,
+            'recipes': [recipe.to_dict() for recipe in self.recipes],
+            'num_members': len(self.recipes),
+            'num_finished': len(self.finished),
+            'seed': self.seed,
+            'data': self.problem.fingerprint,
+            'step': self.trainer.step.state_dict(),
+        }
 
     def signature(self) -> str:
         """What all ranks must agree on."""
-        settings = [replace(s, backend='auto').to_dict() for s in self.recipes]
-        start = self.start and self.start.to_dict()
-        return files.checksum([self.problem.fingerprint, settings, start])
+        settings = [replace(recipe, backend='auto').to_dict() for recipe in self.recipes]
+        weights = [member.net.state_dict() for member in self.warm]
+        return files.checksum([self.problem.fingerprint, settings, weights])
 
-    def resume(self, path: files.PathLike, saved: dict[str, Any], seed: int | None) -> None:
-        check_same_run(path, saved, self.recipes, seed, self.problem)
-        if self.is_released:  # Its statistics came from a sample of the rows.
-            encoder = replace(self.problem.encoder, scaler=Scaler(**saved['encoder']['scaler']))
-            self.problem = replace(self.problem, encoder=encoder)
-        self.seed, (*finished, last) = saved['training']['seed'], saved['members']
-        self.finished = [
-            self._member(i, m['weights'], m['history']) for i, m in enumerate(finished)
-        ]
-        trainer = self.next_trainer()
-        trainer.step.load_state_dict(saved['training'])
-        trainer.best, trainer.history = last['weights'], last['history']
-        self.trainer = trainer
-
-    def state_dict(self) -> dict[str, Any]:
-        assert self.trainer is not None
-        return self.trainer.step.state_dict() | {
-            'seed': self.seed,
-            'data': self.problem.fingerprint,
-            'num_members': len(self.recipes),
-            'released_presets': self.is_released,
-        }
+    def next_trainer(self) -> Trainer:
+        i = len(self.finished)
+        seed = self.seed if i == 0 else derive_seed(self.seed, i, stream=2)
+        weights = self.warm[i].net.state_dict() if i < len(self.warm) else None
+        return make_trainer(self.problem, self.recipes[i], self.device, seed, self.group, weights)
 
     def epochs(self) -> Iterator[dict[str, float]]:
         """Trains, and yields each new entry of the history."""
         while True:
-            trainer = self.trainer = self.trainer or self.next_trainer()
+            if self.trainer is None:
+                self.trainer = self.next_trainer()
             before = sum(len(member.history) for member in self.finished)
-            while not trainer.is_done:
-                trainer.run_epoch()
-                entry = trainer.history[-1] | {'epoch': before + len(trainer.history)}
-                yield entry | {'member': len(self.finished)} if len(self.recipes) > 1 else entry
+            while not self.trainer.is_done:
+                self.trainer.run_epoch()
+                entry = self.trainer.history[-1] | {'epoch': before + len(self.trainer.history)}
+                if len(self.recipes) > 1:
+                    entry['member'] = len(self.finished)
+                yield entry
             if len(self.finished) + 1 == len(self.recipes):
                 return
-            self.finished, self.trainer = self._members(), None
+            self.finished, self.trainer = self._trained(), None
+
+    @property
+    def is_done(self) -> bool:
+        is_last = len(self.finished) + 1 == len(self.recipes)
+        return is_last and self.trainer is not None and self.trainer.is_done
 
     @property
     def num_epochs(self) -> int:
-        return sum(len(member.history) for member in self._members())
+        return sum(len(member.history) for member in self._trained())
 
-    def next_trainer(self) -> Trainer:
-        i = len(self.finished)
-        seed = derive_seed(self.seed, i, stream=2) if i else self.seed
-        weights = None if self.start is None else self.start.members[i].net.state_dict()
-        return make_trainer(self.problem, self.recipes[i], self.device, seed, self.group, weights)
-
-    def _member(self, i: int, weights: Any, history: Any) -> Member:
-        problem = self.problem
-        return Member.restore(self.recipes[i], weights, history, problem.encoder, problem.task)
-
-    def _members(self) -> list[Member]:
-        trainer, i = self.trainer, len(self.finished)
+    def _trained(self) -> list[Member]:
+        """The nets that have had an epoch, each at its best."""
+        trainer = self.trainer
         if trainer is None or trainer.best is None or not trainer.history:
             return self.finished
-        return [*self.finished, self._member(i, trainer.best, list(trainer.history))]
+        settings, history = self.recipes[len(self.finished)], list(trainer.history)
+        current = Member.restore(settings, trainer.best, history, self.problem.encoder)
+        return [*self.finished, current]
 
-    def result(self) -> Fitted | None:
-        """The best model so far, once there is one."""
-        members, problem = self._members(), self.problem
-        return Fitted(members, problem.encoder, problem.task, self.device) if members else None
+    def result(self) -> TrainedModel | None:
+        """The best model so far, once there is one. A warm start keeps the nets not yet reached."""
+        members = self._trained()
+        if not members:
+            return None
+        waiting = [member._replace(history=[]) for member in self.warm[len(members) :]]
+        return TrainedModel(members + waiting, self.problem.encoder, self.device)
 
-    def warn_of_missed_classes(self, fitted: Fitted) -> None:
-        val, task = self.problem.val, fitted.task
-        if val is None or val.y is None or not isinstance(task, Classes) or self.group.rank > 0:
+    def warn_of_missed_classes(self, model: TrainedModel) -> None:
+        val, task = self.problem.val, model.task
+        if val is None or not isinstance(task, Classes) or self.group.rank > 0:
             return
-        held = val.y.unique()
-        missed = held[
-            ~torch.isin(held, task.predict(fitted.infer(val, self.device)).cpu())
-        ].tolist()
+        held = self.problem.val_y.unique()
+        predicted = task.predict(model.infer(val, self.device)).cpu()
+        missed = held[~torch.isin(held, predicted)].tolist()
         if missed:
             names = missed if task.names is None else [task.names[i] for i in missed]
             warnings.warn(
@@ -150,12 +164,53 @@ class Run:
             )
 
 
-def _continued(settings: Settings, overrides: dict[str, Any]) -> Settings:
-    """The settings of a fitted net, with the overrides that its weights can follow."""
-    given = presets.explicit(overrides)
-    for key in ('use_labels', 'summaries'):  # They allow, and the first fit has decided.
-        given = {name: value for name, value in given.items() if (name, value) != (key, True)}
-    changed = replace(settings, **given)
-    if differing := [key for key in SHAPING if getattr(changed, key) != getattr(settings, key)]:
-        raise ValueError(f"'warm_start' keeps the fitted net, so {differing} cannot change")
-    return changed
+def _read(
+    params: Params,
+    data: Any,
+    val_data: Any,
+    model: TrainedModel | None,
+    checkpoint: Checkpoint | None,
+) -> Split:
+    """The graphs and labels, with the features and the classes of `model` if there is one."""
+    column = next(iter(params._candidates.values()))[0].split
+    if model is None:
+        return read_split(data, val_data, column, params._task_of)
+    if checkpoint is not None and not isinstance(model.task, params._tasks):
+        raise checkpoint.refusal('task')
+    try:
+        return read_split(data, val_data, column, model.task, model.encoder._state.inputs)
+    except ValueError as error:
+        if checkpoint is None:
+            raise
+        raise checkpoint.refusal('data', cause=str(error)) from error
+
+
+def _recipes(
+    params: Params, split: Split, start: TrainedModel | None, checkpoint: Checkpoint | None
+) -> list[Settings]:
+    """The settings of each net."""
+    overrides = params._overrides()
+    if start is None:
+        recipes = presets.choose(params._candidates, split, overrides)
+    else:
+        recipes = [presets.continued(member.settings, overrides) for member in start.members]
+    if checkpoint is not None:
+        recipes = earlier.resumed_recipes(checkpoint, params, split, recipes)
+
+    # These two raise their errors before any long work.
+    graph = split.train.graph
+    if recipes[0].net == 'paper' and graph.inputs.width == 0:
+        features_of(graph.parts[0])
+    if recipes[0].class_weight is not None:
+        split.task.class_weights(recipes[0].class_weight)
+    return recipes
+
+
+def _encoder(
+    settings: Settings, split: Split, model: TrainedModel | None, device: torch.device
+) -> GridEncoder:
+    """A new encoder, or one that keeps all that the encoder of `model` has learned."""
+    options = settings.encoder_options()
+    if model is None:
+        return GridEncoder._of(options, device)
+    return GridEncoder._of(options, device, replace(model.encoder._state, task=split.task))

@@ -1,43 +1,36 @@
-"""What a training run can be told, and the named presets."""
+"""What a training run can be told."""
 
-import inspect
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 
-from ..checks import check_bool, check_choice, check_float, check_int
-from ..features import SCALINGS, Layout
-from ..grid import FILLS, Fusion
-from ..labels import plain_names
+from ..data.checks import check_bool, check_choice, check_float, check_int
+from ..data.labels import plain_names
+from ..encoding.batch import FILLS, Fusion
+from ..encoding.blocks import Channels
+from ..encoding.layout import Layout
+from ..encoding.state import Options
 from ..metrics import check_metric
-from ..nn import ContextNet, MeanNet, Node2GridsNet
-from ..selection import Selection
-from ..selection.backends import BACKENDS
-from ..selection.edges import FLOWS
+from ..nn import GridNet, Net, Node2GridsNet
+from ..nn.noise import Noise
 from ..tasks import Classes, Regression, Task
-from ..training.noise import Noise
 from ..training.step import OPTIMIZERS
 
 AUTOMATIC = ('weight_decay', 'consistency', 'feature_dropout')
 COUNTS = {'epochs': 1, 'batch_size': 1, 'consistency_nodes': 1, 'views': 1}  # The least of each.
-COUNTS |= {'split': 0, 'consistency_warmup': 0, 'depth': 0}
+COUNTS |= {'consistency_warmup': 0, 'depth': 0}
 WEIGHTS = ('lr', 'attention_decay', 'temperature', 'weight_decay', 'consistency')
 RATES = (
     *('feature_dropout', 'node_dropout', 'neighbor_dropout', 'label_dropout'),
     *('label_smoothing', 'averaging'),
 )
-SWITCHES = ('second_hop', 'inductive', 'distributed', 'use_labels', 'summaries', 'calibrate')
+SWITCHES = ('inductive', 'distributed', 'calibrate', 'share_slots')
 CHOICES = {
     'net': ('paper', 'context', 'mean'),
-    'rank': ('auto', 'degree', 'walk'),
     'fill': FILLS,
-    'flow': FLOWS,
-    'backend': BACKENDS,
-    'scaling': SCALINGS,
-    'missing': ('auto', 'mean', 'error'),
     'optimizer': OPTIMIZERS,
     'schedule': ('constant', 'cosine'),
     'autocast': ('auto', True, False),
@@ -45,12 +38,13 @@ CHOICES = {
 # What the nets of a blend have in common, as they read the same grids.
 SHARED = (
     *('k', 'second_hop', 'flow', 'backend', 'rank', 'scaling', 'missing', 'use_labels'),
-    *('summaries', 'neighbor_dropout', 'inductive', 'split', 'metric', 'class_weight'),
+    *('summaries', 'card_channels', 'neighbor_dropout', 'inductive', 'split', 'metric'),
+    'class_weight',
 )
 # What fitted weights depend on.
 SHAPING = (
     *('net', 'k', 'hidden_channels', 'conv_channels', 'kernel_size', 'heads', 'depth'),
-    *('batch_norm', 'share_slots', 'use_labels', 'summaries', 'scaling'),
+    *('batch_norm', 'share_slots', 'use_labels', 'summaries', 'card_channels', 'scaling'),
 )
 
 
@@ -59,7 +53,8 @@ class Settings:
     """Every setting, each explained in docs/api.md.
 
     A preset in `presets.json` overrides these values, and a saved model holds them all.
-    So the default of a field must leave behaviour as it is without that field.
+    So the default of a field must leave behaviour as it is without that field. The names are
+    public, and are the keys of the file format too.
     """
 
     # The grid.
@@ -74,6 +69,7 @@ class Settings:
     missing: str = 'auto'
     use_labels: bool = False
     summaries: bool = False
+    card_channels: int = 0
     # The net.
     net: str = 'paper'
     depth: int = 0
@@ -119,8 +115,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
-            if name != 'metric':
-                object.__setattr__(self, name, storable(value) if not callable(value) else value)
+            if name != 'metric' and not callable(value):
+                object.__setattr__(self, name, storable(value))
         for name, least in COUNTS.items():
             check_int(name, getattr(self, name), least)
         for name in (*WEIGHTS, *RATES):
@@ -146,15 +142,15 @@ class Settings:
                 "'class_weight' must be None, 'balanced', or a mapping from classes to weights "
                 f'(got {self.class_weight!r})'
             )
-        check_bool('share_slots', self.share_slots)
-        self.empty_net(Layout(1), 1)  # The net checks its own arguments.
+        # The encoder and the net check their own arguments.
+        self.empty_net(Layout(1).channels(self.encoder_options().k), 1)
 
     def resolved(self, num_labels: int, is_bag: bool = False) -> 'Settings':
         """Replaces 'auto'. The first two make up for scarce labels, and fade as those grow."""
         automatic: dict[str, Any] = {
             'weight_decay': min(4 / num_labels**1.5, 0.01),
             'consistency': float(num_labels < 500),
-            'feature_dropout': 0.5 * is_bag,  # A word can be spared, and a measurement cannot.
+            'feature_dropout': 0.5 if is_bag else 0.0,  # A word can be spared, a measurement not.
         }
         chosen = {name: automatic[name] for name in AUTOMATIC if getattr(self, name) == 'auto'}
         return replace(self, **chosen) if chosen else self
@@ -171,36 +167,41 @@ class Settings:
     def calibrates(self, task: Task) -> bool:
         return self.calibrate and self.class_weight is None and not isinstance(task, Regression)
 
-    def selection(self) -> Selection:
-        return Selection(**self._arguments_of(Selection))
-
-    def fusion(self) -> Fusion:
-        return Fusion(self.theta, self.fill)
+    def encoder_options(self) -> Options:
+        names = [field.name for field in fields(Options) if field.name != 'fusion']
+        options = Options(**{name: getattr(self, name) for name in names})
+        if self.net != 'paper':
+            return options
+        no_blocks: dict[str, Any] = {'use_labels': False, 'summaries': False, 'card_channels': 0}
+        return replace(options, fusion=Fusion(self.theta, self.fill), **no_blocks)
 
     def noise(self) -> Noise:
-        labels = self.label_dropout * (self.use_labels and self.net == 'context')
+        reads_labels = self.use_labels and self.net == 'context'
+        labels = self.label_dropout if reads_labels else 0.0
         return Noise(self.neighbor_dropout, self.node_dropout, self.feature_dropout, labels)
 
-    def empty_net(self, layout: Layout, out_channels: int) -> Node2GridsNet:
+    @property
+    def training_slots(self) -> int:
+        """More than `k` if some are to be dropped, but not for a walk, which would be another."""
+        return self.k if self.rank == 'walk' else self.noise().slots_needed(self.k)
+
+    def empty_net(self, channels: dict[str, Channels], out_channels: int) -> Net:
         """A net without values, for which no random number is drawn."""
-        arguments = self._arguments_of(Node2GridsNet)
-        arguments['out_channels'] = out_channels
-        unfused = {
-            key: v for key, v in arguments.items() if key not in ('kernel_size', 'share_slots')
-        }
+        names = 'conv_channels', 'act', 'theta', 'heads', 'batch_norm', 'dropout', 'conv_dropout'
+        common = {name: getattr(self, name) for name in names}
+        sizes = self.hidden_channels, out_channels
+        net: Net
         with torch.device('meta'):
             if self.net == 'paper':
-                net = Node2GridsNet(layout.features, **arguments)
-            elif self.net == 'mean':
-                net = MeanNet(layout, **unfused)
-            else:
-                net = ContextNet(layout, depth=self.depth, **unfused)
-        net._selection, net._fill = self.selection(), self.fill
+                common |= {'kernel_size': self.kernel_size, 'share_slots': self.share_slots}
+                net = Node2GridsNet(channels['slots'].features, *sizes, k=self.k, **common)
+                net._fill = self.fill
+            else:  # The training step adds the noise on the input.
+                common |= {'feature_dropout': 0.0, 'node_dropout': 0.0, 'label_dropout': 0.0}
+                pool_first = self.net == 'mean'
+                net = GridNet(channels, *sizes, depth=self.depth, pool_first=pool_first, **common)
+        net._selection = self.encoder_options().selection
         return net
-
-    def _arguments_of(self, cls: type) -> dict[str, Any]:
-        names = inspect.signature(cls).parameters
-        return {name: value for name, value in vars(self).items() if name in names}
 
 
 def storable(value: Any) -> Any:

@@ -1,6 +1,7 @@
-"""The nets, and their first layer."""
+"""The paper's net, and the net over blocks."""
 
-from .context_net import ContextNet, MeanNet, UnfusedNet
+from .base import Net
+from .grid_net import GridNet
 from .net import Node2GridsNet
 
-__all__ = ['ContextNet', 'MeanNet', 'Node2GridsNet', 'UnfusedNet']
+__all__ = ['GridNet', 'Net', 'Node2GridsNet']

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import Parameter, UninitializedParameter
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from ..grid import GridBatch
-from ..ops import Finish, Notes, convolve, gather_conv
+from ..encoding.batch import GridBatch
+from ..ops import Cards, Readout, convolve, gather_conv
 
 
 class GridConv(torch.nn.Module):
@@ -36,11 +36,11 @@ class GridConv(torch.nn.Module):
     def forward(
         self,
         grid: Tensor | GridBatch,
-        finish: Finish | None = None,
+        readout: Readout | None = None,
         shift: Tensor | None = None,
-        notes: Notes | None = None,
+        cards: Cards | None = None,
     ) -> Tensor:
-        """With `finish`, what follows may run in the same kernel. `shift` is `[n, channels]`."""
+        """With `readout`, what follows may run in the same kernel. `shift` is `[n, channels]`."""
         if grid.shape[2] != self.weight.size(1):
             raise ValueError(
                 f'The input has {grid.shape[2]} features, but the net was built for '
@@ -49,9 +49,22 @@ class GridConv(torch.nn.Module):
             )
         bias = self.bias if shift is None else self.bias + shift
         if isinstance(grid, GridBatch):
-            return gather_conv(grid, self.weight, bias, finish, notes)
-        h = convolve(grid, self.weight, bias, notes)
-        return h if finish is None else finish(h)
+            return gather_conv(grid, self.weight, bias, readout, cards)
+        h = convolve(grid, self.weight, bias, cards)
+        return h if readout is None else readout(h)
+
+    def read_out(
+        self,
+        grid: Tensor | GridBatch,
+        readout: Readout,
+        shift: Tensor | None = None,
+        cards: Cards | None = None,
+    ) -> Tensor:
+        """The convolution and then `readout`, in one kernel unless hooks must see it alone."""
+        if self._forward_hooks or self._backward_hooks:
+            generator = grid.generator if isinstance(grid, GridBatch) else None
+            return readout(self(grid, shift=shift, cards=cards), generator)
+        return self(grid, readout=readout, shift=shift, cards=cards)
 
     def extra_repr(self) -> str:
         return f'{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}'

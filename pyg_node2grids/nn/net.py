@@ -1,30 +1,21 @@
-"""The Node2Grids net."""
+"""The paper's net."""
 
-import warnings
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Linear, Parameter
-from torch_geometric.nn.resolver import activation_resolver
 
-from ..checks import check_bool, check_choice, check_float, check_graph, check_int
-from ..features import Features, as_features
-from ..features.profile import Profile
-from ..grid import Fusion, GridBatch
-from ..ops import Finish, Notes, dropout
-from ..selection import Selection, Slots
-from ..selection.adjacency import scramble
-from ..selection.edges import as_edges
-from ..selection.select import select_slots
-from ..storage import StoredTable, read_grids
+from ..data.checks import check_bool, check_float, check_int
+from ..data.features import as_features
+from ..encoding.batch import Fusion, GridBatch
+from ..encoding.scale_check import ScaleCheck
+from ..ops import Readout
+from .base import Net, activation
 from .conv import GridConv, LazyGridConv
 
-ACTIVATIONS = ('elu', 'relu', 'relu6', 'leaky_relu', 'gelu', 'silu', 'tanh', 'softmax', 'none')
 
-
-class Node2GridsNet(torch.nn.Module):
+class Node2GridsNet(Net):
     r"""The CNN from the `"An Uncoupled Training Architecture for Large Graph
     Learning" <https://arxiv.org/abs/2003.09638>`_ paper (Eq. 2).
 
@@ -59,13 +50,19 @@ class Node2GridsNet(torch.nn.Module):
         batch_norm: Whether the first dense layer has batch normalisation.
         share_slots: Whether the first dense layer has the same weights for
             every slot, which makes it read their attention-weighted mean.
+
+    Example:
+        >>> from pyg_node2grids import Node2GridsNet
+        >>> model = Node2GridsNet(in_channels=5, hidden_channels=16, out_channels=3, k=4)
+        >>> model(torch.randn(10, 4, 5)).shape  # Ten grids.
+        torch.Size([10, 3])
+        >>> model(torch.randn(3, 5), torch.tensor([[0, 1], [1, 2]])).shape  # A graph.
+        torch.Size([3, 3])
     """
 
     # An estimator sets these, so that `model(x, edge_index)` follows its settings.
-    _selection: Selection | None = None
     _fill = 'fuse'
-    _check_scaled: Profile | None = None
-    _cache: tuple[Slots, int] | None = None  # With the signature of its edges.
+    _check_scaled: ScaleCheck | None = None
 
     def __init__(
         self,
@@ -103,25 +100,17 @@ class Node2GridsNet(torch.nn.Module):
 
         conv = LazyGridConv if in_channels == -1 else GridConv
         self.conv = conv(in_channels, conv_channels, kernel_size)
-        self.act = _activation('none' if act is None else act)
+        self.act = activation(act)
         self.attention = Parameter(torch.empty(self.heads, positions), requires_grad=self.heads > 0)
         self.lin1 = Linear(conv_channels * (1 if share_slots else positions), self.hidden_channels)
-        self.norm: Any = None
+        self.norm = None
         if check_bool('batch_norm', batch_norm):
             self.norm = torch.nn.BatchNorm1d(self.hidden_channels)
         self.lin2 = Linear(self.hidden_channels, self.out_channels)
         self.reset_parameters()
 
-    @property
-    def in_channels(self) -> int:
-        return self.conv.in_channels
-
-    @property
-    def has_batch_norm(self) -> bool:
-        return hasattr(self.norm, 'running_mean')
-
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
-        """Draws all parameters anew, and forgets the cached neighbours."""
+        r"""Draws all parameters anew, and forgets the cached neighbours."""
         self.conv.reset_parameters(generator)
         torch.nn.init.uniform_(self.attention, -0.1, 0.1, generator)
         for lin in (self.lin1, self.lin2):
@@ -129,63 +118,24 @@ class Node2GridsNet(torch.nn.Module):
                 torch.nn.init.xavier_uniform_(lin.weight, generator=generator)
                 torch.nn.init.zeros_(lin.bias)
         if self.norm is not None:
-            self.norm.reset_parameters()
+            self.norm.reset_parameters()  # type: ignore[operator]
         self._cache = None
 
-    def forward(self, x: Any, edge_index: Any = None, edge_weight: Any = None) -> Tensor:
-        """Returns the logits of grids, of a transformed graph or batch, or of a plain graph."""
-        h = self.embed(x, edge_index, edge_weight)
-        return self.lin2(dropout(h, self.dropout if self.training else 0.0, generator_of(x)))
-
-    def embed(self, x: Any, edge_index: Any = None, edge_weight: Any = None) -> Tensor:
-        """Returns the input of the last layer, of shape :obj:`[n, hidden_channels]`."""
-        grids, gain = self._grids(x, edge_index, edge_weight), self._gain()
-        gain = gain / len(gain) if self.share_slots else gain
+    def _embed(self, grids: Tensor | GridBatch) -> Tensor:
+        self._check_grids(grids)
+        gain = self._gain()
+        if self.share_slots:
+            gain = gain / len(gain)
         rate = self.conv_dropout if self.training else 0.0
-        h = self._convolve(grids, Finish(self.act, rate, gain.view(1, 1, -1), self.share_slots))
+        h = self.conv.read_out(
+            grids, Readout(self.act, rate, gain.view(1, 1, -1), self.share_slots)
+        )
         return self._normalize(self.lin1(h.flatten(1))).relu()
-
-    def _gain(self) -> Tensor:
-        return 1 + self.attention.mean(0) if self.heads else 1 + self.attention.sum(0)
-
-    def _convolve(
-        self,
-        grids: Tensor | GridBatch,
-        finish: Finish,
-        shift: Tensor | None = None,
-        notes: Notes | None = None,
-    ) -> Tensor:
-        if self.conv._forward_hooks or self.conv._backward_hooks:  # They see the convolution alone.
-            return finish(self.conv(grids, shift=shift, notes=notes), generator_of(grids))
-        return self.conv(grids, finish=finish, shift=shift, notes=notes)
-
-    def _normalize(self, h: Tensor) -> Tensor:
-        if (norm := self.norm) is None:
-            return h
-        if type(norm) is torch.nn.BatchNorm1d and norm.training and len(h) <= 1:
-            # A last batch of one node has no variance, and uses the running statistics.
-            return F.batch_norm(h, norm.running_mean, norm.running_var, norm.weight, norm.bias)
-        return norm(h)
-
-    def attention_penalty(self) -> Tensor:
-        """The sum of the squared attention weights, to add to the loss (Eq. 3)."""
-        return self.attention.square().sum()
-
-    def _grids(self, x: Any, edge_index: Any, edge_weight: Any) -> Tensor | GridBatch:
-        if edge_index is not None:
-            if torch.jit.is_tracing():  # It would keep this graph's neighbours for every other.
-                raise RuntimeError("Selection cannot be traced: use 'torch.export' on grids")
-            return self._select(x, edge_index, edge_weight)
-        if not isinstance(x, (Tensor, GridBatch)):
-            if self._check_scaled is not None and check_graph(x).x is not None:
-                self._check_scaled(as_features(x.x))
-            x = read_grids(check_graph(x))
-            x = x.grids() if isinstance(x, StoredTable) else x
-        self._check_grids(x)
-        return x
 
     def _check_grids(self, grids: Tensor | GridBatch) -> None:
         shape = grids.shape
+        if isinstance(grids, GridBatch) and grids.blocks:
+            raise ValueError("These are the grids of a 'GridEncoder', which 'GridNet' reads")
         if len(shape) != 3:
             raise ValueError(
                 f'Expected grids of shape [n, k, f] (got {list(shape)}). '
@@ -197,44 +147,16 @@ class Node2GridsNet(torch.nn.Module):
                 "If a dataset's 'pre_transform' has changed, pass 'force_reload=True'"
             )
 
-    def _select(self, x: Any, edge_index: Any, edge_weight: Any) -> GridBatch:
+    def _grids_of_data(self, data: Any) -> Tensor | GridBatch:
+        if self._check_scaled is not None and data.x is not None and 'grid_x' not in data:
+            self._check_scaled(as_features(data.x))
+        return super()._grids_of_data(data)
+
+    def _grids_of_graph(self, x: Any, edge_index: Any, edge_weight: Any) -> GridBatch:
         x = as_features(x)
         if self._check_scaled is not None:
             self._check_scaled(x)
-        slots, nodes = self._slots(x, edge_index, edge_weight), torch.arange(x.num_rows)
+        slots, _ = self._select(x.num_rows, edge_index, edge_weight)
+        nodes = torch.arange(x.num_rows, device=x.device)
         fusion = Fusion(self.theta, self._fill).weights(x.dtype, x.device)
-        return GridBatch(x, nodes.to(x.device), slots, fusion)
-
-    def _slots(self, x: Features, edge_index: Any, edge_weight: Any) -> Slots:
-        how, cache = self._selection or Selection(self.k), self._cache if self.cached else None
-        if cache is not None and len(cache[0].ids) != x.num_rows:
-            raise ValueError(
-                f"The net has cached a graph of {len(cache[0].ids)} nodes, but 'x' has "
-                f"{x.num_rows} rows. Pass 'cached=False' if the graph changes"
-            )
-        edges = as_edges(edge_index, x.num_rows, how.flow, edge_weight).ranked_by(how.rank)
-        signature = 0
-        if self.cached:  # It does not depend on the order of the edges.
-            mixed = scramble(edges.source.long(), -31 * edges.target.long())
-            signature = int((mixed ^ mixed >> 15).sum()) + len(mixed)
-        if cache is not None and cache[1] != signature:
-            warnings.warn(
-                'The edges have changed, but the net keeps its cached neighbours. Set '
-                "'model.cached = False' to select anew",
-                stacklevel=2,
-            )
-        slots, signature = cache or (select_slots(edges, how), signature)
-        slots = slots.apply(lambda t: t.to(x.device))
-        self._cache = (slots, signature) if self.cached else None
-        return slots
-
-
-def generator_of(x: Any) -> torch.Generator | None:
-    return x.generator if isinstance(x, GridBatch) else None
-
-
-def _activation(name: str) -> torch.nn.Module:
-    check_choice('act', name, ACTIVATIONS)
-    if name == 'softmax':
-        return torch.nn.Softmax(dim=-1)
-    return torch.nn.Identity() if name == 'none' else activation_resolver(name)
+        return GridBatch(x, nodes, slots.ids.to(x.device), fusion)

@@ -2,6 +2,6 @@
 
 from ._dropout import dropout
 from .conv import gather_conv
-from .plain import Finish, Notes, convolve
+from .plain import Cards, Readout, convolve
 
-__all__ = ['Finish', 'Notes', 'convolve', 'dropout', 'gather_conv']
+__all__ = ['Cards', 'Readout', 'convolve', 'dropout', 'gather_conv']

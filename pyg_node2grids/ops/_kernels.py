@@ -3,7 +3,7 @@
 A tile has `ROWS` rows: `ROWS // PP` grids, each with its `P` positions padded to `PP`.
 Upper-case arguments are fixed at compile time, and so is whether a pointer is `None`.
 
-    K slots, T taps, C channels, G groups, E channels of the notes
+    K slots, T taps, C channels, G groups, E channels of the cards
     F features, of which `x` stores STRIDE; a tile reads BF of them for BC channels at a time
 """
 
@@ -103,8 +103,8 @@ def convolve(
     keep: tl.tensor,
     weight: tl.tensor,  # [T, F, C], in the type of the products.
     bias: tl.tensor,
-    notes: tl.tensor,
-    notes_weight: tl.tensor,  # [E, C]
+    cards: tl.tensor,
+    cards_weight: tl.tensor,  # [E, C]
     gain: tl.tensor,
     seed: tl.tensor,
     out: tl.tensor,
@@ -153,13 +153,15 @@ def convolve(
             at = weight + (tap * F + columns.to(tl.int64))[:, None] * C + channel[None, :]
             taps = tl.load(at, (columns < F)[:, None] & wanted, 0.0)
             z = tl.dot(rows.to(dtype), taps, z, input_precision=PRECISION)
-    if notes is not None:
+    if cards is not None:
         for start in range(0, E, 16):
-            note = start + tl.arange(0, 16)
-            noted = note < E
-            values = tl.load(notes + row[:, None] * E + note[None, :], live[:, None] & noted, 0.0)
-            where = notes_weight + note[:, None] * C + channel[None, :]
-            factors = tl.load(where, noted[:, None] & wanted, 0.0)
+            column = start + tl.arange(0, 16)
+            on_card = column < E
+            values = tl.load(
+                cards + row[:, None] * E + column[None, :], live[:, None] & on_card, 0.0
+            )
+            where = cards_weight + column[:, None] * C + channel[None, :]
+            factors = tl.load(where, on_card[:, None] & wanted, 0.0)
             z = tl.dot(values.to(dtype), factors, z, input_precision=PRECISION)
     if OWN_BIAS:
         z += tl.load(bias + grid[:, None] * C + channel[None, :], live[:, None] & wanted, 0.0)

@@ -24,8 +24,8 @@ def forward(
     keep: Tensor | None,
     weight: Tensor,
     bias: Tensor,
-    notes: Tensor | None,
-    notes_weight: Tensor | None,
+    cards: Tensor | None,
+    cards_weight: Tensor | None,
     gain: Tensor,
     seed: Tensor | None,
     act: str,
@@ -35,7 +35,7 @@ def forward(
     precision: str,
 ) -> Tensor:
     """All tensors are contiguous. `bias` is `[1 or n, C]`, and products are taken in `dtype`."""
-    inputs = x, centers, slots, fusion, keep, weight, bias, notes, notes_weight, gain, seed
+    inputs = x, centers, slots, fusion, keep, weight, bias, cards, cards_weight, gain, seed
     out = x.new_empty(slots.size(0), gain.size(1 if pool else 2), weight.size(0), dtype=dtype)
     _convolve(inputs, out, None, None, act, p, pool, precision)
     return out
@@ -52,8 +52,8 @@ def backward(
     keep: Tensor | None,
     weight: Tensor,
     bias: Tensor,
-    notes: Tensor | None,
-    notes_weight: Tensor | None,
+    cards: Tensor | None,
+    cards_weight: Tensor | None,
     gain: Tensor,
     seed: Tensor | None,
     act: str,
@@ -61,8 +61,8 @@ def backward(
     pool: bool,
     precision: str,
 ) -> list[Tensor]:
-    """The gradients of `weight`, `bias` and `gain`, and of `notes_weight` if there are notes."""
-    inputs = x, centers, slots, fusion, keep, weight, bias, notes, notes_weight, gain, seed
+    """The gradients of `weight`, `bias` and `gain`, and of `cards_weight` if there are cards."""
+    inputs = x, centers, slots, fusion, keep, weight, bias, cards, cards_weight, gain, seed
     shape, n, positions = _shape(inputs, out.dtype, precision), slots.size(0), gain.size(2)
     channels, width, taps = weight.shape
     blocks = triton.cdiv(channels, shape['BC'])
@@ -80,7 +80,7 @@ def backward(
         )
         return total.sum(0).permute(2, 1, 0)
 
-    if act == 'relu' and not pool and notes is None and bias.size(0) == gain.size(0) == 1:
+    if act == 'relu' and not pool and cards is None and bias.size(0) == gain.size(0) == 1:
         bias_grad, gain_grad = partial(shares, channels), partial(shares * blocks, 1, positions)
         weight_grad = sum_over_grids(grad, out, gain, bias_grad, gain_grad)
         return [weight_grad, bias_grad.sum(0, True), gain_grad.sum(0, True)]
@@ -93,8 +93,8 @@ def backward(
         z_grad.sum(1, dtype=torch.float32).sum_to_size(bias.shape),
         gain_grad.sum(0).sum_to_size(gain.shape),
     ]
-    if notes is not None:
-        grads.append((z_grad.flatten(0, 1).t() @ notes.flatten(0, 1).to(out.dtype)).float())
+    if cards is not None:
+        grads.append((z_grad.flatten(0, 1).t() @ cards.flatten(0, 1).to(out.dtype)).float())
     return grads
 
 
@@ -108,16 +108,16 @@ def _convolve(
     pool: bool,
     precision: str,
 ) -> None:
-    *grids, weight, bias, notes, notes_weight, gain, seed = inputs
+    *grids, weight, bias, cards, cards_weight, gain, seed = inputs
     shape, n = _shape(inputs, out.dtype, precision), out.size(0)
     taps = weight.permute(2, 1, 0).to(out.dtype, memory_format=torch.contiguous_format).contiguous()
-    if notes is not None:
-        notes_weight = notes_weight.t().to(out.dtype).contiguous()
+    if cards is not None:
+        cards_weight = cards_weight.t().to(out.dtype).contiguous()
     programs = triton.cdiv(n, shape['ROWS'] // shape['PP']), triton.cdiv(shape['C'], shape['BC'])
     wrap_triton(_kernels.convolve)[programs](
-        *(*grids, taps, bias, notes, notes_weight, gain, seed, out, grad, gain_grad, n, *_noise(p)),
+        *(*grids, taps, bias, cards, cards_weight, gain, seed, out, grad, gain_grad, n, *_noise(p)),
         G=gain.size(1),
-        E=0 if notes is None else notes.size(2),
+        E=0 if cards is None else cards.size(2),
         ACT=act,
         POOL=pool,
         OWN_BIAS=bias.size(0) > 1,

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import devices
-from ..features import as_features
-from ..grid import GridBatch
-from ..selection import Slots
+from ..data.features import as_features
+from ..encoding.batch import GridBatch
 from . import _launch
 from .conv import KERNEL
-from .plain import Finish, Notes, convolve
+from .plain import Cards, Readout, convolve
 
 ACTIVATIONS: dict[str, nn.Module] = {
     'none': nn.Identity(),
@@ -38,8 +37,8 @@ class Call(NamedTuple):
     keep: Tensor | None
     weight: Tensor
     bias: Tensor
-    notes: Tensor | None
-    notes_weight: Tensor | None
+    cards: Tensor | None
+    cards_weight: Tensor | None
     gain: Tensor
     seed: Tensor | None
     act: str
@@ -49,26 +48,26 @@ class Call(NamedTuple):
     precision: str
 
 
-LEARNED = ('weight', 'bias', 'gain', 'notes_weight')  # In the order of `_launch.backward`.
+LEARNED = ('weight', 'bias', 'gain', 'cards_weight')  # In the order of `_launch.backward`.
 NUM_TENSORS = Call._fields.index('act')
 
 
 def try_gather_conv(
-    grids: GridBatch, weight: Tensor, bias: Tensor, finish: Finish | None, notes: Notes | None
+    grids: GridBatch, weight: Tensor, bias: Tensor, readout: Readout | None, cards: Cards | None
 ) -> Tensor | None:
     """The result, or `None` if the plain form must run."""
     x, k = grids.x.stored, grids.shape[1]
-    fixed = [x, None if notes is None else notes.values]  # The kernel gives them no gradient.
+    fixed = [x, None if cards is None else cards.values]  # The kernel gives them no gradient.
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in fixed)
     if x is None or needs_grad or k > MAX_SLOTS:
         return None
 
-    act = None if finish is None else _name_of(finish.act)
-    if finish is not None and act is not None:
-        inside, after = finish, None
+    act = None if readout is None else _name_of(readout.act)
+    if readout is not None and act is not None:
+        inside, after = readout, None
     else:
         ones = weight.new_ones(1, 1, k - weight.size(2) + 1)
-        act, inside, after = 'none', Finish(ACTIVATIONS['none'], 0.0, ones, False), finish
+        act, inside, after = 'none', Readout(ACTIVATIONS['none'], 0.0, ones, False), readout
     seed = None
     if inside.dropout > 0:  # A tensor, so that a CUDA graph draws it anew.
         seed = torch.randint(2**31, (1,), generator=grids.generator, device=x.device)
@@ -76,8 +75,8 @@ def try_gather_conv(
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
     tensors: Any = (
-        *(x, grids.centers, grids.slots.ids, grids.fusion, grids.keep),
-        *(weight, bias.view(-1, len(weight)), *(notes or (None, None)), inside.gain, seed),
+        *(x, grids.centers, grids.slots, grids.fusion, grids.keep),
+        *(weight, bias.view(-1, len(weight)), *(cards or (None, None)), inside.gain, seed),
     )
     tensors = [None if t is None else t.contiguous() for t in tensors]
     call = Call._make((*tensors, act, inside.dropout, inside.pool, dtype, _precision()))
@@ -136,15 +135,15 @@ def _learned(call: Call) -> dict[str, Tensor]:
 def twin(call: Call) -> Tensor:
     """The same call in plain torch and float64. Only the dropout mask is the kernel's."""
     x = as_features(call.x[:, : call.weight.size(1)])
-    grids = GridBatch(x, call.centers, Slots(call.slots), call.fusion, call.keep).compact(False)
+    grids = GridBatch(x, call.centers, call.slots, call.fusion, call.keep).compact(False)
     grid = grids.over(grids.x.map_values(Tensor.double)).dense()
-    notes = None
-    if call.notes is not None and call.notes_weight is not None:
-        notes = Notes(call.notes, call.notes_weight.double())
-    h = ACTIVATIONS[call.act](convolve(grid, call.weight.double(), call.bias.double(), notes))
+    cards = None
+    if call.cards is not None and call.cards_weight is not None:
+        cards = Cards(call.cards, call.cards_weight.double())
+    h = ACTIVATIONS[call.act](convolve(grid, call.weight.double(), call.bias.double(), cards))
     if call.seed is not None:
         h = h * kept(call) * (1 / (1 - call.p) if call.p < 1 else 0)
-    return Finish(ACTIVATIONS['none'], 0.0, call.gain.double(), call.pool)(h)
+    return Readout(ACTIVATIONS['none'], 0.0, call.gain.double(), call.pool)(h)
 
 
 @torch.no_grad()
@@ -153,8 +152,8 @@ def kept(call: Call) -> Tensor:
     ones = call._replace(
         weight=torch.zeros_like(call.weight),
         bias=torch.ones_like(call.bias),
-        notes=None,
-        notes_weight=None,
+        cards=None,
+        cards_weight=None,
         gain=torch.ones_like(call.gain[:1, :1]),
         act='none',
         pool=False,
@@ -213,8 +212,8 @@ def _small_call(like: Call) -> Call:
         keep=draw('keep', n, 1, 2, 1),
         weight=draw('weight', None, -1, 1, unit),
         bias=draw('bias', n, -1, 1, unit, unit / 8),
-        notes=draw('notes', n, 0, 1, 1),
-        notes_weight=draw('notes_weight', None, -1, 1, unit),
+        cards=draw('cards', n, 0, 1, 1),
+        cards_weight=draw('cards_weight', None, -1, 1, unit),
         gain=draw('gain', n, 1, 4, 0.5),
         seed=draw('seed', None, 1, 2**20, 1),
     )

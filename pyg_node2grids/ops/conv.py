@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import devices
-from ..features import cost, weighted_sums
-from ..grid import GridBatch
-from .plain import Finish, Notes, add_terms, convolve
+from ..data.features import cost, weighted_sums
+from ..encoding.batch import GridBatch
+from .plain import Cards, Readout, add_terms, convolve
 
 KERNEL = 'The Triton convolution'
 
@@ -19,23 +19,23 @@ def gather_conv(
     grids: GridBatch,
     weight: Tensor,
     bias: Tensor,
-    finish: Finish | None = None,
-    notes: Notes | None = None,
+    readout: Readout | None = None,
+    cards: Cards | None = None,
 ) -> Tensor:
-    """`finish(convolve(grids.dense(), weight, bias, notes))`, by the cheapest way."""
+    """`readout(convolve(grids.dense(), weight, bias, cards))`, by the cheapest way."""
     if (kernel := _kernel_for(grids, weight)) is not None:
         grids = grids if grids.x.stored is not None else grids.compact(distinct=False)
-        if (out := kernel.try_gather_conv(grids, weight, bias, finish, notes)) is not None:
+        if (out := kernel.try_gather_conv(grids, weight, bias, readout, cards)) is not None:
             return out
 
     grids, projected = _project_if_it_pays(grids, weight)
-    if finish is not None and notes is None and finish.is_linear_pool and weight.size(2) == 1:
-        return _pool_first(grids, projected, weight, bias, finish.gain)
+    if readout is not None and cards is None and readout.is_linear_pool and weight.size(2) == 1:
+        return _pool_first(grids, projected, weight, bias, readout.gain)
     if projected is None:
-        h = convolve(grids.dense(), weight, bias, notes)
+        h = convolve(grids.dense(), weight, bias, cards)
     else:
-        h = add_terms(_gather(grids, projected, weight.size(2)), bias, notes).to(weight.dtype)
-    return h if finish is None else finish(h, grids.generator)
+        h = add_terms(_gather(grids, projected, weight.size(2)), bias, cards).to(weight.dtype)
+    return h if readout is None else readout(h, grids.generator)
 
 
 def _kernel_for(grids: GridBatch, weight: Tensor) -> ModuleType | None:
@@ -52,16 +52,17 @@ def _kernel_for(grids: GridBatch, weight: Tensor) -> ModuleType | None:
 
 def _project_if_it_pays(grids: GridBatch, weight: Tensor) -> tuple[GridBatch, Tensor | None]:
     """The convolution is linear, so each row of `x` needs to meet each tap only once."""
-    k, outputs, sweep = grids.shape[1], len(weight) * weight.size(2), grids.sweep
+    k, outputs = grids.shape[1], len(weight) * weight.size(2)
+    kept = grids.projections
 
     def project() -> Tensor:  # [rows, taps * channels]
         out = grids.x.project(weight.permute(2, 0, 1).flatten(0, 1))
         return out.to(torch.promote_types(out.dtype, torch.float32))
 
-    if sweep is not None and cost.keeps_projection(grids.x, sweep.num_grids * k, outputs):
-        if id(weight) not in sweep.projections:
-            sweep.projections[id(weight)] = project()
-        return grids, sweep.projections[id(weight)]
+    if kept is not None and cost.keeps_projection(grids.x, kept.num_grids * k, outputs):
+        if id(weight) not in kept.by_weight:
+            kept.by_weight[id(weight)] = project()
+        return grids, kept.by_weight[id(weight)]
     reads = len(grids) * k
     if not grids.is_compact and cost.finds_repeats(grids.x, reads, outputs):
         grids = grids.compact(distinct=True)

@@ -12,7 +12,7 @@ from ._dropout import dropout
 
 
 @dataclass
-class Finish:
+class Readout:
     """What follows the convolution: the activation, dropout, and a gain for each position."""
 
     act: Module
@@ -30,14 +30,14 @@ class Finish:
         return gain.expand(h.size(0), -1, -1).bmm(h) if self.pool else h * gain.transpose(1, 2)
 
 
-class Notes(NamedTuple):
-    """Further channels of each position, such as its label, which are no part of `x`."""
+class Cards(NamedTuple):
+    """The narrow channels of each position, which are no part of `x`, and their weights."""
 
     values: Tensor  # [n, positions, e]
     weight: Tensor  # [channels, e]
 
 
-def convolve(grid: Tensor, weight: Tensor, bias: Tensor, notes: Notes | None = None) -> Tensor:
+def convolve(grid: Tensor, weight: Tensor, bias: Tensor, cards: Cards | None = None) -> Tensor:
     """`Conv1d` with channels last: `[n, k, f]` to `[n, k - kernel_size + 1, channels]`.
 
     `bias` has shape `[channels]`, or `[n, channels]` if each grid has its own.
@@ -46,14 +46,14 @@ def convolve(grid: Tensor, weight: Tensor, bias: Tensor, notes: Notes | None = N
     image = grid.to(weight.dtype).unsqueeze(1).permute(0, 3, 1, 2)
     shared = bias if bias.dim() == 1 else None
     h = F.conv2d(image, weight.unsqueeze(2), shared).squeeze(2).transpose(1, 2)
-    return add_terms(h, bias if shared is None else None, notes)
+    return add_terms(h, bias if shared is None else None, cards)
 
 
-def add_terms(h: Tensor, bias: Tensor | None, notes: Notes | None) -> Tensor:
+def add_terms(h: Tensor, bias: Tensor | None, cards: Cards | None) -> Tensor:
     """May overwrite `h`."""
     add = Tensor.add if torch.is_grad_enabled() else Tensor.add_  # Autograd would copy a view.
     if bias is not None:
         h = add(h, bias.unsqueeze(-2).to(h.dtype))
-    if notes is not None:
-        h = add(h, F.linear(notes.values.to(notes.weight.dtype), notes.weight))
+    if cards is not None:
+        h = add(h, F.linear(cards.values.to(cards.weight.dtype), cards.weight))
     return h

@@ -10,8 +10,8 @@ import numba
 import numpy as np
 from numpy import ndarray
 
+from ..data.edges import LOW
 from .adjacency import ONE
-from .edges import LOW
 from .walk import RESTART
 
 

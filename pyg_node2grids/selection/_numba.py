@@ -12,9 +12,9 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from ..data.edges import Edges
 from . import _kernels as kernels
 from .adjacency import Rows
-from .edges import Edges
 from .slots import Slots
 
 ROWS_PER_TASK = 2**14

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from .edges import LOW, Edges
+from ..data.edges import LOW, Edges
 from .slots import Slots
 
 CHUNK_SIZE = 2**24  # The entries that are sorted at once.

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..data.edges import Edges
 from . import _ranks
-from .edges import Edges
 from .slots import Slots
 
 

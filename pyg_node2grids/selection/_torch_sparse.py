@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch_geometric.typing import SparseTensor
 
+from ..data.edges import Edges
 from . import _ranks
-from .edges import Edges
 from .slots import Slots
 
 CHUNKS_ON_A_GPU = 4  # Times the usual size, as each product has a cost of its own there.

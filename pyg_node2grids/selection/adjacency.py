@@ -16,8 +16,8 @@ from torch import Tensor
 from torch_geometric.index import ptr2index
 from torch_geometric.utils import cumsum
 
-from ..arrays import ranges
-from .edges import LOW, Edges
+from ..data.arrays import ranges
+from ..data.edges import LOW, Edges
 
 CAP = 256  # The neighbours of one node that are ever read.
 ONE = 2**30  # Shares are integers, so that every device and every order of work agree.
@@ -98,19 +98,24 @@ class Neighbors(ABC):
     @abstractmethod
     def rows(self, nodes: Tensor, limit: int = CAP) -> Rows: ...
 
-    def around(self, nodes: Tensor, also: Tensor) -> tuple[Tensor | None, Rows]:
-        """Sorted ids of `also` and of all within two hops of `nodes`, and the edges among them.
+    def around(
+        self, nodes: Tensor, slots: Tensor, with_rows: Tensor | None = None
+    ) -> tuple[Tensor | None, Rows]:
+        """Sorted ids of `slots` and of all within two hops of `nodes`, and the edges among them.
 
-        A -1 in `also` is ignored. The rows past the first hop are empty. The ids are `None` if
-        the whole graph is cheaper.
+        A -1 in `slots` is ignored. The rows past the first hop are empty, but for the nodes
+        `with_rows`. The ids are `None` if the whole graph is cheaper.
         """
         if self.whole is not None and 4 * len(nodes) > len(self.degree):
             return None, self.whole
-        inner = torch.cat([nodes, self.rows(nodes).col]).unique()
+        inner = torch.cat([nodes, self.rows(nodes).col])
+        if with_rows is not None:  # A hub's row may not reach all of its first-hop slots.
+            inner = torch.cat([inner, with_rows])
+        inner = inner.unique()
         if self.whole is not None and self.degree[inner].clamp(max=CAP).sum() > len(self.degree):
             return None, self.whole
         ptr, col, share = self.rows(inner)
-        ids, at = torch.cat([inner, col, also[also >= 0]]).unique(return_inverse=True)
+        ids, at = torch.cat([inner, col, slots[slots >= 0]]).unique(return_inverse=True)
         count = ptr.new_zeros(len(ids)).index_put_((at[: len(inner)],), ptr.diff())
         return ids, Rows(cumsum(count), at[len(inner) :][: len(col)].int(), share)
 

@@ -13,9 +13,9 @@ import torch_geometric.typing
 from torch import Tensor
 
 from .. import devices
+from ..data.edges import Edges
 from ..memory import free_memory
 from . import _torch, _torch_sparse
-from .edges import Edges
 from .slots import Slots
 
 BACKENDS = ('auto', 'torch_sparse', 'triton', 'numba', 'torch')

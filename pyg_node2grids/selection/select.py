@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arrays import as_tensor
-from ..checks import as_node_ids, check_bool, check_choice, check_int
+from ..data.arrays import as_tensor
+from ..data.checks import as_node_ids, check_bool, check_choice, check_int
+from ..data.edges import Edges, as_edges
 from ..devices import CPU
 from ..memory import check_memory
 from ._ranks import rank_nodes
 from .adjacency import Adjacency
 from .backends import BACKENDS, load_backend
-from .edges import Edges, as_edges
 from .slots import Slots
 from .walk import walk_slots
 
@@ -68,6 +68,12 @@ def select_neighbors(
     Returns:
         Int64 ids of shape :obj:`[N, k]` or :obj:`[len(nodes), k]`, on the
         device of :obj:`edge_index`.
+
+    Example:
+        >>> from pyg_node2grids import select_neighbors
+        >>> edge_index = torch.tensor([[1, 2, 3], [0, 1, 1]])  # 1 -> 0, 2 -> 1, 3 -> 1
+        >>> select_neighbors(edge_index, k=3, nodes=[0, 1]).tolist()
+        [[1, 2, 3], [2, 3, -1]]
     """
     k = check_int('k', k, 1)
     check_choice('backend', backend, BACKENDS)

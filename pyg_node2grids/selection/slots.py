@@ -31,7 +31,7 @@ class Slots:
             None if self.near is None else self.near[:, :k],
         )
 
-    def shares(self) -> Tensor:
+    def pool_weights(self) -> Tensor:
         """`[n, 1 + k, 2]`: the weight of the centre and of each slot, in the first hop or beyond.
 
         Without a walk, the centre and the two hops weigh the same.

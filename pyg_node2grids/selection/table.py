@@ -8,11 +8,11 @@ from numpy import ndarray
 from torch import Tensor
 
 from .. import files
-from ..checks import as_node_ids, check_int
+from ..data.checks import as_node_ids, check_int
+from ..data.edges import LOW, Edges, as_edges
 from ..memory import check_memory
 from .adjacency import CAP, Neighbors, Rows, scramble, unscramble
 from .backends import import_numba_backend
-from .edges import LOW, Edges, as_edges
 from .select import Selection, select_slots
 from .slots import Slots
 
@@ -27,6 +27,14 @@ class NeighborTable:
         edge_index: The edges, of shape :obj:`[2, E]`, or a sparse matrix.
         k: The number of slots.
         num_nodes: The number of nodes. (default: inferred from the edges)
+
+    Example:
+        >>> from pyg_node2grids import NeighborTable
+        >>> table = NeighborTable(torch.tensor([[1], [0]]), k=2)  # 1 -> 0
+        >>> table.add_edges(torch.tensor([[2], [1]])).tolist()  # 2 -> 1 changes these rows.
+        [0, 1, 2]
+        >>> table.neighbors.tolist()
+        [[1, 2], [2, -1], [-1, -1]]
     """
 
     def __init__(self, edge_index: Any, k: int, num_nodes: int | None = None) -> None:

@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..data.edges import Edges
 from .adjacency import Adjacency, Neighbors
 from .backends import selection_device
-from .edges import Edges
 from .select import Selection, select_slots
 from .slots import Slots
 from .table import NeighborTable

@@ -1,1 +1,1 @@
-"""From the user's graphs to trained weights: prepare, feed, step and loop."""
+"""From batches of grids to trained weights. Nothing here knows a graph."""

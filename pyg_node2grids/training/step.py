@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import devices
-from ..nn import Node2GridsNet
+from ..encoding.batcher import Batcher
+from ..nn import Net
+from ..nn.noise import Noise
 from ..tasks import Classes, Task
 from .balance import Balance
-from .feed import Feed
-from .noise import Noise
 
 OPTIMIZERS = {
     'adam': torch.optim.Adam,
@@ -42,34 +42,49 @@ class Step:
     """`accumulate` adds the gradients of a pass, and `update` applies them.
 
     Both change their tensors in place only, so that a CUDA graph can hold either.
+
+    Args:
+        y: The labels of the first grids of `batcher`. The others have none.
     """
 
     def __init__(
-        self, model: Node2GridsNet, feed: Feed, noise: Noise, objective: Objective, update: Update
+        self,
+        model: Net,
+        batcher: Batcher,
+        y: Tensor,
+        noise: Noise,
+        objective: Objective,
+        update: Update,
     ) -> None:
-        self.model, self.feed, self.noise, self.objective = model, feed, noise, objective
+        device, task = batcher.device, objective.task
+        self.model = model
         self.averaged = copy.deepcopy(model) if update.averages else model
+        self.batcher = batcher
+        self.noise = noise
+        self.objective = objective
         self.attention_decay = update.attention_decay
-        self.generator = torch.Generator(feed.device)
-        self.label_loss = torch.zeros((), dtype=torch.double, device=feed.device)  # A running sum.
+        self.num_labelled = len(y)
+        unknown = y.new_full((len(batcher) - len(y), *y.shape[1:]), task.unknown)
+        self.y = torch.cat([y, unknown]).to(device)
+        self.generator = torch.Generator(device)
+        self.label_loss = torch.zeros((), dtype=torch.double, device=device)  # A running sum.
 
         # One buffer holds all gradients, so that one call clears or exchanges them.
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         sizes = [p.numel() + -p.numel() % 4 for p in self.parameters]  # Aligned to 16 bytes.
         self.gradients = self.parameters[0].new_zeros(sum(sizes) + model.out_channels)
         *parts, tally = self.gradients.split([*sizes, model.out_channels])
-        self.balance = None
-        if objective.views and isinstance(objective.task, Classes) and feed.y is not None:
-            prior = tally.new_tensor(objective.task.prior)
-            self.balance = Balance(prior, int((feed.y >= 0).sum()), tally)
         self._grads = []
         for parameter, part in zip(self.parameters, parts, strict=True):
             parameter.grad = part[: parameter.numel()].view_as(parameter)
             self._grads.append(parameter.grad)
+        self.balance = None
+        if objective.views > 0 and isinstance(task, Classes):
+            self.balance = Balance(tally.new_tensor(task.prior), len(y), tally)
 
         self.lr = self.gradients.new_zeros(())
         weights = [p for p in model.parameters() if p is not model.attention]
-        is_gpu = devices.is_gpu(feed.device)
+        is_gpu = devices.is_gpu(device)
         options = {'fused': True} if update.optimizer.startswith('adam') else {'foreach': is_gpu}
         self.optimizer = OPTIMIZERS[update.optimizer](
             [{'params': weights}, {'params': [model.attention], 'weight_decay': 0.0}],
@@ -82,27 +97,24 @@ class Step:
         self._pairs = list(zip(_floats(self.averaged), _floats(model), strict=True))
 
     def accumulate(self, weights: Tensor, rows: Tensor, copied: Tensor | None = None) -> None:
-        """`rows` are positions in the feed. A negative one pads: it is read as `~row`, for nothing.
+        """`rows` are positions in the batcher. A negative one pads: it is read as `~row`, in vain.
 
         `weights` are those of each node's label loss and of its disagreement between views.
         """
         task, smoothing, views, temperature, class_weight = self.objective
-        feed, copies, is_real = self.feed, max(views, 1), rows >= 0
+        batcher, copies = self.batcher, max(views, 1)
+        is_real = rows >= 0
         rows = rows.maximum(~rows)
-        grids = replace(feed.grids(rows, copied), generator=self.generator)
-        with devices.autocast(feed.device, feed.dtype):
+        grids = replace(batcher.batch(rows, copied), generator=self.generator)
+        with devices.autocast(batcher.device, batcher.dtype):
             logits = self.model(self.noise(grids, self.model.k, copies))
         logits = logits.float()
 
-        assert feed.y is not None
-        y = feed.y.index_select(0, rows)
+        y = self.y.index_select(0, rows)
         y = torch.where(is_real.view(-1, *[1] * (y.dim() - 1)), y, task.unknown)
-        if copies == 1:
-            label_loss = task.loss(logits, y, smoothing, class_weight).sum()
-        else:
-            label_loss = (
-                task.loss(logits, torch.cat([y] * copies), smoothing, class_weight).sum() / copies
-            )
+        label_loss = (
+            task.loss(logits, torch.cat([y] * copies), smoothing, class_weight).sum() / copies
+        )
         loss = label_loss * weights[0]
         if views > 0:
             logits = logits.view(views, len(rows), -1)
@@ -145,22 +157,36 @@ class Step:
         shares = [] if self.balance is None else [self.balance.shares]
         return [*nets, *moments, *shares, self.gradients, self.label_loss, self.lr]
 
+    def _optimized(self) -> list[str]:
+        """The names of the parameters, in the optimiser's order."""
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        return [names[p] for group in self.optimizer.param_groups for p in group['params']]
+
     def state_dict(self) -> dict[str, Any]:
-        parts = {'model': self.model, 'averaged': self.averaged, 'optimizer': self.optimizer}
-        state = {name: part.state_dict() for name, part in parts.items()}
-        return state if self.balance is None else state | {'shares': self.balance.shares}
+        names = self._optimized()
+        return {
+            'model': self.model.state_dict(),
+            'averaged': self.averaged.state_dict(),
+            'moments': {
+                names[i]: state for i, state in self.optimizer.state_dict()['state'].items()
+            },
+            'class_shares': None if self.balance is None else self.balance.shares,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state['model'])
         self.averaged.load_state_dict(state['averaged'])
-        if self.balance is not None and 'shares' in state:
-            self.balance.shares.copy_(state['shares'])
-        # The options are this device's, whichever wrote the file.
-        groups = self.optimizer.state_dict()['param_groups']
-        self.optimizer.load_state_dict({**state['optimizer'], 'param_groups': groups})
+        if self.balance is not None and state['class_shares'] is not None:
+            self.balance.shares.copy_(state['class_shares'])
+        # The optimiser's options are this device's, whichever wrote the file.
+        names = self._optimized()
+        moments = {names.index(name): values for name, values in state['moments'].items()}
+        self.optimizer.load_state_dict(
+            self.optimizer.state_dict() | {'state': dict(sorted(moments.items()))}
+        )
         for group in self.optimizer.param_groups:
             group['lr'] = self.lr
 
 
-def _floats(model: Node2GridsNet) -> list[Tensor]:
+def _floats(model: Net) -> list[Tensor]:
     return [t for t in model.state_dict().values() if t.is_floating_point()]

@@ -1,11 +1,10 @@
-import json
 import statistics
 
 import numpy as np
 import pytest
 import torch
 import torch_geometric.transforms as T
-from helpers import QUIET, REPO, assert_same_weights, classifier, small_task, trainer
+from helpers import QUIET, assert_same_weights, classifier, small_task, trainer
 from torch.testing import assert_close
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.datasets import Planetoid
@@ -13,8 +12,9 @@ from torch_geometric.datasets import Planetoid
 from pyg_node2grids import NeighborTable, Node2GridsClassifier
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.datasets._named import Task, score
+from pyg_node2grids.estimators.presets import all_presets
 
-PRESETS = json.loads((REPO / 'pyg_node2grids/estimators/presets.json').read_text())
+PRESETS = list(all_presets())
 NOISY = {'consistency': 1.0, 'feature_dropout': 0.2, 'node_dropout': 0.2, 'neighbor_dropout': 0.2}
 
 
@@ -168,7 +168,7 @@ def test_a_batch_in_parts_equals_the_whole(monkeypatch):
     quiet = QUIET | {'consistency': 1}
     options = {'batch_size': 1000, 'attention_decay': 0.1, 'act': 'elu', **quiet}
     whole = classifier(**options).fit(data)
-    monkeypatch.setattr('pyg_node2grids.training.feed.CPU_PASS_ELEMENTS', 1)
+    monkeypatch.setattr('pyg_node2grids.encoding.batcher.CPU_PASS_ELEMENTS', 1)
     assert_same_weights(classifier(**options).fit(data), whole, 1e-3)
 
 

@@ -6,7 +6,6 @@ import pickle
 
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import QUIET, assert_same_weights, classifier, small_task, trainer
 from torch.testing import assert_close
 from torch_geometric.data import Batch, Data
@@ -21,8 +20,6 @@ from pyg_node2grids import (
     select_neighbors,
 )
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.features import Layout
-from pyg_node2grids.nn import ContextNet, MeanNet
 from pyg_node2grids.training.balance import Balance
 
 
@@ -112,49 +109,16 @@ def test_a_model_of_weighted_edges_misses_them():
         clf.predict(data, table=NeighborTable(data.edge_index, 6, 300))
 
 
-def test_the_context_by_hand():
-    # 1 and 2 point to 0, 0 and 3 point to 1. Node 3 is held out.
-    data = Data(
-        x=torch.tensor([[1.0], [2.0], [4.0], [8.0]]),
-        edge_index=torch.tensor([[1, 2, 0, 3], [0, 0, 1, 1]]),
-        y=torch.tensor([0, 1, 0, 1]),
-        train_mask=torch.tensor([True, True, True, False]),
-    )
-    grid = classifier(k=3, scaling='none').fit(data).transform(data).grid[0]
-    rows, notes, means = Layout(1, 3, 2).split(grid)
-    assert rows.view(-1).tolist() == [1, 2, 4, 8]
-    assert_close(notes, torch.tensor([[0.0, 0, 0, 1], [0, 1, 1, 1], [1, 0, 1, -1], [0, 0, 0, -1]]))
-    first = [1 / 2 - 2 / 3, 1 / 2 - 1 / 3, torch.tensor(3.0).log(), 0, 3]
-    assert_close(means[0], torch.tensor([first, [0, 0, 0, 0, 4.5 / 2]]))
-    assert_close(grid[:, -2:], torch.tensor([[2, 0], [1, 0], [1, 0], [0, 2]]) / 6)
-
-
-def test_the_nets_by_their_formulas():
-    layout, grid = Layout(4, 3, 2), torch.rand(5, 1 + 3, 4 + 4 + 10 + 2)
-    (x, notes, means), shares = layout.split(grid), grid[..., -2:]
-    net = ContextNet(layout, 8, 2, k=3, conv_channels=6, heads=0, act='tanh').eval()
-    own = x[:, 0] @ net.center.weight[..., 0].t() + notes[:, 0, -1:] * net.center_degree
-    h = x[:, 1:] @ net.conv.weight[..., 0].t() + notes[:, 1:] @ net.notes.t() + 0.4 * own[:, None]
-    hops = F.normalize(shares[:, 1:], 1, dim=1).transpose(1, 2) @ h.tanh()
-    known = torch.cat([means[:, 0, :, :3], means[:, 0, :, :2] * means[:, 0, :, 2:3] / 2], 2)
-    around = net.labels(known.flatten(1)), net.summaries(means[:, 0, :, 3:].flatten(1))
-    joined = torch.cat([own.tanh(), hops.flatten(1), *(t.tanh() for t in around)], 1)
-    assert_close(net(grid), net.lin2(net.norm(net.lin1(joined)).tanh()))
-
-    net = MeanNet(layout, 8, 2, k=3, heads=0, act='relu', theta=0.25).eval()
-    mean = 0.25 * x[:, 0] + 0.75 * (F.normalize(shares.sum(2), 1)[..., None] * x).sum(1)
-    assert_close(net(grid), net.lin2((mean @ net.conv.weight[..., 0].t()).relu()))
-
-
 def test_training_hides_all_labels_from_some_grids():
     step = trainer(small_task(avg_degree=30), **QUIET | {'label_dropout': 0.25}).step
-    grids = step.feed.grids(torch.arange(101).repeat(20))
-    before, after = grids.context, step.noise(grids, 6, 1).context
-    is_hidden = ~after.means[..., :4].flatten(1).any(1)
+    grids = step.batcher.batch(torch.arange(101).repeat(20))
+    before, after = grids.blocks, step.noise(grids, 6).blocks
+    is_hidden = ~after['labels'].labels.flatten(1).any(1)
     assert is_hidden.float().mean() == pytest.approx(0.25, abs=0.03)
-    assert not after.notes[is_hidden, :, :4].any()
-    assert_close(after.notes[~is_hidden], before.notes[~is_hidden])
-    assert_close(after.means[..., 4:], before.means[..., 4:])
+    assert not after['slots'].labels[is_hidden].any()  # The means on the cards too.
+    assert_close(after['slots'].labels[~is_hidden], before['slots'].labels[~is_hidden])
+    for name in ('slots', 'summaries'):
+        assert_close(after[name].columns, before[name].columns)
 
 
 @pytest.mark.filterwarnings('error::UserWarning', 'ignore:The model never predicts')

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from pyg_node2grids import Node2GridsClassifier
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.features.describe import Describer
+from pyg_node2grids.encoding import plain_graph
 from pyg_node2grids.selection.topology import OfEdges
 from pyg_node2grids.tasks import Classes, MultiLabel
 
@@ -141,7 +141,7 @@ def test_cross_validation_prepares_the_graph_once():
     assert is_classifier(bound) and 'y' not in bound.graph
     with (
         mock.patch.object(OfEdges, '_by_degree', None),
-        mock.patch.object(Describer, '_summarize', None),
+        mock.patch.object(plain_graph, 'summarize', None),
     ):
         scores = cross_val_score(bound, X, names, cv=3, error_score='raise')
     assert scores.min() > 0.75

@@ -10,7 +10,7 @@ from torch_geometric.data import HeteroData
 from torch_geometric.loader import DataLoader
 
 from pyg_node2grids import Node2GridsNet, Node2GridsTransform
-from pyg_node2grids.features import cost
+from pyg_node2grids.data.features import cost
 
 
 def net(in_channels=5, hidden_channels=8, **kwargs):
@@ -58,7 +58,7 @@ def test_sparse_x(layout, device):
 
 
 def test_wide_features_build_no_grid(monkeypatch):
-    monkeypatch.setattr('pyg_node2grids.grid.GridBatch.dense', None)
+    monkeypatch.setattr('pyg_node2grids.encoding.batch.GridBatch.dense', None)
     data = random_graph(num_features=3000)
     expected = plain_grid(data.x, oracle(data.edge_index, 5, 30), 0.4)
     model = net(3000)

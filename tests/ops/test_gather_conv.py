@@ -10,11 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from pyg_node2grids import GridLoader, Node2GridsNet, Node2GridsTransform, devices
-from pyg_node2grids.features import as_features, cost
-from pyg_node2grids.features.matrix import PaddedFeatures
-from pyg_node2grids.grid import GridBatch
-from pyg_node2grids.ops import Finish, Notes, gather_conv
-from pyg_node2grids.selection import Slots
+from pyg_node2grids.data.features import as_features, cost
+from pyg_node2grids.data.features.matrix import PaddedFeatures
+from pyg_node2grids.encoding.batch import GridBatch
+from pyg_node2grids.ops import Cards, Readout, gather_conv
 
 CASES = {
     'relu': {'act': nn.ReLU(), 'keep': True},
@@ -23,7 +22,7 @@ CASES = {
     'more slots than a tile has rows': {'act': nn.ReLU6(), 'n': 2, 'k': 70},
     'padded': {'act': nn.SiLU(), 'padding': 11, 'fusions': 'own'},
     'pooled': {'act': nn.ReLU(), 'groups': 1},
-    'pooled by hop': {'act': nn.GELU(), 'groups': 2, 'fusions': None, 'own': True, 'notes': 19},
+    'pooled by hop': {'act': nn.GELU(), 'groups': 2, 'fusions': None, 'own': True, 'cards': 19},
     'pooled sum': {'act': nn.Identity(), 'groups': 1, 'fusions': None, 'own': True, 'taps': 1},
     'tanh': {'act': nn.Tanh(), 'keep': True, 'fusions': None},
     'leaky': {'act': nn.LeakyReLU()},
@@ -44,7 +43,7 @@ def make(device, act, n=19, f=5, k=6, taps=2, channels=7, p=0.0, **options):
             if 'padding' in options
             else as_features(x),
             torch.randint(30, (n,)),
-            Slots(ids),
+            ids,
             fusions and torch.rand(n if fusions == 'own' else 1, 2),
             2.0 * (torch.rand(n, k + 1) < 0.5) if options.get('keep') else None,
         )
@@ -52,15 +51,15 @@ def make(device, act, n=19, f=5, k=6, taps=2, channels=7, p=0.0, **options):
             torch.randn(channels, f, taps) / f**0.5,
             torch.randn((n,) * bool(own) + (channels,)),
         )
-        gain, notes = torch.randn(n if own else 1, options.get('groups', 1), positions), None
-        if size := options.get('notes'):
-            notes = Notes(torch.rand(n, positions, size), torch.randn(channels, size) / 4)
-    learned = [t.requires_grad_() for t in (weight, bias, gain, *(notes or ())[1:])]
-    return (grids, weight, bias, Finish(act, p, gain, 'groups' in options), notes), learned
+        gain, cards = torch.randn(n if own else 1, options.get('groups', 1), positions), None
+        if size := options.get('cards'):
+            cards = Cards(torch.rand(n, positions, size), torch.randn(channels, size) / 4)
+    learned = [t.requires_grad_() for t in (weight, bias, gain, *(cards or ())[1:])]
+    return (grids, weight, bias, Readout(act, p, gain, 'groups' in options), cards), learned
 
 
-def written_out(grids, weight, bias, finish, notes, mask=1):
-    x, ids = grids.x.dense().double(), grids.slots.ids
+def written_out(grids, weight, bias, readout, cards, mask=1):
+    x, ids = grids.x.dense().double(), grids.slots
     keep = x.new_ones(len(ids), ids.size(1) + 1) if grids.keep is None else grids.keep
     grid = x[ids] * ((ids >= 0) * keep[:, 1:])[..., None]
     if grids.fusion is not None:
@@ -68,9 +67,9 @@ def written_out(grids, weight, bias, finish, notes, mask=1):
         center = (x[grids.centers] * keep[:, :1])[:, None]
         grid = torch.where(ids[..., None] >= 0, theta * center + (1 - theta) * grid, empty * center)
     h = F.conv1d(grid.transpose(1, 2), weight.double()).transpose(1, 2) + bias.unsqueeze(-2)
-    h = finish.act(h if notes is None else h + notes.values @ notes.weight.t()) * mask
-    h = finish.gain[..., None] * h[:, None]  # [n, groups, positions, channels]
-    return h.sum(2) if finish.pool else h[:, 0]
+    h = readout.act(h if cards is None else h + cards.values @ cards.weight.t()) * mask
+    h = readout.gain[..., None] * h[:, None]  # [n, groups, positions, channels]
+    return h.sum(2) if readout.pool else h[:, 0]
 
 
 def check(arguments, learned, mask=1, tolerance=1e-4):
@@ -110,9 +109,9 @@ def test_kernel(case, gpu, launches):
 @pytest.mark.parametrize('case', ['odd shapes', 'padded', 'pooled by hop'])
 def test_kernel_with_dropout(case, gpu):
     arguments, learned = make(gpu, **CASES[case], p=0.25)
-    grids, weight, bias, finish, _ = arguments
+    grids, weight, bias, readout, _ = arguments
     torch.manual_seed(1)  # As in `check`. With these weights, the output is the mask.
-    ones = Finish(nn.Identity(), 0.25, torch.ones_like(finish.gain[:1, :1]), False)
+    ones = Readout(nn.Identity(), 0.25, torch.ones_like(readout.gain[:1, :1]), False)
     mask = gather_conv(grids, 0 * weight, 0 * bias + 1, ones).detach()
     assert mask.unique().tolist() == pytest.approx([0, 4 / 3])
     assert (mask == 0).float().mean() == pytest.approx(0.25, abs=0.05)
@@ -120,9 +119,9 @@ def test_kernel_with_dropout(case, gpu):
 
 
 def test_dropout_has_no_pattern(gpu):
-    (grids, weight, bias, finish, _), _ = make(gpu, nn.Identity(), n=64, k=9, channels=64, p=0.5)
-    finish = replace(finish, gain=torch.ones_like(finish.gain))
-    a, b = (gather_conv(grids, 0 * weight, 0 * bias + 1, finish).detach() - 1 for _ in range(2))
+    (grids, weight, bias, readout, _), _ = make(gpu, nn.Identity(), n=64, k=9, channels=64, p=0.5)
+    readout = replace(readout, gain=torch.ones_like(readout.gain))
+    a, b = (gather_conv(grids, 0 * weight, 0 * bias + 1, readout).detach() - 1 for _ in range(2))
     for other in (1, b, a.roll(1, 0), a.roll(1, 1), a.roll(1, 2)):
         assert abs((a * other).mean()) < 0.02  # 3.6 standard deviations.
 
@@ -140,8 +139,8 @@ def test_offsets_past_two_to_the_31(gpu):
     (grids, *rest), _ = make(gpu, nn.ReLU(), f=16)
     x = torch.empty(2**27 + 30, 16, dtype=torch.half, device=gpu)  # Mostly never touched.
     x[-30:] = grids.x.dense()
-    ids = grids.slots.ids
-    far = Slots(torch.where(ids < 0, ids, ids + 2**27))
+    ids = grids.slots
+    far = torch.where(ids < 0, ids, ids + 2**27)
     near = GridBatch(as_features(x[-30:].clone()), grids.centers, grids.slots, grids.fusion)
     outs = [
         gather_conv(each, *rest)

@@ -7,8 +7,8 @@ import torch
 from helpers import HAS_SPARSE, oracle
 
 from pyg_node2grids import devices, select_neighbors
+from pyg_node2grids.data.edges import as_edges
 from pyg_node2grids.selection import _torch, _torch_sparse, backends
-from pyg_node2grids.selection.edges import as_edges
 from pyg_node2grids.selection.select import Selection, select_slots
 
 CHAIN = torch.tensor([[1, 2, 3], [0, 1, 1]])

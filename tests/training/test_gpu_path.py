@@ -6,9 +6,10 @@ from helpers import QUIET, assert_same_weights, classifier, trainer
 from torch.testing import assert_close
 
 from pyg_node2grids import Node2GridsRegressor, devices
+from pyg_node2grids.data.features import cost
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.features import Streamed, cost
-from pyg_node2grids.grid import GridBatch
+from pyg_node2grids.encoding.batch import GridBatch
+from pyg_node2grids.encoding.placement import Streamed
 from pyg_node2grids.training import replay
 from pyg_node2grids.training.step import Step
 
@@ -54,7 +55,8 @@ def prepare_x(kind, data, monkeypatch):
         monkeypatch.setattr(cost, 'stays_sparse_on_gpu', lambda x: True)
     elif kind == 'streamed':
         monkeypatch.setattr(
-            'pyg_node2grids.estimators.assemble.place', lambda *args: Streamed(*args[:4])
+            'pyg_node2grids.encoding.batcher.place',
+            lambda x, device, dtype, _: Streamed(x.x, x.scaler, device, dtype),
         )
 
 
@@ -88,7 +90,7 @@ def test_replayed_steps_equal_eager_ones(gpu, data, x, options, monkeypatch):
 
 
 def test_every_node_counts_once_in_passes_of_one_shape(gpu, data, monkeypatch):
-    monkeypatch.setattr('pyg_node2grids.training.feed.Feed.pass_size', lambda *_: 3)
+    monkeypatch.setattr('pyg_node2grids.encoding.batcher.Batcher.pass_size', lambda *_: 3)
     run, seen = trainer(data, device=gpu, **SMALL | WHOLE | {'batch_size': 8}), []
     run.accumulate = lambda weights, rows: seen.append(rows)
     run.run_epoch()

@@ -1,0 +1,174 @@
+"""Brings the content of a model or checkpoint of format version 1 or 2 to the current format."""
+
+import re
+from typing import Any
+
+from torch import Tensor
+
+# From the weights of release 0.2.0's context net and mean net to those of `GridNet`.
+RENAMED = {
+    r'conv\.': 'slots.conv.',
+    r'notes$': 'slots.cards',
+    r'mix$': 'slots.mix',
+    r'center\.(?=weight|bias)': 'center.conv.',
+    r'center_degree$': 'center.columns',
+    r'(labels|summaries)\.': r'means.\1.lin.',
+    r'blocks\.(\d+)\.0\.': r'residuals.\1.norm.',
+    r'blocks\.(\d+)\.(\d)\.': r'residuals.\1.lin\2.',
+}
+BUFFERS = ('shift', 'scale', 'running_mean', 'running_var', 'num_batches_tracked')
+ENCODER_OPTIONS = {
+    'k': 16,
+    'rank': 'degree',
+    'second_hop': True,
+    'flow': 'source_to_target',
+    'scaling': 'auto',
+    'missing': 'auto',
+    'use_labels': False,
+    'summaries': False,
+    'card_channels': 0,
+    'split': 0,
+}
+
+
+def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
+    if saved['version'] == 1:
+        saved = _from_1_to_2(saved)
+    if saved['version'] == 2:
+        saved = _from_2_to_3(saved)
+    return saved
+
+
+def _from_1_to_2(saved: dict[str, Any]) -> dict[str, Any]:
+    weights = saved['weights']
+    encoder = dict.fromkeys(['schema', 'gaps', 'describer', 'profile'])
+    encoder |= {'scaler': saved['scaler'], 'width': weights['conv.weight'].size(1), 'labels': 0}
+    encoder['is_weighted'] = False
+    task = {
+        'kind': 'MultiLabel' if saved['multi_label'] else 'Classes',
+        'fields': {'out_channels': len(weights['lin2.weight']), 'names': None, 'prior': ()},
+    }
+    content = {
+        'version': 2,
+        'members': [{key: saved[key] for key in ('settings', 'weights', 'history')}],
+        'encoder': encoder,
+        'task': task,
+        'params': {'preset': 'default/v1', **saved['settings']},
+    }
+    if 'training' in saved:  # The file does not say which call wrote it.
+        content['training'] = saved['training'] | {'call': {}}
+    return content
+
+
+def _from_2_to_3(saved: dict[str, Any]) -> dict[str, Any]:
+    labels = saved['encoder']['labels']
+    members = []
+    for member in saved['members']:
+        weights = member['weights']
+        if _has_blocks(member['settings']):
+            weights = grid_net_weights(weights, labels)
+        members.append(member | {'weights': weights, 'score': None})
+    content = {
+        'version': 3,
+        'members': members,
+        'encoder': _encoder(saved),
+        'params': saved['params'],
+    }
+    if 'training' in saved:
+        content['training'] = _training(saved)
+    return content
+
+
+def _has_blocks(settings: dict[str, Any]) -> bool:
+    return settings.get('net', 'paper') != 'paper'
+
+
+def _encoder(saved: dict[str, Any]) -> dict[str, Any]:
+    old, settings = saved['encoder'], saved['members'][0]['settings']
+    options = {key: settings.get(key, default) for key, default in ENCODER_OPTIONS.items()}
+    options['use_labels'] = old['labels'] > 0
+    options['fusion'] = None if _has_blocks(settings) else (settings['theta'], settings['fill'])
+    describer = old['describer'] or {'basis': None, 'degree_mean': 0.0, 'degree_spread': 1.0}
+    schema = old['schema']
+    return {
+        'options': options,
+        'width': old['width'],
+        'schema': None if schema is None else (schema['names'], schema['columns']),
+        'columns': {'gaps': old['gaps'], **old['scaler'], **describer},
+        'task': {'kind': saved['task']['kind'], **saved['task']['fields']},
+        'is_weighted': old['is_weighted'],
+        'scale_check': old['profile'],
+        'block_scales': _block_scales(saved),
+    }
+
+
+def _block_scales(saved: dict[str, Any]) -> dict[str, Any]:
+    """They were kept in the net."""
+    scales = {}
+    for member in saved['members']:
+        weights = grid_net_weights(member['weights'], saved['encoder']['labels'])
+        for name in ('labels', 'summaries'):
+            if f'means.{name}.standardize.shift' in weights:
+                parts = (weights[f'means.{name}.standardize.{key}'] for key in ('shift', 'scale'))
+                scales[name] = tuple(tuple(part.flatten().tolist()) for part in parts)
+    return scales
+
+
+def grid_net_weights(weights: dict[str, Tensor], labels: int) -> dict[str, Tensor]:
+    """Of a net whose means had `labels` label columns. Current names pass unchanged."""
+    found = {}
+    for name, value in weights.items():
+        if name not in ('shift', 'scale'):
+            found[_renamed(name)] = _reshaped(name, value)
+            continue
+        for block, part in (('labels', value[:, :labels]), ('summaries', value[:, labels:])):
+            if part.numel() > 0:
+                found[f'means.{block}.standardize.{name}'] = part.clone()
+    return found
+
+
+def rename_weights(weights: dict[str, Tensor], prefix: str, labels: int) -> None:
+    """`grid_net_weights`, in place, for the keys of a `state_dict` that start with `prefix`."""
+    names = [name for name in weights if name.startswith(prefix)]
+    own = {name.removeprefix(prefix): weights.pop(name) for name in names}
+    weights.update({prefix + name: t for name, t in grid_net_weights(own, labels).items()})
+
+
+def _renamed(name: str) -> str:
+    for old, new in RENAMED.items():
+        if re.match(old, name):
+            return re.sub(old, new, name, count=1)
+    return name
+
+
+def _reshaped(name: str, value: Tensor) -> Tensor:
+    return value[:, None] if name == 'center_degree' and value.dim() == 1 else value
+
+
+def _training(saved: dict[str, Any]) -> dict[str, Any]:
+    old, members = saved['training'], saved['members']
+    has_blocks = _has_blocks(members[-1]['settings'])
+
+    # The optimiser knew the parameters by their position, with the attention last.
+    names = [name for name in old['model'] if name.rpartition('.')[2] not in BUFFERS]
+    names.sort(key=lambda name: name == 'attention')
+    moments = {}
+    for position, state in old['optimizer']['state'].items():
+        name = names[position]
+        new_name = _renamed(name) if has_blocks else name
+        moments[new_name] = {key: _reshaped(name, value) for key, value in state.items()}
+
+    step = {'moments': moments, 'class_shares': old.get('shares')}
+    for key in ('model', 'averaged'):
+        step[key] = old[key]
+        if has_blocks:
+            step[key] = grid_net_weights(old[key], saved['encoder']['labels'])
+    return {
+        'call': old.get('call', saved['params']),
+        'recipes': [member['settings'] for member in members],  # Those that were begun.
+        'num_members': old.get('num_members', 1),
+        'num_finished': len(members) - 1,
+        'seed': old['seed'],
+        'data': old['data'],
+        'step': step,
+    }

@@ -1,0 +1,178 @@
+"""Every form of connectivity that PyG has, as two vectors of node ids."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.index import ptr2index
+from torch_geometric.typing import SparseTensor
+
+from .arrays import as_tensor, is_frame, is_scipy
+from .checks import HETERO, MAX_NODES, check_choice, check_ids, check_int
+
+FLOWS = ('source_to_target', 'target_to_source')
+LOW = 2**32 - 1  # The second id of two that are packed into one int64.
+
+
+class Edges(NamedTuple):
+    """Checked edges `source -> target`, as int32 or int64 views of the input."""
+
+    source: Tensor
+    target: Tensor
+    num_nodes: int
+    weight: Tensor | None = None  # As given, until `ranked_by` has checked it.
+
+    def to(self, device: torch.device) -> 'Edges':
+        weight = None if self.weight is None else self.weight.to(device)
+        return Edges(self.source.to(device), self.target.to(device), self.num_nodes, weight)
+
+    def among(self, nodes: Tensor) -> 'Edges':
+        """The subgraph of `nodes`, numbered in their order."""
+        new = self.source.new_full((self.num_nodes,), -1, dtype=torch.int32)
+        new[nodes.to(new.device)] = torch.arange(len(nodes), dtype=new.dtype, device=new.device)
+        keep = (new >= 0)[self.source] & (new >= 0)[self.target]
+        weight = self.weight[keep] if self.has_weights() and self.weight is not None else None
+        return Edges(new[self.source[keep]], new[self.target[keep]], len(nodes), weight)
+
+    def has_weights(self) -> bool:
+        """Whether there is one for each edge, and they say more than that each edge exists."""
+        weight = self.weight
+        if weight is None or weight.shape != self.source.shape or len(weight) == 0:
+            return False
+        return not (weight[0] > 0 and (weight == weight[0]).all())
+
+    def flaw_of_weights(self) -> str | None:
+        if (weight := self.weight) is None:
+            return None
+        if weight.shape != self.source.shape:
+            return f'must have shape [{len(self.source)}] (got {list(weight.shape)})'
+        if (bad := ~(weight.isfinite() & (weight >= 0))).any():
+            at = int(bad.nonzero()[0])
+            return f'must be finite and at least 0 (got {weight[at].item()} for edge {at})'
+        return None
+
+    def suitable_rank(self) -> str:
+        """What `rank='auto'` means: a walk, if there are weights for it to follow."""
+        return 'walk' if self.has_weights() and self.flaw_of_weights() is None else 'degree'
+
+    def ranked_by(self, rank: str) -> 'Edges':
+        """With the weights that `rank` reads."""
+        if rank == 'walk' and (flaw := self.flaw_of_weights()):
+            raise ValueError(f"'edge_weight' {flaw}")
+        if rank == 'walk' and self.has_weights():
+            return self
+        if self.has_weights():
+            warnings.warn(
+                "The edge weights are ignored, as neighbours are ranked by degree. rank='walk' "
+                "reads 'edge_weight'",
+                stacklevel=3,
+            )
+        return self._replace(weight=None)
+
+
+def connectivity(data: Data) -> Any:
+    if 'edge_index' not in data and 'adj_t' in data:
+        return data.adj_t.T if is_scipy(data.adj_t) else data.adj_t
+    for key in ('edge_index', 'adj'):
+        if key in data and (key == 'edge_index' or is_scipy(data[key])):
+            return data[key]
+    raise ValueError("The graph has neither 'edge_index' nor 'adj_t'")
+
+
+def edges_of(data: Data, num_nodes: int | None, flow: str) -> Edges:
+    return as_edges(connectivity(data), num_nodes, flow, getattr(data, 'edge_weight', None))
+
+
+def join_edges(parts: Sequence[Edges]) -> Edges:
+    """The disjoint union."""
+    if len(parts) == 1:
+        return parts[0]
+    sources, targets, start = [], [], 0
+    for part in parts:
+        sources.append(part.source.long() + start)
+        targets.append(part.target.long() + start)
+        start += part.num_nodes
+    weight = None
+    if any(part.weight is not None for part in parts):
+        weights = [torch.ones_like(p.source) if p.weight is None else p.weight for p in parts]
+        weight = torch.cat([t.reshape(-1) for t in weights])
+    return Edges(torch.cat(sources), torch.cat(targets), start, weight)
+
+
+def as_edges(
+    edge_index: Any,
+    num_nodes: int | None = None,
+    flow: str = 'source_to_target',
+    weight: Any = None,
+) -> Edges:
+    """The one reader of edges. The values of a sparse matrix are its weights."""
+    check_choice('flow', flow, FLOWS)
+    if isinstance(edge_index, (dict, HeteroData)):
+        raise TypeError(HETERO)
+    is_torch_sparse = isinstance(edge_index, Tensor) and edge_index.layout != torch.strided
+    if is_torch_sparse or isinstance(edge_index, SparseTensor) or is_scipy(edge_index):
+        source, target, values, size = _read_matrix(edge_index)
+        weight = values if weight is None else weight
+    else:
+        source, target, size = _read_pairs(edge_index)
+
+    limit = MAX_NODES if num_nodes is None else check_int('num_nodes', num_nodes, 0, MAX_NODES)
+    largest = max(check_ids('edge_index', ids, limit) for ids in (source, target))
+    if num_nodes is None:
+        limit = check_int('num_nodes', max(size, largest + 1), 0, MAX_NODES)
+    if source.dtype != torch.int32:
+        source, target = source.long(), target.long()
+    if flow == 'target_to_source':
+        source, target = target, source
+    if weight is not None:
+        weight = as_tensor('edge_weight', weight).detach().to(source.device)
+        weight = weight[:, 0] if weight.shape[1:] == (1,) else weight
+    return Edges(source, target, limit, weight)
+
+
+def _read_pairs(edge_index: Any) -> tuple[Tensor, Tensor, int]:
+    size = 0
+    if isinstance(edge_index, EdgeIndex):
+        size = max(n or 0 for n in edge_index.sparse_size())
+        edge_index = edge_index.as_tensor()
+    if not hasattr(edge_index, '__len__') or isinstance(edge_index, (str, Data)):
+        raise TypeError(
+            "'edge_index' must be a tensor of shape [2, num_edges] or a sparse 'adj_t' "
+            f"(got '{type(edge_index).__name__}')"
+        )
+    pairs = as_tensor('edge_index', edge_index)
+    pairs = pairs.t() if is_frame(edge_index) and pairs.size(1) == 2 else pairs  # A row an edge.
+    if pairs.dim() != 2 or len(pairs) != 2:
+        transposed = pairs.dim() == 2 and pairs.size(1) == 2
+        raise ValueError(
+            f"'edge_index' must have shape [2, num_edges] (got {list(pairs.shape)})"
+            + (": transpose it, as with 'edge_index.t()'" if transposed else '')
+        )
+    return pairs[0], pairs[1], size
+
+
+def _read_matrix(adj: Any) -> tuple[Tensor, Tensor, Any, int]:
+    """As in PyG, the rows of a SciPy matrix are sources, and those of a tensor are targets."""
+    # PyG's `to_edge_index` would mark an uncoalesced input as coalesced.
+    if is_scipy(adj):
+        coo = adj.tocoo()
+        col, row, values = as_tensor('adj', coo.row), as_tensor('adj', coo.col), coo.data
+    elif isinstance(adj, SparseTensor):
+        row, col, values = adj.coo()
+    elif adj.layout == torch.sparse_csr:
+        col, values = adj.col_indices(), adj.values()
+        row = ptr2index(adj.crow_indices(), col.numel())
+    elif adj.layout == torch.sparse_csc:
+        row, values = adj.row_indices(), adj.values()
+        col = ptr2index(adj.ccol_indices(), row.numel())
+    else:
+        adj = adj.to_sparse_coo()
+        (row, col), values = adj._indices(), adj._values()
+    shape = list(adj.sizes() if isinstance(adj, SparseTensor) else adj.shape)[:2]
+    if shape[0] != shape[1]:
+        raise ValueError(f"'adj_t' must be square (got {shape})")
+    return col, row, None if values is None or values.ndim > 1 else values, shape[0]

@@ -1,0 +1,250 @@
+"""The user's graphs as one `Graph`. Past this file, nothing reads a `Data` object's attributes."""
+
+import warnings
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterator
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.utils import index_to_mask
+
+from ..tasks import Classes, Task
+from .checks import as_graphs, as_node_ids, named_nodes, node_names
+from .edges import Edges, edges_of, join_edges
+from .features import Features, as_features, concatenate, features_of
+from .features.read import HOMOGENEOUS, lost_features
+from .features.views import subset
+from .labels import Labels, join_labels, read_labels
+from .schema import Schema
+
+T = TypeVar('T')
+
+MEMO = '_node2grids_memo'  # A dict of this name on a `Data` keeps label-free work between fits.
+
+
+class Inputs(NamedTuple):
+    """The features that a model was trained on."""
+
+    width: int  # 0 if there were none.
+    schema: Schema | None = None
+
+
+class Graph:
+    """A graph, or the disjoint union of a list or dataset of them.
+
+    Edges, masks and labels are read when they are asked for, so a prediction for one node need
+    not read them all.
+
+    Args:
+        data: What the user gave.
+        inputs: The features of an earlier fit, which `x` then has too.
+        num_nodes: For a graph that has neither features nor a number of nodes of its own.
+
+    Attributes:
+        x: The features, `[N, f]`. A graph without any gets one column of zeros.
+    """
+
+    def __init__(self, data: Any, inputs: Inputs | None = None, num_nodes: int | None = None):
+        self.parts = as_graphs(data)
+        self.is_reused = hasattr(self.parts[0], MEMO)
+        self._memo: dict[Hashable, Any] = getattr(self.parts[0], MEMO, {})
+        self._edges: dict[str, Edges] = {}
+
+        has_x = self.has('x') if inputs is None else inputs.width > 0
+        if has_x:
+            features = [features_of(part) for part in self.parts]
+        else:
+            features = [_no_features(part, num_nodes) for part in self.parts]
+        self.sizes = [x.num_rows for x in features]
+        self.starts = list(accumulate(self.sizes, initial=0))[:-1]
+
+        schemas = [Schema.of(part, x.width) for part, x in zip(self.parts, features, strict=True)]
+        if inputs is not None:
+            self.inputs = inputs
+        elif has_x:
+            self.inputs = _joint_inputs(features[0].width, schemas)
+        else:
+            self.inputs = Inputs(0)
+            self._check_for_lost_features()
+        self.x = concatenate([self._aligned(*pair) for pair in zip(features, schemas, strict=True)])
+
+    @property
+    def num_nodes(self) -> int:
+        return self.x.num_rows
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the features are those of `from_pandas`."""
+        return self.inputs.width > 0 and any('feature_columns' in part for part in self.parts)
+
+    def _check_for_lost_features(self) -> None:
+        hint = lost_features(self.parts[0], self.sizes[0])
+        if hint is None:
+            return
+        message = f"The graph has no node features 'x'. {hint}"
+        if 'node_type' in self.parts[0]:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=3)
+
+    def _aligned(self, x: Features, given: Schema | None) -> Features:
+        width, schema = self.inputs
+        if width and x.width != width and (schema is None or given is None):
+            raise ValueError(f"'x' has {x.width} features, but training has {width}")
+        if schema is None:
+            return x
+        return schema.align(x, given or schema)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The result of `make`, which runs once for each `key`. It must read no label."""
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
+
+    def has(self, key: str) -> bool:
+        """Whether the graphs have the attribute `key`. Either all must, or none."""
+        found = [key in part for part in self.parts]
+        if any(found) and not all(found):
+            raise ValueError(f"Graph {found.index(False)} has no '{key}', but others do")
+        return all(found)
+
+    def _each(self) -> Iterator[tuple[Data, int, int]]:
+        return zip(self.parts, self.sizes, self.starts, strict=True)
+
+    def edges(self, flow: str) -> Edges:
+        if flow not in self._edges:
+            parts = [edges_of(part, size, flow) for part, size, _ in self._each()]
+            self._edges[flow] = join_edges(parts)
+        return self._edges[flow]
+
+    def masked(self, key: str, split: int) -> Tensor:
+        """The sorted nodes under the attribute `key`."""
+        if not self.has(key):
+            raise ValueError(f"No attribute '{key}' among {sorted(self.parts[0].keys())}")
+        found = [
+            as_node_ids(key, part[key], size, split).cpu().unique() + start
+            for part, size, start in self._each()
+        ]
+        return torch.cat(found)
+
+    def nodes(self, nodes: Any, split: int) -> Tensor:
+        """The ids that the argument `nodes` of an estimator stands for."""
+        if nodes is None:
+            return torch.arange(self.num_nodes)
+        if isinstance(nodes, str) and (self.has(nodes) or not self.has('node_names')):
+            return self.masked(nodes, split)
+        named = self.parts[0] if len(self.parts) == 1 else Data()
+        return named_nodes('nodes', nodes, named, self.num_nodes, split).cpu()
+
+    def names(self, nodes: Tensor) -> Any:
+        """The user's names of `nodes`, or else their ids, as a pandas `Index`."""
+        import pandas
+
+        if not self.has('node_names'):
+            return pandas.Index(nodes.numpy(), name='node')
+        names, *others = (node_names(part, torch.arange(size)) for part, size, _ in self._each())
+        if others:
+            names = names.append(others)
+        return names[nodes.numpy()]
+
+    def labels(self, nodes: Tensor) -> Labels:
+        """The labels of the sorted `nodes`. No other label is read."""
+        cuts = torch.searchsorted(nodes, torch.tensor(self.starts[1:], dtype=torch.long))
+        pieces = list(zip(self._each(), nodes.tensor_split(cuts), strict=True))
+        asked = [(where, ids) for where, ids in pieces if len(ids) > 0]
+        found = [
+            read_labels(part, size, ids - start)._replace(nodes=ids)
+            for (part, size, start), ids in asked or pieces[:1]
+        ]
+        return join_labels(found)
+
+    def known_labels(self, nodes: Tensor, task: Task, split: int) -> Tensor:
+        """`Task.as_input` of the sorted `nodes`, `[n, c + 1]`, with zeros outside `train_mask`."""
+        nodes = nodes.cpu()
+        known = torch.zeros(len(nodes), task.out_channels + 1)
+        try:
+            at = self._is_training(nodes, split).nonzero().view(-1)
+            if len(at) == 0:
+                return known
+            y = task.encode(self.labels(nodes[at]))
+        except (ValueError, TypeError) as error:  # A prediction does not need them.
+            warnings.warn(f'No labels are used as input. {error}', stacklevel=2)
+            return known
+        if isinstance(task, Classes) and (is_new := y >= task.out_channels).any():
+            warnings.warn(
+                f"{int(is_new.sum())} labels under 'train_mask' are of classes that the model does "
+                'not know, and are not used as input',
+                stacklevel=2,
+            )
+            y = y.masked_fill(is_new, task.unknown)
+        size = max(2**22 // task.out_channels, 1)
+        for rows, part in zip(at.split(size), y.split(size), strict=True):
+            known[rows] = task.as_input(part)
+        return known
+
+    def _is_training(self, nodes: Tensor, split: int) -> Tensor:
+        gives_labels = ['train_mask' in part and 'y' in part for part in self.parts]
+        if not any(gives_labels):
+            return torch.zeros(len(nodes), dtype=torch.bool)
+        masks = []
+        for (part, size, _), has_mask in zip(self._each(), gives_labels, strict=True):
+            mask = part['train_mask'] if has_mask else []
+            # A plain mask is not scanned, so that one node's latency is not the graph's size.
+            if not (isinstance(mask, Tensor) and (mask.dtype, mask.shape) == (torch.bool, (size,))):
+                mask = index_to_mask(as_node_ids('train_mask', mask, size, split), size)
+            masks.append(mask)
+        mask = masks[0] if len(masks) == 1 else torch.cat([mask.cpu() for mask in masks])
+        return mask[nodes.to(mask.device)].cpu()
+
+    def not_finite(self, row: int) -> ValueError:
+        """The error for a NaN or an infinite value in a `row` of `x`."""
+        where = f'row {row}'
+        if len(self.parts) > 1:
+            i = bisect_right(self.starts, row) - 1
+            where = f'row {row - self.starts[i]} of graph {i}'
+        message = f"'x' has a NaN or infinite value in {where}. missing='mean' fills NaN."
+        if 'node_type' in self.parts[0]:
+            message += f' {HOMOGENEOUS}'
+        return ValueError(message)
+
+
+class Subgraph(Graph):
+    """The sorted nodes `origin` of a graph, numbered anew, and the edges among them."""
+
+    def __init__(self, whole: Graph, origin: Tensor) -> None:
+        self.whole = whole
+        self.origin = origin
+        self.parts = whole.parts
+        self.inputs = whole.inputs
+        self.x = subset(whole.x, origin)
+        self.is_reused = False
+        self._memo = {}
+
+    def edges(self, flow: str) -> Edges:
+        return self.whole.edges(flow).among(self.origin)
+
+    def known_labels(self, nodes: Tensor, task: Task, split: int) -> Tensor:
+        return self.whole.known_labels(self.origin[nodes.cpu()], task, split)
+
+    def not_finite(self, row: int) -> ValueError:
+        return self.whole.not_finite(int(self.origin[row]))
+
+
+def _joint_inputs(width: int, schemas: list[Schema | None]) -> Inputs:
+    named = [schema for schema in schemas if schema is not None]
+    if not named:
+        return Inputs(width)
+    schema = Schema.union(named)
+    return Inputs(len(schema.names), schema)
+
+
+def _no_features(data: Data, num_nodes: int | None) -> Features:
+    if data.x is not None:
+        raise ValueError("The model was trained without features, but this graph has an 'x'")
+    if 'num_nodes' in data:
+        num_nodes = data.num_nodes
+    elif num_nodes is None:
+        num_nodes = len(data.y) if hasattr(data.y, '__len__') else data.num_nodes
+    return as_features(torch.zeros(1, 1).expand(num_nodes or 0, 1))

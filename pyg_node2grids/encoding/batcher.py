@@ -1,0 +1,109 @@
+"""Batches of grids on the device that works on them, wherever the features live."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import devices
+from ..data.features import Features, as_features
+from ..memory import free_memory
+from .batch import GridBatch
+from .grids import NodeGrids
+from .placement import ScaledFeatures, Streamed, place
+
+T = TypeVar('T')
+
+PREFETCH = 2
+# The size of one pass through the net: it suits a CPU's cache, or bounds a GPU's memory.
+CPU_PASS_ELEMENTS = 2**21
+GPU_PASS_ELEMENTS = 2**27
+MIN_PASS_GRIDS = 256
+
+
+class Batcher:
+    """Turns positions in `grids` into a `GridBatch` on `device`.
+
+    All but `x` is moved there at once, and `x` too if it fits. If it does not, a thread reads the
+    rows of the next passes, which then reach `batch` as `copied`.
+
+    Args:
+        dtype: The type of `x` on the device.
+        num_grids: About how many grids will be read in all.
+        like: A batcher whose `x` is shared, if it has the same.
+    """
+
+    def __init__(
+        self,
+        grids: NodeGrids,
+        device: torch.device,
+        dtype: torch.dtype,
+        num_grids: int,
+        like: 'Batcher | None' = None,
+    ) -> None:
+        assert isinstance(grids.x, ScaledFeatures)
+        self.device = device
+        self.dtype = dtype
+        self._unplaced: Features = grids.x
+        self.x: Features | Streamed
+        if like is not None and like._unplaced is grids.x:
+            self.x = like.x
+        else:
+            self.x = place(grids.x, device, dtype, num_grids * (grids.slots.size(1) + 1))
+        self.source = self.x.x if isinstance(self.x, Streamed) else self.x
+        self.home = self.source.device  # Where positions are drawn, and rows of `x` read.
+        self._grids = replace(grids, x=self.source).to(device)
+        self._rows = NodeGrids(self.source, grids.nodes, grids.slots).to(self.home)
+
+    def __len__(self) -> int:
+        return len(self._grids)
+
+    def batch(self, rows: Tensor, copied: Tensor | None = None) -> GridBatch:
+        grids = self._grids.batch(rows)
+        if isinstance(self.x, Streamed):
+            return grids.over(self.x.receive(as_features(copied)))
+        return grids
+
+    def arguments(self, passes: Iterable[Tensor]) -> Iterator[tuple[Tensor, ...]]:
+        """Maps the positions of each pass, on `home`, to the arguments of `batch`."""
+        x = self.x
+        if not isinstance(x, Streamed):
+            yield from ((rows,) for rows in passes)
+            return
+
+        def read(rows: Tensor) -> tuple[Tensor, ...]:
+            grids = self._rows.batch(rows.maximum(~rows))  # `~row` pads.
+            return rows, x.send(grids.rows_read().view(-1))
+
+        for tensors in prefetch(map(read, passes)):
+            yield tuple(devices.move(t, self.device) for t in tensors)
+
+    def pass_size(self, channels: int, copies_rows: bool = True) -> int:
+        """The most grids in one pass through a net whose first layer has `channels`."""
+        x, is_streamed = self.source, isinstance(self.x, Streamed)
+        elements, width = CPU_PASS_ELEMENTS, channels
+        if devices.is_gpu(self.device):
+            elements = min(GPU_PASS_ELEMENTS, free_memory(self.device) // 64)
+            if is_streamed:
+                width = max(channels, 4 * x.width)
+            elif not x.is_sparse:  # Noise, or the plain form, may yet copy the rows.
+                width = max(channels, x.width // 4)
+        elif copies_rows and (is_streamed or (x.is_large and not x.is_sparse)):
+            width = max(channels, x.width)
+        return max(elements // (self._grids.slots.size(1) * width), MIN_PASS_GRIDS)
+
+
+def prefetch(items: Iterator[T]) -> Iterator[T]:
+    """Yields `items`, while a thread makes the next ones."""
+    with ThreadPoolExecutor(1) as pool:
+        pending: deque[Future[T | None]] = deque()
+        while True:
+            while len(pending) <= PREFETCH:
+                pending.append(pool.submit(lambda: next(items, None)))
+            if (item := pending.popleft().result()) is None:
+                return
+            yield item

@@ -1,0 +1,120 @@
+"""The source of the block of slots: the cards of a node's neighbours.
+
+A node's card has its known label, its log degree and its first few components. In a first-hop slot
+it also has the means of those over the node's own neighbours, without the centre's label.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric.index import ptr2index
+
+from ..selection.adjacency import Rows, chunks, row_of_entries, sort
+from .blocks import Block
+
+WEIGHT_BITS = 11  # A label takes 13 bits, so the sums of a card fit the 24 of float32 exactly.
+
+
+@dataclass(frozen=True)
+class Cards:
+    """The cards of `m` nodes, each stored once."""
+
+    columns: Tensor  # [m, 1 + components]: the log degree first.
+    labels: Tensor | None = None  # [m, c + 1], as from `Task.as_input`.
+    column_means: Tensor | None = None  # [m, 1 + components], over the node's neighbours.
+    label_sums: Tensor | None = None  # [m, c + 1], over the node's neighbours.
+
+    def apply(self, function: Callable[[Tensor], Tensor]) -> 'Cards':
+        rest = self.labels, self.column_means, self.label_sums
+        return Cards(function(self.columns), *(None if t is None else function(t) for t in rest))
+
+
+@dataclass(frozen=True)
+class CardSlots:
+    """Which cards `n` grids hold, and what belongs to each pair of a centre and a slot."""
+
+    cards: Cards
+    centers: Tensor  # [n], rows of `cards`.
+    slots: Tensor  # int32 [n, k], rows of `cards`, with -1 for an empty slot.
+    weights: Tensor  # [n, k, 2]: a slot's weight in the pool of the first hop, or of the rest.
+    center_weights: Tensor | None = None  # [n, k]: the centre's weight in a slot's `label_sums`.
+
+    def map_grids(self, function: Callable[[Tensor], Tensor]) -> 'CardSlots':
+        """Maps `function` over the tensors that have a row for each grid."""
+        centers, slots, weights = map(function, (self.centers, self.slots, self.weights))
+        own = None if self.center_weights is None else function(self.center_weights)
+        return CardSlots(self.cards, centers, slots, weights, own)
+
+    def narrow(self, k: int) -> 'CardSlots':
+        """The first `k` slots. Those of each pool share the weight that the pool had."""
+        weights = F.normalize(self.weights[:, :k], p=1, dim=1) * self.weights.sum(1, keepdim=True)
+        narrow = replace(self, slots=self.slots[:, :k], weights=weights)
+        if self.center_weights is None:
+            return narrow
+        return replace(narrow, center_weights=self.center_weights[:, :k])
+
+    def gather(self) -> Block:
+        """The block of slots, `[n, k, ...]`."""
+        cards, rows = self.cards, self.slots.clamp(min=0)
+        is_empty = (self.slots < 0)[..., None]
+        is_far = self.weights[..., :1] == 0  # Its neighbours would be a third hop.
+
+        columns = F.embedding(rows, cards.columns).masked_fill_(is_empty, 0)
+        if cards.column_means is not None:
+            means = F.embedding(rows, cards.column_means).masked_fill_(is_far, 0)
+            columns = torch.cat([columns, means], dim=2)
+        if cards.labels is None:
+            return Block(columns, None, self.weights)
+
+        labels = F.embedding(rows, cards.labels).masked_fill_(is_empty, 0)
+        if cards.label_sums is not None and self.center_weights is not None:
+            own = self.center_weights[..., None] * F.embedding(self.centers, cards.labels)[:, None]
+            sums = (F.embedding(rows, cards.label_sums) - own).masked_fill_(is_far, 0)
+            count = sums[..., -1:].clamp(min=0)
+            shares = sums[..., :-1] / count.clamp(min=2**-WEIGHT_BITS)
+            labels = torch.cat([labels, shares, count.log1p()], dim=2)
+        return Block(columns, labels, self.weights)
+
+
+def label_weights(graph: Rows) -> Rows:
+    """The edges with their weights in `Cards.label_sums`, which are 1 on average.
+
+    They are rounded to so few bits that taking a label out of a sum leaves no trace of it.
+    """
+    if graph.share is None:
+        return graph
+    count, row = graph.ptr.diff(), ptr2index(graph.ptr)
+    total = torch.zeros_like(count).index_add_(0, row, graph.share.long())
+    bits_of_count = torch.frexp((count - 1).float()).exponent.long()
+    unit = 2 ** (WEIGHT_BITS - bits_of_count)
+    whole_units = graph.share.long() * (count * unit)[row] // total[row].clamp_(min=1)
+    return graph._replace(share=whole_units / unit[row])
+
+
+def center_weights(graph: Rows, centers: Tensor, slots: Tensor, labels: Tensor) -> Tensor:
+    """`[n, k]`: the weight of each centre that has one of `labels` in the row of each slot."""
+    out = torch.zeros(slots.shape, dtype=torch.float, device=slots.device)
+    labelled = labels[centers, -1].nonzero().view(-1)
+    if len(labelled) == 0 or len(graph.col) == 0:
+        return out
+
+    edges = torch.empty_like(graph.col, dtype=torch.long)
+    for part in chunks(graph.ptr):
+        entries, row = row_of_entries(graph.ptr, part)
+        edges[entries] = row << 32 | graph.col[entries]
+    weight = None
+    if graph.share is None:
+        edges = sort(edges)
+    else:
+        edges, order = edges.sort()
+        weight = graph.share[order].float()
+
+    for rows in labelled.split(2**18):
+        wanted = slots[rows].long() << 32 | centers[rows, None]
+        at = torch.searchsorted(edges, wanted).clamp_(max=len(edges) - 1)
+        is_edge = (edges[at] == wanted).float()
+        out[rows] = is_edge if weight is None else is_edge * weight[at]
+    return out

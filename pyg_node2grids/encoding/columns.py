@@ -1,0 +1,124 @@
+"""What is learned about the columns of the training graph: gaps, scaling and components."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.features import Features
+from ..data.features.matrix import SparseFeatures
+from ..data.features.views import View
+from .placement import ScaledFeatures
+from .scaling import Scaler
+
+MAX_SUMMARIES = 64  # Columns, the log degree among them.
+SAMPLE_ROWS = 2**14
+SAMPLE_ELEMENTS = 2**24
+POWER_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """Fills NaN with the column's mean. Columns that had gaps in training get an indicator."""
+
+    mean: Tensor  # float64 [f]
+    flagged: Tensor  # The columns with an indicator.
+
+    @classmethod
+    def fit(cls, x: Features) -> 'Gaps':
+        total, count = torch.zeros(2, x.width, dtype=torch.double, device=x.device)
+        for _, part in x.chunks():
+            rows = part.dense().detach().double()
+            total += rows.nan_to_num(0, 0, 0).sum(0)
+            count += (~rows.isnan()).sum(0)
+        flagged = (count < x.num_rows).nonzero().view(-1)
+        return cls((total / count.clamp(min=1)).cpu(), flagged.cpu())
+
+    def __call__(self, x: Features) -> Features:
+        fill = partial(_fill, self.mean.to(x.device), self.flagged.to(x.device))
+        return View(x, None, fill, x.width + len(self.flagged))
+
+
+def _fill(mean: Tensor, flagged: Tensor, rows: Tensor) -> Tensor:
+    if rows.dtype not in (torch.float, torch.double):
+        rows = rows.double()
+    is_gap = rows.isnan()
+    return torch.cat([torch.where(is_gap, mean.to(rows.dtype), rows), is_gap[:, flagged]], dim=1)
+
+
+@dataclass(frozen=True)
+class ColumnTransform:
+    """The steps from a row of `x` to a node's columns, in order. No label has a part in them."""
+
+    gaps: Gaps | None
+    scaler: Scaler
+    basis: Tensor | None = None  # [components, f]. Without it there are no summaries.
+    degree_mean: float = 0.0  # Of the log degree.
+    degree_spread: float = 1.0
+
+    @property
+    def num_summaries(self) -> int:
+        return 0 if self.basis is None else 1 + len(self.basis)
+
+    def log_degree(self, degree: Tensor) -> Tensor:
+        """From `[m]` to the standardised column `[m, 1]`."""
+        return ((degree.float().log1p() - self.degree_mean) / self.degree_spread)[:, None]
+
+    def to_dict(self) -> dict[str, Any]:
+        saved = {
+            'gaps': None,
+            'shift': self.scaler.shift,
+            'scale': self.scaler.scale,
+            'norm': self.scaler.norm,
+            'basis': self.basis,
+            'degree_mean': self.degree_mean,
+            'degree_spread': self.degree_spread,
+        }
+        if self.gaps is not None:
+            return saved | {'gaps': {'mean': self.gaps.mean, 'flagged': self.gaps.flagged}}
+        return saved
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> 'ColumnTransform':
+        gaps = None
+        if saved['gaps'] is not None:
+            gaps = Gaps(saved['gaps']['mean'], saved['gaps']['flagged'])
+        scaler = Scaler(saved['shift'], saved['scale'], saved['norm'])
+        return cls(gaps, scaler, saved['basis'], saved['degree_mean'], saved['degree_spread'])
+
+
+def degree_statistics(degree: Tensor) -> tuple[float, float]:
+    """The mean and the spread of the log degree."""
+    spread, mean = torch.std_mean(degree.double().log1p(), correction=0)
+    return float(mean), max(float(spread), 0.1)
+
+
+def leading_components(x: Features, scaler: Scaler) -> Tensor:
+    """`[components, f]`: the columns that vary if they are few, else by power steps on a sample."""
+    live, rank = scaler.live_columns(x.width), MAX_SUMMARIES - 1
+    if len(live) <= rank:
+        return (live[:, None] == torch.arange(x.width)).float()
+
+    generator = torch.Generator().manual_seed(0)
+    basis = torch.zeros(x.width, rank)
+    basis[live] = torch.randn(len(live), rank, generator=generator)
+    sample = sample_rows(ScaledFeatures(x, scaler, torch.float), generator)
+    transposed = sample.transposed() if isinstance(sample, SparseFeatures) else None
+    for _ in range(POWER_STEPS):
+        scores = sample.project(basis.t())
+        if transposed is None:
+            basis = sample.dense().t() @ scores
+        else:
+            basis = transposed.project(scores.t())
+        basis[live] = torch.linalg.qr(basis[live]).Q
+    return basis.t().contiguous()
+
+
+def sample_rows(x: Features, generator: torch.Generator) -> Features:
+    """Some thousand rows at random, on the CPU."""
+    size = SAMPLE_ROWS
+    if not x.is_sparse:
+        size = min(size, max(SAMPLE_ELEMENTS // x.width, 256))
+    return x.take(torch.randperm(x.num_rows, generator=generator)[:size]).apply(Tensor.cpu)

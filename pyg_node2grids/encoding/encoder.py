@@ -1,0 +1,319 @@
+"""`GridEncoder`, the only route from a graph to what a net reads."""
+
+import copy
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.transforms import BaseTransform
+
+from .. import devices, files
+from ..data.checks import as_graphs, as_node_ids, check_choice, check_graph
+from ..data.features import Features, cost
+from ..data.graph import Graph
+from ..data.masks import read_split
+from ..selection import NeighborTable
+from ..selection.topology import OfEdges, OfTable, Topology
+from ..tasks import TASK_FINDERS, Task
+from .blocks import Channels
+from .columns import ColumnTransform, Gaps, degree_statistics, leading_components
+from .grids import NodeGrids
+from .label_means import label_scale
+from .layout import HOPS
+from .placement import ScaledFeatures, cheaper_form
+from .plain_graph import plain_grids
+from .scale_check import ScaleCheck
+from .scaling import Scaler
+from .state import Options, State
+from .statistics import column_statistics, digest, first_row_not_finite
+from .storage import store_encoded
+from .summaries import summary_scale
+
+SCALE_NODES = 2**16  # The most training nodes that the blocks' scales are taken from.
+HALF_PRECISION_ELEMENTS = 2**26  # Training keeps more means than this in float16.
+
+
+class GridEncoder(BaseTransform):
+    r"""Maps each node to the blocks that :class:`GridNet` reads.
+
+    :meth:`fit` learns the scaling and the components of the features. Calling the encoder on a
+    graph then gives each node a grid of these blocks:
+
+    * :obj:`'center'`: its own features and its degree;
+    * :obj:`'slots'`: the features and the cards of :obj:`k` nodes around it;
+    * :obj:`'labels'`: the means of the known labels one hop away and two;
+    * :obj:`'summaries'`: the same means of the degrees and of the features' components.
+
+    The known labels are those under :obj:`train_mask`, and a node's own never reaches its grid.
+
+    Args:
+        k: The number of slots.
+        rank: :obj:`'degree'` or :obj:`'walk'`. :obj:`'auto'` walks if the edges have weights.
+        second_hop: Whether neighbours' neighbours fill the free slots.
+        flow: :obj:`'source_to_target'` or :obj:`'target_to_source'`.
+        backend: The back end of :func:`select_neighbors`.
+        scaling: :obj:`'auto'`, :obj:`'none'`, :obj:`'l1'`, :obj:`'l2'` or :obj:`'standard'`.
+        missing: :obj:`'mean'` fills NaN in :obj:`x`, and :obj:`'error'` refuses it.
+            :obj:`'auto'` fills the gaps of :func:`from_pandas` only.
+        use_labels: Whether known labels may be part of the grids.
+        summaries: Whether means of degrees and components may be.
+        card_channels: The columns on a card: the log degree, and then components. With
+            :obj:`0`, a slot has only its node's degree and label.
+        split: The column to take from masks of shape :obj:`[N, splits]`.
+        task: :obj:`'classification'` or :obj:`'regression'`. :obj:`'auto'` takes floats for
+            quantities, unless all are 0 or 1.
+        device: Where a large graph's edges are read. (default: the GPU, if there is one)
+
+    Example:
+        >>> from pyg_node2grids import GridEncoder, GridLoader
+        >>> from pyg_node2grids.datasets import simulated_graph
+        >>> data = simulated_graph(300, num_features=10)
+        >>> encoder = GridEncoder(k=8).fit(data)
+        >>> list(encoder.channels)
+        ['center', 'slots', 'labels', 'summaries']
+        >>> batch = next(iter(GridLoader(encoder(data), 32, input_nodes='train_mask')))
+        >>> batch.grid.shape[:2]  # The centre and the slots of each node.
+        torch.Size([32, 9])
+    """
+
+    def __init__(
+        self,
+        k: int = 16,
+        *,
+        rank: str = 'auto',
+        second_hop: bool = True,
+        flow: str = 'source_to_target',
+        backend: str = 'auto',
+        scaling: str = 'auto',
+        missing: str = 'auto',
+        use_labels: bool = True,
+        summaries: bool = True,
+        card_channels: int = 8,
+        split: int = 0,
+        task: str = 'auto',
+        device: torch.device | str | None = None,
+    ) -> None:
+        check_choice('task', task, TASK_FINDERS)
+        selection = k, rank, second_hop, flow, backend
+        blocks = use_labels, summaries, card_channels
+        self._options = Options(*selection, scaling, missing, *blocks, split)
+        self._task_name = task
+        self._device = devices.resolve(device)
+        self._fitted: State | None = None
+
+    def fit(self, data: Any) -> 'GridEncoder':
+        r"""Learns from a graph, or from a list or dataset of graphs, and returns the encoder.
+
+        Labels are read under :obj:`train_mask`, and under :obj:`val_mask` to count the classes.
+        If there is no :obj:`train_mask` or no :obj:`y`, the grids get no labels.
+        """
+        graph, task = Graph(data), None
+        nodes = torch.arange(graph.num_nodes)
+        if self._options.use_labels and graph.has('train_mask') and graph.has('y'):
+            split = read_split(graph, None, self._options.split, TASK_FINDERS[self._task_name])
+            nodes, task = split.train.nodes, split.task
+        nodes = nodes[:: _stride(len(nodes))]
+        self._fit(graph, task, nodes, len(nodes))
+        return self
+
+    def forward(self, data: Any) -> Any:
+        r"""Returns a copy of the graph with its grids, for :class:`GridLoader` or the net.
+
+        They are kept in attributes named :obj:`grid_*`, and are not written out. They are a
+        snapshot of the features, edges and known labels, so encode again when those change.
+        A list or dataset of graphs gives a list.
+        """
+        if not isinstance(data, (Data, HeteroData)):
+            return [self(part) for part in as_graphs(data)]
+        graph = self._read(check_graph(data))
+        self._check_finite(graph)
+        grids = self._encode(graph, torch.arange(graph.num_nodes))
+        return store_encoded(data, grids, self._state.layout, self._state.options.fusion)
+
+    @property
+    def channels(self) -> dict[str, Channels]:
+        r"""The name and the widths of each block: the first argument of :class:`GridNet`."""
+        if self._state.options.fusion is not None:
+            raise AttributeError("This encoder makes the paper's grid, which has no blocks")
+        return self._state.channels
+
+    def state_dict(self) -> dict[str, Any]:
+        r"""Returns the options and all that :meth:`fit` learned, as plain values and tensors."""
+        return copy.deepcopy({'version': files.VERSION, **self._state.to_dict()})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        r"""Takes the options and all that was learned from the result of :meth:`state_dict`."""
+        if state.get('version') != files.VERSION:
+            raise ValueError(
+                f"Expected the 'state_dict' of a 'GridEncoder' of format version {files.VERSION} "
+                f'(got version {state.get("version")})'
+            )
+        fitted = State.from_dict(torch.utils._pytree.tree_map_only(Tensor, Tensor.cpu, state))
+        self._options = replace(fitted.options, backend=self._options.backend)
+        self._fitted = replace(fitted, options=self._options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds plain values only, so that it outlives changes of the code."""
+        return {
+            'options': self._options.to_dict(),
+            'backend': self._options.backend,
+            'task': self._task_name,
+            'device': str(self._device),
+            'state': None if self._fitted is None else self.state_dict(),
+        }
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        device = saved['device'] if devices.has_cuda() else 'cpu'
+        GridEncoder.__init__(self, backend=saved['backend'], task=saved['task'], device=device)
+        if saved['state'] is not None:
+            self.load_state_dict(saved['state'])
+        self._options = replace(Options.from_dict(saved['options']), backend=saved['backend'])
+
+    def __repr__(self) -> str:
+        # PyG compares this text to spot a stale cache, so it tells one fit from another.
+        if self._fitted is None:
+            return f'{type(self).__name__}(k={self._options.k})'
+        fit = files.checksum(self._fitted.to_dict())[:8]
+        return f'{type(self).__name__}(k={self._options.k}, fit={fit!r})'
+
+    # The rest is the estimators' way in. It takes a `Graph`, and encodes only the nodes asked for.
+
+    @classmethod
+    def _of(
+        cls, options: Options, device: torch.device, fitted: State | None = None
+    ) -> 'GridEncoder':
+        encoder = cls(device=device)
+        encoder._options = options
+        if fitted is not None:
+            encoder._fitted = replace(fitted, options=options)
+        return encoder
+
+    @property
+    def _state(self) -> State:
+        if self._fitted is None:
+            raise RuntimeError("The encoder is not fitted: call 'fit' or 'load_state_dict' first")
+        return self._fitted
+
+    def _read(self, data: Any, table: NeighborTable | None = None) -> Graph:
+        """The graph, with the features that the encoder was fitted on."""
+        graph = Graph(data, self._state.inputs, getattr(table, 'num_nodes', None))
+        graph.is_reused &= table is None  # What was kept follows from the graph's own edges.
+        return graph
+
+    def _fit(
+        self,
+        graph: Graph,
+        task: Task | None,
+        nodes: Tensor,
+        num_training: int,
+        k: int | None = None,
+    ) -> NodeGrids:
+        """Fits, and returns the grids of `nodes`, of which the first `num_training` set scales."""
+        options = self._options.for_graph(graph, task)
+        topology = self._topology(graph, options)
+        key = 'columns', files.checksum(replace(options, use_labels=False).to_dict())
+        learned = graph.once(key, lambda: _fit_columns(graph, topology, options).to_dict())
+        columns = ColumnTransform.from_dict(learned)
+        state = State(options, graph.inputs, columns, task, topology.is_weighted)
+        if options.fusion is not None:
+            x = _features(graph, columns.gaps)
+            state = replace(state, scale_check=ScaleCheck.fit(x, columns.scaler))
+
+        grids = self._of(options, self._device, state)._encode(graph, nodes, k=k, training=True)
+        sample = grids[: num_training : _stride(num_training)]
+        scales = {}
+        if 'labels' in sample.blocks:
+            scales['labels'] = label_scale(sample.blocks['labels'].values)
+        if 'summaries' in sample.blocks:
+            scales['summaries'] = summary_scale(sample.blocks['summaries'].values)
+        self._fitted = replace(state, block_scales=scales)
+        return grids
+
+    def _encode(
+        self,
+        graph: Graph,
+        nodes: Tensor,
+        table: NeighborTable | None = None,
+        *,
+        k: int | None = None,
+        training: bool = False,
+    ) -> NodeGrids:
+        """The grids of `nodes`, with `k` slots if that is given. A `table` supplies the edges."""
+        state = self._state
+        k = k or state.options.k
+        topology = self._topology(graph, state.options, table)
+        if table is not None:
+            as_node_ids('nodes', nodes[nodes >= table.num_nodes], table.num_nodes)
+        if state.is_weighted and not topology.is_weighted:
+            warnings.warn(
+                "The model was trained with 'edge_weight', but all edges weigh the same here. "
+                "A 'NeighborTable' holds no weights",
+                stacklevel=4,
+            )
+
+        reads_few = not training and cost.reads_few(graph.x, len(nodes) * (k + 1))
+        x = _features(graph, state.columns.gaps, may_convert=not reads_few)
+        scaled = ScaledFeatures(x, state.columns.scaler, torch.float)
+        num_means = len(nodes) * HOPS * (state.layout.labels + state.layout.summaries)
+        dtype = torch.float
+        if training and num_means > HALF_PRECISION_ELEMENTS and state.options.scaling != 'none':
+            dtype = torch.half
+        return plain_grids(state, graph, scaled, topology, nodes, k, dtype)
+
+    def _topology(
+        self, graph: Graph, options: Options, table: NeighborTable | None = None
+    ) -> Topology:
+        how = options.selection
+        if table is not None:
+            return OfTable(table, how, graph.num_nodes)
+        key = 'topology', how, self._device
+        return graph.once(key, lambda: OfEdges(graph.edges(how.flow), how, self._device))
+
+    def _check_finite(self, graph: Graph) -> None:
+        _check_finite(graph, _features(graph, self._state.columns.gaps))
+
+    def _exact_inputs(self, graph: Graph, grids: NodeGrids) -> list[Any]:
+        """The values that `grids` follow from. Their sums would differ between devices."""
+        found = [digest(_features(graph, self._state.columns.gaps)), grids.slots]
+        if 'slots' not in grids.cards:
+            return found
+        neighbors = self._topology(graph, self._state.options).neighbors
+        cards = grids.cards['slots'].cards
+        labels = cards.columns[:, :0] if cards.labels is None else cards.labels
+        return [*found, neighbors.whole, neighbors.degree, labels]
+
+
+def _stride(count: int) -> int:
+    return max(-(-count // SCALE_NODES), 1)
+
+
+def _features(graph: Graph, gaps: Gaps | None, may_convert: bool = True) -> Features:
+    """`x` with its gaps filled, and if it `may_convert`, sparse or dense as is cheaper."""
+    x = graph.x if gaps is None else gaps(graph.x)
+    if not may_convert:
+        return x
+    key = 'x', None if gaps is None else files.checksum([gaps.mean, gaps.flagged])
+    return graph.once(key, lambda: cheaper_form(x))
+
+
+def _check_finite(graph: Graph, x: Features) -> None:
+    if (row := first_row_not_finite(x)) is not None:
+        raise graph.not_finite(row)
+
+
+def _fit_columns(graph: Graph, topology: Topology, options: Options) -> ColumnTransform:
+    gaps = None
+    if options.missing == 'mean' or (options.missing == 'auto' and graph.is_table):
+        gaps = Gaps.fit(graph.x)
+    x = _features(graph, gaps)
+    statistics = column_statistics(x)
+    if not statistics.is_finite:
+        _check_finite(graph, x)
+    scaler = Scaler.fit(options.scaling, statistics)
+    if options.fusion is not None:
+        return ColumnTransform(gaps, scaler)
+    basis = leading_components(x, scaler) if options.summaries else None
+    return ColumnTransform(gaps, scaler, basis, *degree_statistics(topology.neighbors.degree))

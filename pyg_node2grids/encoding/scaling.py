@@ -1,0 +1,104 @@
+"""Feature scaling that can be applied to any rows on their own."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch_geometric.utils import scatter
+
+from ..data.features.matrix import DenseFeatures, Features, SparseFeatures
+from .statistics import ColumnStatistics
+
+SCALINGS = ('auto', 'none', 'l1', 'l2', 'standard')
+MIN_BAG_WIDTH = 32  # With fewer features, the length of a row is too valuable to lose.
+MAX_TABLE_WIDTH = 4096
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """`(x - shift) * scale`, then rows of length one in the p-norm `norm`, unless that is 0."""
+
+    shift: Tensor | None = None
+    scale: Tensor | None = None
+    norm: int = 0
+
+    @classmethod
+    def fit(cls, scaling: str, columns: ColumnStatistics) -> 'Scaler':
+        if scaling == 'none':
+            return cls()
+        peak, varies = columns.high.maximum(-columns.low), columns.low < columns.high
+        if scaling in ('l1', 'l2'):
+            return cls(scale=_unless_ones(_unit(peak).expand_as(peak)), norm=int(scaling[1]))
+
+        width, constant = int(varies.sum()), ~varies & (peak > 0)
+        if scaling == 'auto' and _is_bag(columns.num_nonzero[~constant] / columns.num_rows):
+            # Keep the zeros. A stray column in large units must not take over the row.
+            limit = 10 * peak[varies].median() if width else 1
+            scale = torch.where(peak > limit, limit / peak, 1).masked_fill(constant, 0)
+            return cls(scale=_unless_ones(scale * _unit(peak * scale)), norm=2)
+
+        scale = torch.where(varies, 1 / columns.spread, 0)
+        if not (fits := scale.float().isfinite() & (scale.float() > 0) | ~varies).all():
+            column = int((~fits).nonzero()[0])
+            raise ValueError(
+                f"Column {column} of 'x' has values up to {float(peak[column]):.0e}, which are "
+                'too large or too small for float32: change its unit'
+            )
+        # 'auto' gives rows a length of about one here too, so that one learning rate fits both.
+        return cls(columns.mean, scale / max(width, 1) ** 0.5 if scaling == 'auto' else scale)
+
+    def live_columns(self, width: int) -> Tensor:
+        """Those that are not ignored."""
+        return torch.arange(width) if self.scale is None else self.scale.nonzero().view(-1).cpu()
+
+    def to(self, device: torch.device) -> 'Scaler':
+        shift, scale = (None if t is None else t.to(device) for t in (self.shift, self.scale))
+        return Scaler(shift, scale, self.norm)
+
+    @torch.no_grad()
+    def __call__(
+        self, x: Features, dtype: torch.dtype = torch.float32, inplace: bool = False
+    ) -> Features:
+        """Scales to `dtype`. With `inplace`, a dense `x` may be overwritten."""
+        if isinstance(x, SparseFeatures) and self.shift is None:
+            value = x.value.to(_exact_dtype(x.value))
+            if self.scale is not None:
+                value = value * self.scale.to(value.dtype)[x.col]
+            if self.norm:
+                row = x.rows()
+                length = scatter(value.abs() ** self.norm, row, 0, x.num_rows) ** (1 / self.norm)
+                value = value / length.masked_fill_(length == 0, 1)[row]
+            return SparseFeatures(x.ptr, x.col, value.to(dtype), x.width)
+
+        rows = x.dense()
+        out = rows.to(_exact_dtype(rows))
+        target = out if inplace or out is not rows else torch.empty_like(out)
+        if self.shift is not None:
+            out = torch.sub(out, self.shift.to(out.dtype), out=target)
+        if self.scale is not None:
+            out = torch.mul(out, self.scale.to(out.dtype), out=target)
+        if self.norm:
+            length = torch.linalg.vector_norm(out, self.norm, dim=1, keepdim=True)
+            out = torch.div(out, length.masked_fill_(length == 0, 1), out=target)
+        return DenseFeatures(out.detach().to(dtype).contiguous())
+
+
+def _is_bag(density: Tensor) -> bool:
+    """Mostly zeros, like words, and not a few measurements beside one-hot categories."""
+    is_table = len(density) <= MAX_TABLE_WIDTH and 5 * (density > 0.9).sum() > density.sum()
+    return len(density) >= MIN_BAG_WIDTH and bool(density.mean() < 0.5) and not is_table
+
+
+def _exact_dtype(x: Tensor) -> torch.dtype:
+    """A timestamp keeps its last digits until it has been shifted."""
+    return torch.double if x.dtype in (torch.double, torch.long, torch.int) else torch.float
+
+
+def _unit(peak: Tensor) -> Tensor:
+    """A factor that keeps the squares of values up to `peak` within float32."""
+    top = peak.max()
+    return 1 / top if top > 1e9 or 0 < top < 1e-9 else torch.ones_like(top)
+
+
+def _unless_ones(scale: Tensor) -> Tensor | None:
+    return None if (scale == 1).all() else scale.contiguous()

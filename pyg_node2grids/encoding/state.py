@@ -1,0 +1,165 @@
+"""What an encoder is told, what it learns in `fit`, and the stored form of both."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ..data.checks import check_bool, check_choice, check_int
+from ..data.edges import FLOWS
+from ..data.graph import Graph, Inputs
+from ..data.schema import Schema
+from ..selection import Selection
+from ..selection.backends import BACKENDS
+from ..tasks import Task, task_from_dict
+from .batch import Fusion
+from .blocks import Channels, Scale
+from .columns import ColumnTransform
+from .layout import Layout
+from .scale_check import ScaleCheck
+from .scaling import SCALINGS
+
+MAX_LABEL_OUTPUTS = 256  # Each takes four numbers a node.
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `GridEncoder`. With a `fusion`, it makes the paper's grid and no blocks."""
+
+    k: int
+    rank: str
+    second_hop: bool
+    flow: str
+    backend: str
+    scaling: str
+    missing: str
+    use_labels: bool
+    summaries: bool
+    card_channels: int
+    split: int
+    fusion: Fusion | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (('k', 1), ('card_channels', 0), ('split', 0)):
+            object.__setattr__(self, name, check_int(name, getattr(self, name), least))
+        for name in ('second_hop', 'use_labels', 'summaries'):
+            object.__setattr__(self, name, check_bool(name, getattr(self, name)))
+        check_choice('rank', self.rank, ('auto', 'degree', 'walk'))
+        check_choice('flow', self.flow, FLOWS)
+        check_choice('backend', self.backend, BACKENDS)
+        check_choice('scaling', self.scaling, SCALINGS)
+        check_choice('missing', self.missing, ('auto', 'mean', 'error'))
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.k, self.second_hop, self.flow, self.backend, self.rank)
+
+    def for_graph(self, graph: Graph, task: Task | None) -> 'Options':
+        """Decides the ranking, and whether there are labels to use."""
+        rank = graph.edges(self.flow).suitable_rank() if self.rank == 'auto' else self.rank
+        return replace(self, rank=rank, use_labels=self.use_labels and gives_labels(graph, task))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without the back end: it changes no result, and may be missing on another machine."""
+        return {
+            'k': self.k,
+            'rank': self.rank,
+            'second_hop': self.second_hop,
+            'flow': self.flow,
+            'scaling': self.scaling,
+            'missing': self.missing,
+            'use_labels': self.use_labels,
+            'summaries': self.summaries,
+            'card_channels': self.card_channels,
+            'split': self.split,
+            'fusion': None if self.fusion is None else (self.fusion.theta, self.fusion.fill),
+        }
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> 'Options':
+        options = cls(**saved, backend='auto')
+        return (
+            options if options.fusion is None else replace(options, fusion=Fusion(*options.fusion))
+        )
+
+
+def gives_labels(graph: Graph, task: Task | None) -> bool:
+    """Whether the labels of a training graph can be input."""
+    return task is not None and graph.has('train_mask') and task.out_channels <= MAX_LABEL_OUTPUTS
+
+
+@dataclass(frozen=True)
+class State:
+    """A fitted encoder. It holds no label and no node."""
+
+    options: Options  # With none left to decide.
+    inputs: Inputs
+    columns: ColumnTransform
+    task: Task | None
+    is_weighted: bool  # Whether training read edge weights.
+    scale_check: ScaleCheck | None = None  # Only the paper's net needs one.
+    block_scales: dict[str, Scale] = field(default_factory=dict)
+
+    def feature_names(self) -> list[str]:
+        """The name of each feature that the net reads."""
+        width, schema = self.inputs
+        if schema is None:
+            names = [f'x[{i}]' for i in range(max(width, 1))]
+        else:
+            names = [name for name, _ in schema.values()]
+        if self.columns.gaps is None:
+            return names
+        return names + [f'{names[i]} is missing' for i in self.columns.gaps.flagged.tolist()]
+
+    @property
+    def layout(self) -> Layout:
+        width, schema = self.inputs
+        features = max(width, 1) if schema is None else len(schema.values())
+        if self.columns.gaps is not None:
+            features += len(self.columns.gaps.flagged)
+        labels = 0
+        if self.options.use_labels and self.task is not None:
+            labels = self.task.out_channels + 1
+        summaries, cards = self.columns.num_summaries, self.options.card_channels
+        return Layout(features, labels, summaries, labels if cards else 0, min(cards, summaries))
+
+    @property
+    def channels(self) -> dict[str, Channels]:
+        found = self.layout.channels(self.options.k, is_bag=self.columns.scaler.norm > 0)
+        for name, (shift, scale) in self.block_scales.items():
+            found[name] = replace(found[name], shift=shift, scale=scale)
+        return found
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values and tensors. The keys are part of the file format."""
+        width, schema = self.inputs
+        return {
+            'options': self.options.to_dict(),
+            'width': width,
+            'schema': None if schema is None else (schema.names, schema.columns),
+            'columns': self.columns.to_dict(),
+            'task': None if self.task is None else self.task.to_dict(),
+            'is_weighted': self.is_weighted,
+            'scale_check': None if self.scale_check is None else tuple(self.scale_check),
+            'block_scales': dict(self.block_scales),
+        }
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> 'State':
+        schema, task, scale_check = saved['schema'], saved['task'], saved['scale_check']
+        state = cls(
+            Options.from_dict(saved['options']),
+            Inputs(saved['width'], None if schema is None else Schema(*schema)),
+            ColumnTransform.from_dict(saved['columns']),
+            None if task is None else task_from_dict(task),
+            saved['is_weighted'],
+            None if scale_check is None else ScaleCheck(*scale_check),
+            dict(saved['block_scales']),
+        )
+        width = state.layout.features
+        for vector in (state.columns.scaler.shift, state.columns.scaler.scale):
+            if vector is not None and (
+                vector.shape != (width,) or not torch.isfinite(vector).all()
+            ):
+                raise ValueError(f'Its scaling is not {width} finite numbers')
+        return state

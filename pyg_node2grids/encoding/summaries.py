@@ -1,0 +1,86 @@
+"""The source of the block of summaries: one- and two-hop means of degrees and components."""
+
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from ..data.features import Features
+from ..data.features.views import subset
+from .blocks import Scale
+from .columns import ColumnTransform
+from .neighborhood import Neighborhood
+from .placement import ScaledFeatures
+
+GROUP = 32  # Columns that are summed at once.
+
+
+class Summaries(TypedDict, total=False):
+    """All that follows from columns, for the `n` centres and `m` nodes of a neighbourhood."""
+
+    means: Tensor  # [n, 2, summaries]
+    columns: Tensor  # [m, 1 + components], of `Cards`.
+    column_means: Tensor  # [m, 1 + components], of `Cards`.
+
+
+@torch.no_grad()
+def summarize(
+    around: Neighborhood,
+    x: Features,
+    transform: ColumnTransform,
+    card_channels: int,
+    dtype: torch.dtype,
+) -> Summaries:
+    """`x` is unscaled. The cards get the first `card_channels` columns, and means are `dtype`."""
+    log_degree = transform.log_degree(around.degree)
+    if transform.basis is None:
+        return {'columns': log_degree}
+    if around.ids is not None:
+        x = subset(x, around.ids)
+    groups = _columns_in_groups(x, transform, log_degree)
+
+    shape = len(around.centers), 2, transform.num_summaries
+    means = torch.empty(shape, dtype=dtype, device=around.device)
+    columns, column_means = [], []
+    for i, out in enumerate(means.split(GROUP, dim=2)):
+        values = groups.pop(0)  # So that its memory is freed.
+        one_hop, two_hops = around.hops.means(values)
+        out[:, 0] = one_hop[around.centers]
+        out[:, 1] = two_hops
+        if (width := card_channels - i * GROUP) > 0:
+            columns.append(values[:, :width].clone())
+            column_means.append(one_hop[:, :width].clone())
+    if not columns:
+        return {'means': means, 'columns': log_degree}
+    return {
+        'means': means,
+        'columns': torch.cat(columns, dim=1),
+        'column_means': torch.cat(column_means, dim=1),
+    }
+
+
+def _columns_in_groups(x: Features, transform: ColumnTransform, log_degree: Tensor) -> list[Tensor]:
+    """The log degree and the components of each row of `x`, split into groups of columns."""
+    assert transform.basis is not None
+    scaled, basis = ScaledFeatures(x, transform.scaler, torch.float), transform.basis.to(x.device)
+    widths = [len(group) for group in torch.arange(transform.num_summaries).split(GROUP)]
+    groups = [log_degree.new_empty(x.num_rows, width) for width in widths]
+    for rows, part in scaled.chunks():
+        columns = log_degree[rows]
+        if len(basis) > 0:
+            columns = torch.cat([columns, part.project(basis).to(columns.device)], dim=1)
+        for group, values in zip(groups, columns.split(GROUP, dim=1), strict=True):
+            group[rows] = values
+    return groups
+
+
+def summary_scale(means: Tensor) -> Scale:
+    """Centres a sample of the block, `[n, 2, summaries]`, and gives each hop a length of about 1.
+
+    The components keep their proportions.
+    """
+    spread, mean = torch.std_mean(means.float(), dim=0, correction=0)
+    size = torch.empty_like(spread)
+    size[:, 0] = spread[:, 0].clamp(min=0.1) * means.size(2) ** 0.5
+    size[:, 1:] = spread[:, 1:].norm(dim=1, keepdim=True).clamp(min=1e-3)
+    return tuple(mean.flatten().tolist()), tuple((1 / size).flatten().tolist())

@@ -1,0 +1,224 @@
+"""`GridNet`, the net over named blocks."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import BatchNorm1d, LayerNorm, Linear, ModuleDict, ModuleList, Parameter
+
+from ..compat.formats import rename_weights
+from ..data.checks import check_bool, check_float, check_int
+from ..data.features import as_features
+from ..encoding.batch import GridBatch
+from ..encoding.blocks import Block, Channels
+from ..encoding.layout import Layout, channels_of
+from .base import Net, activation
+from .conv import GridConv
+from .layers import CenterLayer, MeansLayer, PoolLayer, Residual, Rows, SlotLayer, reset_linear
+from .noise import Noise
+
+POOLS = 2  # The first hop, and the rest.
+CURE = "This net takes those of its 'GridEncoder', or of 'clf.transform'"
+
+
+class GridNet(Net):
+    r"""A net with one small layer for each block of a :class:`GridEncoder`'s grids.
+
+    .. math::
+        \mathbf{c} &= \mathbf{W}_c \, \mathbf{x}_v
+
+        \mathbf{h}_j &= \sigma(\mathbf{W} \, \mathbf{x}_{\text{slot } j} +
+        \mathbf{U} \, \text{card}_j + \boldsymbol{\theta} \odot \mathbf{c})
+
+        \mathbf{y} &= \mathrm{MLP}([\sigma(\mathbf{c}), \text{mean of } \mathbf{h}_j
+        \text{ in each hop}, \sigma(\mathbf{W}_b \, \text{means}_b) \text{ for each block } b])
+
+    :obj:`model(batch)` takes a batch of :class:`GridLoader` or :class:`GridDataset`, an encoded
+    graph, or dense grids of shape :obj:`[n, 1 + k, channels]`, and returns logits of shape
+    :obj:`[n, out_channels]`. The defaults are those of the estimators.
+
+    Args:
+        channels: The blocks' names and widths, from :attr:`GridEncoder.channels`.
+        hidden_channels: The width of the dense layers, and of :meth:`embed`.
+        out_channels: The number of classes, labels or values.
+        conv_channels: The width of each block's layer.
+        depth: The number of residual blocks after the first dense layer.
+        act: The activation :math:`\sigma`, named as for :class:`Node2GridsNet`.
+        theta: Where :math:`\boldsymbol{\theta}` starts.
+        heads: The number of attention heads, which weigh the slots by their position.
+        batch_norm: Whether to normalise over the batch, and not over the channels.
+        pool_first: If :obj:`True`, the net is one layer on the weighted mean of the features of
+            centre and slots, which has little to overfit with. :obj:`theta` is then the share
+            that the centre has beside its own weight.
+        dropout: The dropout rate after the dense layers.
+        conv_dropout: The dropout rate after the blocks' layers.
+        feature_dropout: The dropout rate on the features. :obj:`'auto'` is 0.5 for a bag of
+            words, else 0.
+        node_dropout: The share of the slots that training leaves out.
+        label_dropout: The share of the grids from which training hides all labels.
+
+    Example:
+        >>> from pyg_node2grids import GridEncoder, GridLoader, GridNet
+        >>> from pyg_node2grids.datasets import simulated_graph
+        >>> data = simulated_graph(300, num_features=10, num_classes=3)
+        >>> encoder = GridEncoder(k=8).fit(data)
+        >>> model = GridNet(encoder.channels, hidden_channels=128, out_channels=3)
+        >>> batch = next(iter(GridLoader(encoder(data), 32, input_nodes='train_mask')))
+        >>> model(batch).shape, model.embed(batch).shape
+        (torch.Size([32, 3]), torch.Size([32, 128]))
+    """
+
+    def __init__(
+        self,
+        channels: Mapping[str, Channels],
+        hidden_channels: int,
+        out_channels: int,
+        *,
+        conv_channels: int = 64,
+        depth: int = 0,
+        act: str | None = 'gelu',
+        theta: float = 0.5,
+        heads: int = 50,
+        batch_norm: bool = False,
+        pool_first: bool = False,
+        dropout: float = 0.5,
+        conv_dropout: float = 0.3,
+        feature_dropout: float | str = 'auto',
+        node_dropout: float = 0.1,
+        label_dropout: float = 0.25,
+    ) -> None:
+        super().__init__()
+        if not isinstance(channels, Mapping) or not {'center', 'slots'} <= set(channels):
+            raise TypeError(
+                f"'channels' must be those of a fitted 'GridEncoder' (got {channels!r:.60}). "
+                "For a number of features, see 'Node2GridsNet'"
+            )
+        self.channels = dict(channels)
+        self.k = channels['slots'].rows
+        self.hidden_channels = hidden = check_int('hidden_channels', hidden_channels, 1)
+        self.out_channels = check_int('out_channels', out_channels, 1)
+        self.theta = check_float('theta', theta, 1)
+        self.heads = check_int('heads', heads, 0)
+        self.pool_first = check_bool('pool_first', pool_first)
+        self.dropout = check_float('dropout', dropout, 1)
+        self.conv_dropout = check_float('conv_dropout', conv_dropout, 1)
+        if feature_dropout == 'auto':
+            feature_dropout = 0.5 if channels['center'].is_bag else 0.0
+        self.feature_dropout = check_float('feature_dropout', feature_dropout, 1)
+        self.node_dropout = check_float('node_dropout', node_dropout, 1)
+        self.label_dropout = check_float('label_dropout', label_dropout, 1)
+        width = check_int('conv_channels', conv_channels, 1)
+        depth = check_int('depth', depth, 0)
+
+        self.act = activation(act)
+        self.attention = Parameter(torch.empty(self.heads, self.k), requires_grad=self.heads > 0)
+        self.norm = BatchNorm1d(hidden) if check_bool('batch_norm', batch_norm) else None
+        self.means = ModuleDict()
+        self.residuals = ModuleList()
+        self.slots: SlotLayer | PoolLayer
+        if self.pool_first:
+            self.slots = PoolLayer(channels['slots'], hidden, self.theta)
+        else:
+            self.center = CenterLayer(channels['center'], width)
+            self.slots = SlotLayer(channels['slots'], width, self.theta)
+            for name, block in channels.items():
+                if block.kind in ('means', 'labels'):
+                    self.means[name] = MeansLayer(block, width)
+            self.lin1 = Linear((1 + POOLS + len(self.means)) * width, hidden)
+            if self.norm is None:
+                self.norm = LayerNorm(hidden)
+            self.residuals.extend(Residual(hidden) for _ in range(depth))
+        self.lin2 = Linear(hidden, self.out_channels)
+        self.reset_parameters()
+
+    @property
+    def conv(self) -> GridConv:  # type: ignore[override]
+        return self.slots.conv
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        r"""Draws all parameters anew."""
+        self._cache = None
+        self.slots.reset_parameters(generator)
+        torch.nn.init.uniform_(self.attention, -0.1, 0.1, generator)
+        if isinstance(self.norm, (BatchNorm1d, LayerNorm)):
+            self.norm.reset_parameters()
+        if self.pool_first:
+            torch.nn.init.xavier_uniform_(self.lin2.weight, generator=generator)
+            torch.nn.init.zeros_(self.lin2.bias)
+            return
+        layers: list[Any] = [self.center, *self.means.values(), *self.residuals]
+        for layer in layers:
+            layer.reset_parameters(generator)
+        reset_linear(self.lin1, generator)
+        reset_linear(self.lin2, generator)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        rename_weights(state_dict, prefix, Layout.of(self.channels).labels)  # Of release 0.2.0.
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _embed(self, grids: Tensor | GridBatch) -> Tensor:
+        rows, blocks = self._read(grids)
+        gain = self._gain().clamp(min=0.01)  # The weights are normalised, so none may be negative.
+        if isinstance(self.slots, PoolLayer):
+            h = self.slots(rows, blocks['center'], blocks['slots'], gain)
+            return self.act(self._normalize(self._drop(h, self.conv_dropout, rows)))
+
+        center = self.center(rows, blocks['center'])
+        parts = [self.act(center), self.slots(rows, blocks['slots'], center, gain, self.act)]
+        drop = partial(self._drop, p=self.conv_dropout / 3, grids=rows)
+        parts += [self.act(layer(blocks[name], drop)) for name, layer in self.means.items()]
+
+        h = self._drop(torch.cat(parts, dim=1), self.conv_dropout, rows)
+        h = self._normalize(self.lin1(h))
+        for residual in self.residuals:
+            h = residual(h, self.act, partial(self._drop, p=self.dropout, grids=rows))
+        return self.act(h)
+
+    def _read(self, grids: Tensor | GridBatch) -> tuple[Rows, dict[str, Block]]:
+        """The features and the blocks, checked, and in training under noise."""
+        noise = Noise(0.0, self.node_dropout, self.feature_dropout, self.label_dropout)
+        is_noisy = self.training and any(noise)
+        if isinstance(grids, Tensor):
+            layout = Layout.of(self.channels)
+            self._check_shape(grids, layout)
+            rows, blocks = layout.read_grid(grids)
+            if not is_noisy:
+                return rows, blocks
+            at = torch.arange(len(rows) * (1 + self.k), device=rows.device).view(-1, 1 + self.k)
+            x = as_features(rows.flatten(0, 1))
+            grids = GridBatch(x, at[:, 0], at[:, 1:].int(), blocks=blocks, is_compact=True)
+        else:
+            self._check_blocks(grids)
+        if is_noisy:
+            grids = noise(grids, self.k)
+        return replace(grids, blocks={}), grids.blocks
+
+    def _check_shape(self, grid: Tensor, layout: Layout) -> None:
+        expected = [1 + self.k, layout.width + POOLS]
+        if list(grid.shape[1:]) != expected:
+            raise ValueError(
+                f'Expected grids of shape [n, {expected[0]}, {expected[1]}] '
+                f'(got {list(grid.shape)}). {CURE}'
+            )
+
+    def _check_blocks(self, grids: GridBatch) -> None:
+        given = {name: (block.rows, block.width) for name, block in channels_of(grids).items()}
+        for name, block in self.channels.items():
+            if given.get(name) != (block.rows, block.width):
+                raise ValueError(
+                    f"Expected grids with a block '{name}' of {block.rows} rows and {block.width} "
+                    f'channels (got {given.get(name)}). {CURE}'
+                )
+
+    def _grids_of_graph(self, x: Any, edge_index: Any, edge_weight: Any) -> GridBatch:
+        x, layout = as_features(x), Layout.of(self.channels)
+        if x.width != layout.width:
+            raise ValueError(
+                f"'x' has {x.width} columns, but this net takes the {layout.width} of "
+                "'clf.transform'. With a 'GridEncoder', call it as 'model(encoder(data))'"
+            )
+        slots, edges = self._select(x.num_rows, edge_index, edge_weight)
+        return layout.read_graph(x.dense(), slots, edges).batch()

@@ -1,0 +1,168 @@
+"""The layers of `GridNet`: a small one for each kind of block, and the residual block."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Identity, LayerNorm, Linear, Module, Parameter
+
+from ..encoding.batch import GridBatch
+from ..encoding.blocks import Block, Channels
+from ..ops import Cards, Readout
+from .conv import GridConv
+
+Rows = Tensor | GridBatch  # The features of centres and slots. A tensor is `[n, 1 + k, f]`.
+Drop = Callable[[Tensor], Tensor]  # Dropout, at the net's rate and with its generator.
+
+
+class Standardize(Module):
+    """Applies the `shift` and the `scale` of `channels` to `[n, rows, width]` values."""
+
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, channels: Channels) -> None:
+        super().__init__()
+        self.channels = channels
+        self.register_buffer('shift', torch.empty(channels.rows, channels.width))
+        self.register_buffer('scale', torch.empty(channels.rows, channels.width))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self.shift.zero_()
+        self.scale.fill_(1)
+        for buffer, values in (
+            (self.shift, self.channels.shift),
+            (self.scale, self.channels.scale),
+        ):
+            if values:
+                buffer.copy_(buffer.new_tensor(values).view(-1, self.channels.width))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.shift) * self.scale).to(self.scale.dtype)
+
+
+class CenterLayer(Module):
+    """A linear map of the centre's features and columns, to `[n, out_channels]`."""
+
+    def __init__(self, channels: Channels, out_channels: int) -> None:
+        super().__init__()
+        self.conv = GridConv(channels.features, out_channels, 1)
+        self.columns = Parameter(torch.empty(out_channels, channels.width))
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        self.conv.reset_parameters(generator)
+        torch.nn.init.normal_(self.columns, 0, 0.1, generator)
+
+    def forward(self, rows: Rows, block: Block) -> Tensor:
+        center = rows[:, :1] if isinstance(rows, Tensor) else rows.only_center()
+        columns = block.values[:, 0].to(self.columns.dtype)
+        return self.conv(center)[:, 0] + F.linear(columns, self.columns)
+
+
+class SlotLayer(Module):
+    """Maps each slot's features and card, adds some of the centre, activates, and pools.
+
+    Args:
+        theta: How much of the centre is added at first. It is learned for each channel.
+    """
+
+    def __init__(self, channels: Channels, out_channels: int, theta: float) -> None:
+        super().__init__()
+        self.theta = theta
+        self.conv = GridConv(channels.features, out_channels, 1)
+        self.cards = Parameter(torch.empty(out_channels, channels.width))
+        self.mix = Parameter(torch.empty(out_channels))
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        self.conv.reset_parameters(generator)
+        torch.nn.init.normal_(self.cards, 0, 0.1, generator)
+        torch.nn.init.constant_(self.mix, self.theta)
+
+    def forward(
+        self, rows: Rows, block: Block, center: Tensor, gain: Tensor, act: Module
+    ) -> Tensor:
+        """`center` is `[n, out_channels]` and `gain` `[k]`. Returns `[n, pools * out_channels]`."""
+        assert block.weights is not None
+        weights = block.weights.transpose(1, 2) * gain
+        weights = weights / weights.sum(2, keepdim=True).clamp(min=1e-9)
+        slots = rows[:, 1:] if isinstance(rows, Tensor) else rows
+        readout = Readout(act, 0.0, weights, pool=True)
+        cards = Cards(block.values.to(self.cards.dtype), self.cards)
+        return self.conv.read_out(slots, readout, self.mix * center, cards).flatten(1)
+
+
+class PoolLayer(Module):
+    """A linear map of the weighted mean of the features of the centre and the slots.
+
+    Args:
+        theta: The share that the centre has beside its own weight.
+    """
+
+    def __init__(self, channels: Channels, out_channels: int, theta: float) -> None:
+        super().__init__()
+        self.theta = theta
+        self.conv = GridConv(channels.features, out_channels, 1)
+        self.identity = Identity()
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        self.conv.reset_parameters(generator)
+
+    def forward(self, rows: Rows, center: Block, slots: Block, gain: Tensor) -> Tensor:
+        """`gain` is `[k]`. Returns `[n, out_channels]`."""
+        assert center.weights is not None and slots.weights is not None
+        own, others = center.weights.sum(2), slots.weights.sum(2) * gain
+        factor = (1 - self.theta) / (own + others.sum(1, keepdim=True)).clamp(min=1e-9)
+        weights = torch.cat([own * factor + self.theta, others * factor], dim=1)
+        if isinstance(rows, GridBatch):
+            rows = rows.with_center()
+        readout = Readout(self.identity, 0.0, weights[:, None], pool=True)
+        return self.conv.read_out(rows, readout)[:, 0]
+
+
+class MeansLayer(Module):
+    """A linear map of a block of means, to `[n, out_channels]`."""
+
+    def __init__(self, channels: Channels, out_channels: int) -> None:
+        super().__init__()
+        self.has_labels = channels.kind == 'labels'
+        width = 2 * channels.width - 1 if self.has_labels else channels.width
+        self.standardize = Standardize(channels)
+        self.lin = Linear(channels.rows * width, out_channels)
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        self.standardize.reset_parameters()
+        reset_linear(self.lin, generator)
+
+    def forward(self, block: Block, drop: Drop) -> Tensor:
+        raw = block.values
+        values = self.standardize(raw)
+        if not self.has_labels:
+            return self.lin(drop(values.flatten(1)))
+        # A class's share says more, the more labels it is of.
+        shares, log_count = values[..., :-1], raw[..., -1:].to(values.dtype)
+        return self.lin(torch.cat([values, shares * log_count / 2], dim=2).flatten(1))
+
+
+class Residual(Module):
+    """Adds a normalised two-layer MLP to its input, `[n, channels]`."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.norm = LayerNorm(channels)
+        self.lin1 = Linear(channels, channels)
+        self.lin2 = Linear(channels, channels)
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        self.norm.reset_parameters()
+        reset_linear(self.lin1, generator)
+        reset_linear(self.lin2, generator)
+
+    def forward(self, h: Tensor, act: Module, drop: Drop) -> Tensor:
+        return h + self.lin2(drop(act(self.lin1(self.norm(h)))))
+
+
+def reset_linear(lin: Linear, generator: torch.Generator | None) -> None:
+    torch.nn.init.kaiming_uniform_(lin.weight, 5**0.5, generator=generator)
+    torch.nn.init.zeros_(lin.bias)
