@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -67,7 +66,9 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == 'cuda')
 
 
-def works(name: str, device: torch.device, check: Callable[[], Any], case: Hashable = ()) -> bool:
+def works(
+    name: str, device: torch.device, check: Callable[[], object], case: Hashable = ()
+) -> bool:
     """Whether the fast path `name` passes `check`, which runs once for each device and `case`."""
     if (name, device, case) not in _passed and (name, device) not in fallbacks:
         try:
@@ -86,6 +87,7 @@ def give_up(name: str, device: torch.device, error: Exception) -> None:
 
 
 def check_agreement(what: str, got: Tensor, expected: Tensor, tolerance: float) -> None:
-    error, size = (got.double() - expected).norm(), expected.double().norm()
+    error = (got.double() - expected).norm()
+    size = expected.double().norm()
     if not error <= tolerance * size:  # NaN fails too.
         raise ArithmeticError(f'{what} differs from the plain form by {float(error / size):.1%}')

@@ -16,6 +16,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from .typing import Stored
+
 FORMAT = 'pyg_node2grids'
 VERSION = 3  # 1 has no checksum, and 2 the nets from before blocks.
 ZIP_FOLDER = 0x10
@@ -100,11 +102,12 @@ def check_writable(path: PathLike) -> None:
         raise type(error)(f"'{path}' cannot be written: {error}") from error
 
 
-def write(path: PathLike, content: dict[str, Any]) -> None:
+def write(path: PathLike, content: Stored) -> None:
     """Replaces `path` in one step, so that it always holds a whole file."""
     content = plain({'format': FORMAT, 'version': VERSION, **content})
     # torch's writer turns an interrupt or a full disk into other errors, so it gets no real file.
-    buffer, path = io.BytesIO(), locate(path)
+    buffer = io.BytesIO()
+    path = locate(path)
     torch.save({**content, 'checksum': checksum(content)}, buffer)
     with _beside(path) as (partial, file):
         file.write(buffer.getbuffer())
@@ -114,7 +117,7 @@ def write(path: PathLike, content: dict[str, Any]) -> None:
         partial.replace(path)
 
 
-def read(path: PathLike, kind: str) -> dict[str, Any]:
+def read(path: PathLike, kind: str) -> Stored:
     """`kind` is 'model' or 'table'."""
     problem = f"'{path}' is damaged, or is not a Node2Grids {kind} of format version 1 to {VERSION}"
     with locate(path).open('rb') as file:

@@ -15,6 +15,7 @@ from .data.labels import join_labels, read_labels
 from .encoding.batch import GridBatch
 from .encoding.layout import write_grid
 from .encoding.storage import read_grids
+from .typing import Graphs, Nodes
 
 CUDA_IN_WORKER = "Workers cannot read CUDA data: pass 'num_workers=0', or keep the data on the CPU"
 
@@ -56,7 +57,7 @@ class GridDataset(Dataset[Data]):
     _materialize = True
     _is_encoded = False
 
-    def __init__(self, data: Any, input_nodes: Any = None, *, split: int = 0) -> None:
+    def __init__(self, data: Graphs, input_nodes: Nodes | None = None, *, split: int = 0) -> None:
         graphs = as_graphs(data)
         self._grids, sizes = read_grids(graphs)
         self._is_encoded = 'grid_x' in graphs[0]
@@ -127,11 +128,11 @@ class GridLoader(DataLoader):
 
     def __init__(
         self,
-        data: Any,
+        data: Graphs,
         batch_size: int = 1,
         shuffle: bool = False,
         *,
-        input_nodes: Any = None,
+        input_nodes: Nodes | None = None,
         split: int = 0,
         materialize: bool = True,
         **kwargs: Any,
@@ -157,7 +158,7 @@ class GridLoader(DataLoader):
         self.collate_fn = _collate  # PyG discards the argument of that name.
 
 
-def _grid_datasets(data: Any) -> list[GridDataset]:
+def _grid_datasets(data: object) -> list[GridDataset]:
     if isinstance(data, Subset):
         return _grid_datasets(data.dataset)
     if isinstance(data, ConcatDataset):

@@ -7,7 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
-OWN_CGROUPS, CGROUPS = Path('/proc/self/cgroup'), Path('/sys/fs/cgroup')
+OWN_CGROUPS = Path('/proc/self/cgroup')
+CGROUPS = Path('/sys/fs/cgroup')
 
 
 def free_memory(device: torch.device) -> int:
@@ -28,7 +29,8 @@ def _cgroup_limits() -> Iterator[int]:
         _, controllers, path = line.split(':', 2)
         if controllers and 'memory' not in controllers.split(','):
             continue
-        name, group = 'memory.limit_in_bytes' if controllers else 'memory.max', Path(path[1:])
+        name = 'memory.limit_in_bytes' if controllers else 'memory.max'
+        group = Path(path[1:])
         for folder in (group, *group.parents):
             with suppress(OSError, ValueError):  # Not mounted here, or 'max'.
                 yield int((CGROUPS / controllers / folder / name).read_text())

@@ -2,18 +2,18 @@
 
 import inspect
 import math
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from .tasks import Classes, Regression, Task
+from .typing import Metric
 
 # What these are for a single column of a multi-label task.
 BINARY = {'f1_macro': 'f1', 'precision_macro': 'precision', 'recall_macro': 'recall'}
 
 
-def check_metric(metric: Any) -> None:
+def check_metric(metric: Metric) -> None:
     if callable(metric) or (isinstance(metric, str) and metric == 'auto'):
         return
     from sklearn.metrics import get_scorer_names
@@ -25,13 +25,16 @@ def check_metric(metric: Any) -> None:
         )
 
 
-def evaluate(metric: Any, task: Task, logits: Tensor, y: Tensor) -> float:
+def evaluate(metric: Metric, task: Task, logits: Tensor, y: Tensor) -> float:
     """`y` is as the task encodes it, and has a label in every row."""
-    logits, y = logits.cpu(), y.cpu()
+    logits = logits.cpu()
+    y = y.cpu()
     if isinstance(task, Regression):
-        true, outputs = task.in_units(y).numpy(), task.in_units(logits).numpy()
+        true = task.in_units(y).numpy()
+        outputs = task.in_units(logits).numpy()
     else:
-        true, outputs = y.long().numpy(), task.outputs(logits.double()).numpy()
+        true = y.long().numpy()
+        outputs = task.outputs(logits.double()).numpy()
     try:
         if _is_scorer(metric):
             score = _by_scorer(metric, task, true, outputs)
@@ -49,11 +52,11 @@ def evaluate(metric: Any, task: Task, logits: Tensor, y: Tensor) -> float:
     return float(score)
 
 
-def _is_scorer(metric: Any) -> bool:
+def _is_scorer(metric: object) -> bool:
     return isinstance(metric, str) or hasattr(metric, '_score_func')
 
 
-def _by_function(metric: Any, task: Task, true: np.ndarray, outputs: np.ndarray) -> float:
+def _by_function(metric: Metric, task: Task, true: np.ndarray, outputs: np.ndarray) -> float:
     """The name of its second parameter says what a function of scikit-learn expects."""
     if isinstance(task, Regression):
         return metric(true[:, 0], outputs[:, 0]) if task.is_vector else metric(true, outputs)
@@ -70,7 +73,7 @@ def _first_is_positive(task: Classes) -> bool:
     return is_named and task.prior[0] < task.prior[1]
 
 
-def _by_scorer(metric: Any, task: Task, true: np.ndarray, outputs: np.ndarray) -> float:
+def _by_scorer(metric: Metric, task: Task, true: np.ndarray, outputs: np.ndarray) -> float:
     from sklearn.metrics import get_scorer
 
     from ._echo import EchoClassifier, EchoRegressor
@@ -79,10 +82,11 @@ def _by_scorer(metric: Any, task: Task, true: np.ndarray, outputs: np.ndarray) -
         if metric == 'roc_auc' and task.out_channels > 2:
             metric = 'roc_auc_ovr'
         if isinstance(metric, str) and _first_is_positive(task):
-            true, outputs = np.where(true < 2, 1 - true, true), outputs[:, ::-1]
+            true = np.where(true < 2, 1 - true, true)
+            outputs = outputs[:, ::-1]
         return get_scorer(metric)(EchoClassifier(task.out_channels), outputs, true)
 
-    def of_column(metric: Any, true: np.ndarray, outputs: np.ndarray) -> float:
+    def of_column(metric: Metric, true: np.ndarray, outputs: np.ndarray) -> float:
         if isinstance(task, Regression):
             known = ~np.isnan(true)
             return get_scorer(metric)(EchoRegressor(), outputs[known], true[known])

@@ -58,9 +58,11 @@ def plot_history(history: Sequence[dict[str, float]]) -> 'Figure':
 
 def plot_explanation(explanation: Any, top: int = 10) -> 'Figure':
     """Draws the `top` nodes and features of :meth:`explain`, by the size of their effect."""
-    mask, labels = explanation.node_mask.cpu(), explanation.label_mask.cpu()
+    mask = explanation.node_mask.cpu()
+    labels = explanation.label_mask.cpu()
     figure, (left, right) = _subplots(1, 2, figsize=(9, 1.2 + 0.3 * check_int('top', top, 1)))
-    effects, node = mask.sum(1), int(explanation.index)
+    effects = mask.sum(1)
+    node = int(explanation.index)
 
     nodes = _strongest(effects + labels, top)
     ids = node_names(explanation, nodes) if 'node_names' in explanation else nodes.tolist()
@@ -120,7 +122,8 @@ def _draw_neighborhood(ax: Any, edges: Edges, node: int, slots: list[int]) -> li
     def neighbors_of(v: int) -> set[int]:
         return set(edges.source[edges.target == v].tolist()) - {v}
 
-    own, chosen = neighbors_of(node), set(slots)
+    own = neighbors_of(node)
+    chosen = set(slots)
     first = [u for u in slots if u in own]
     reach = {u: neighbors_of(u) - own - {node} for u in first}
     spare = sorted(own - chosen)[:MAX_UNUSED]
@@ -134,7 +137,8 @@ def _draw_neighborhood(ax: Any, edges: Edges, node: int, slots: list[int]) -> li
         arcs[u] = sorted(reach.get(u, set()) & outer)
         outer -= set(arcs[u])
     step = 2 * math.pi / max(sum(max(len(arc), 1) for arc in arcs.values()), 1)
-    place, at = {node: (0.0, 0.0)}, 0.0
+    place = {node: (0.0, 0.0)}
+    at = 0.0
     for i, u in enumerate(far):
         place[u] = (2.8 * math.cos(0.4 * i), 2.8 * math.sin(0.4 * i))
     for u, arc in arcs.items():

@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from torch import Tensor
 from .data.labels import UNKNOWN, Labels, joint_classes
 from .devices import CPU
 from .memory import check_memory
+from .typing import ClassWeight, Name, Stored
 
 MANY_CLASSES = 100
 
@@ -23,7 +24,7 @@ class Task(ABC):
     """`y` is what `encode` returns. Losses are one number a node, so that parts add up."""
 
     out_channels: int
-    names: tuple[Any, ...] | None = None  # Of the outputs.
+    names: tuple[Name, ...] | None = None  # Of the outputs.
     prior: tuple[float, ...] = ()  # The mean of each output over the training labels.
 
     unknown: ClassVar[float] = UNKNOWN
@@ -53,7 +54,7 @@ class Task(ABC):
     @abstractmethod
     def predict(self, logits: Tensor) -> Tensor: ...
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Stored:
         return {
             'kind': self.kind,
             'out_channels': self.out_channels,
@@ -87,7 +88,7 @@ class Task(ABC):
         total, count = torch.as_tensor(sums)
         return replace(self, prior=tuple((total / count.clamp(min=1)).tolist()))
 
-    def class_weights(self, class_weight: Any) -> Tensor:
+    def class_weights(self, class_weight: ClassWeight) -> Tensor:
         """Of 'balanced', or of a mapping from the names or ids of classes."""
         if not isinstance(class_weight, Mapping):
             prior = torch.tensor(self.prior)
@@ -105,7 +106,8 @@ class Task(ABC):
 
     def _columns(self, labels: Labels) -> Tensor:
         """The values as `[n, out_channels]`, matched by name if both sides have names."""
-        values, names = labels.values.reshape(len(labels.values), _width(labels)), labels.columns
+        values = labels.values.reshape(len(labels.values), _width(labels))
+        names = labels.columns
         if labels.classes is not None or values.size(1) != self.out_channels:
             found = 'names' if labels.classes is not None else f'{values.size(1)}'
             raise ValueError(f"'y' must have {self.out_channels} columns of numbers (got {found})")
@@ -149,7 +151,7 @@ class Classes(Task):
     def predict(self, logits: Tensor) -> Tensor:
         return logits.argmax(1)
 
-    def class_weights(self, class_weight: Any) -> Tensor:
+    def class_weights(self, class_weight: ClassWeight) -> Tensor:
         weight = super().class_weights(class_weight)
         return weight / (weight @ torch.tensor(self.prior)).clamp(min=1e-30)
 
@@ -186,7 +188,7 @@ class MultiLabel(Task):
     def _input_values(self, targets: Tensor) -> Tensor:
         return 2 * targets - 1
 
-    def class_weights(self, class_weight: Any) -> Tensor:
+    def class_weights(self, class_weight: ClassWeight) -> Tensor:
         weight = super().class_weights(class_weight)
         return weight if isinstance(class_weight, Mapping) else (weight - 1).clamp(min=1e-3)
 
@@ -204,7 +206,7 @@ class Regression(Task):
     kind = 'Regression'
     metric = 'r2'
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Stored:
         units = {'mean': self.mean, 'spread': self.spread}
         return (
             super().to_dict() | units | {'is_vector': self.is_vector, 'is_double': self.is_double}
@@ -254,7 +256,7 @@ class Regression(Task):
         return super().disagreement(logits, 1.0)
 
 
-def task_from_dict(saved: dict[str, Any]) -> Task:
+def task_from_dict(saved: Stored) -> Task:
     common = saved['out_channels'], saved['names'], saved['prior']
     if saved['kind'] == Regression.kind:
         units = saved['mean'], saved['spread']

@@ -1,7 +1,5 @@
 """The paper's grid: the PyG transform, and the fusion on its own."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
@@ -24,6 +22,7 @@ from .encoding.batch import FILLS, Fusion, GridBatch, check_grid_memory
 from .encoding.storage import store_grid, store_table
 from .selection.backends import BACKENDS, selection_device
 from .selection.select import RANKS, Selection, select_slots
+from .typing import Matrix, Nodes
 
 
 @functional_transform('node2grids')
@@ -118,7 +117,12 @@ class Node2GridsTransform(BaseTransform):
 
 
 def to_grid(
-    x: Any, neighbors: Tensor, theta: float = 0.4, *, nodes: Any = None, fill: str = 'fuse'
+    x: Matrix,
+    neighbors: Tensor,
+    theta: float = 0.4,
+    *,
+    nodes: Nodes | None = None,
+    fill: str = 'fuse',
 ) -> Tensor:
     r"""Fuses each node's features with those of its slots (Eq. 1 of the paper).
 

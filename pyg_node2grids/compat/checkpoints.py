@@ -21,7 +21,8 @@ def resumed_recipes(
     checkpoint: 'Checkpoint', params: 'Params', split: Split, meant: list[Settings]
 ) -> list[Settings]:
     """`Checkpoint.recipes`, for a file of any format."""
-    call, overrides = params._stored_call(), params._overrides()
+    call = params._stored_call()
+    overrides = params._overrides()
     if not checkpoint.training['call']:  # Format 1: the call means what it meant in 0.1.0.
         released = presets.of_first_release(params._preset, overrides)
         meant = meant if released is None else [released]
@@ -39,13 +40,16 @@ def fingerprint_like(stored: str | int, problem: 'Problem') -> str | int | None:
         return problem.fingerprint
 
     # Format 1 has a checksum of the nodes, their slots and labels, and 16 rows of features.
-    train, val = problem.train[: len(problem.y)], problem.val
+    train = problem.train[: len(problem.y)]
+    val = problem.val
     assert isinstance(train.x, ScaledFeatures)
-    nodes, slots = train.nodes, train.slots.cpu()
+    nodes = train.nodes
+    slots = train.slots.cpu()
     tensors = [train.x.x.take(nodes[:16]).dense().detach().float()]
     if isinstance(problem.graph, Subgraph):
         origin = problem.graph.origin
-        nodes, slots = origin[nodes], torch.where(slots < 0, slots, origin[slots].int())
+        nodes = origin[nodes]
+        slots = torch.where(slots < 0, slots, origin[slots].int())
     tensors += [nodes, slots, problem.y]
     if val is not None:
         tensors += [val.nodes, val.slots, problem.val_y]

@@ -29,7 +29,8 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
 def _of_first_release(state: dict[str, Any]) -> dict[str, Any]:
     params = {key: state[key] for key in ('seed', 'device', 'progress')}
     params |= {'preset': 'default/v1', **vars(state['_settings'])}
-    result, model = state['_result'], None
+    result = state['_result']
+    model = None
     if result is not None:
         model = vars(result) | {'version': 1, 'weights': result.model.state_dict()}
         model |= {'settings': vars(result.settings), 'scaler': vars(result.scaler)}
@@ -37,7 +38,9 @@ def _of_first_release(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_second_release(state: dict[str, Any]) -> dict[str, Any]:
-    result, model, live = state.get('_result'), None, {}
+    result = state.get('_result')
+    model = None
+    live = {}
     if result is not None:
         model = _model_of_format_2(result)
         live = {'metric': result.settings.metric, 'backend': result.settings.backend}

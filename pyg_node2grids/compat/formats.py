@@ -1,9 +1,10 @@
 """Brings the content of a model or checkpoint of format version 1 or 2 to the current format."""
 
 import re
-from typing import Any
 
 from torch import Tensor
+
+from ..typing import Stored
 
 # From the weights of release 0.2.0's context net and mean net to those of `GridNet`.
 RENAMED = {
@@ -31,7 +32,7 @@ ENCODER_OPTIONS = {
 }
 
 
-def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
+def upgrade(saved: Stored) -> Stored:
     if saved['version'] == 1:
         saved = _from_1_to_2(saved)
     if saved['version'] == 2:
@@ -39,7 +40,7 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
-def _from_1_to_2(saved: dict[str, Any]) -> dict[str, Any]:
+def _from_1_to_2(saved: Stored) -> Stored:
     weights = saved['weights']
     encoder = dict.fromkeys(['schema', 'gaps', 'describer', 'profile'])
     encoder |= {'scaler': saved['scaler'], 'width': weights['conv.weight'].size(1), 'labels': 0}
@@ -60,7 +61,7 @@ def _from_1_to_2(saved: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
-def _from_2_to_3(saved: dict[str, Any]) -> dict[str, Any]:
+def _from_2_to_3(saved: Stored) -> Stored:
     labels = saved['encoder']['labels']
     members = []
     for member in saved['members']:
@@ -79,11 +80,11 @@ def _from_2_to_3(saved: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
-def _has_blocks(settings: dict[str, Any]) -> bool:
+def _has_blocks(settings: Stored) -> bool:
     return settings.get('net', 'paper') != 'paper'
 
 
-def _encoder(saved: dict[str, Any]) -> dict[str, Any]:
+def _encoder(saved: Stored) -> Stored:
     old, settings = saved['encoder'], saved['members'][0]['settings']
     options = {key: settings.get(key, default) for key, default in ENCODER_OPTIONS.items()}
     options['use_labels'] = old['labels'] > 0
@@ -102,7 +103,7 @@ def _encoder(saved: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _block_scales(saved: dict[str, Any]) -> dict[str, Any]:
+def _block_scales(saved: Stored) -> Stored:
     """They were kept in the net."""
     scales = {}
     for member in saved['members']:
@@ -145,7 +146,7 @@ def _reshaped(name: str, value: Tensor) -> Tensor:
     return value[:, None] if name == 'center_degree' and value.dim() == 1 else value
 
 
-def _training(saved: dict[str, Any]) -> dict[str, Any]:
+def _training(saved: Stored) -> Stored:
     old, members = saved['training'], saved['members']
     has_blocks = _has_blocks(members[-1]['settings'])
 

@@ -64,7 +64,8 @@ class OldNet(Module):
             )
         net.load_state_dict(weights, assign=True)
         net.act = state['_modules']['act']
-        net.cached, net._selection = state['cached'], state.get('_selection')
+        net.cached = state['cached']
+        net._selection = state.get('_selection')
         _become(self, net.train(state['training']))
 
 

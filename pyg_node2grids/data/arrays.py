@@ -13,11 +13,11 @@ from torch_geometric.utils import cumsum
 UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch stores these, and does little else.
 
 
-def is_frame(value: Any) -> bool:
+def is_frame(value: object) -> bool:
     return hasattr(value, 'iloc') and hasattr(value, 'columns')
 
 
-def is_scipy(value: Any) -> bool:
+def is_scipy(value: object) -> bool:
     sparse = sys.modules.get('scipy.sparse')  # Importing it would slow every start.
     return sparse is not None and sparse.issparse(value)
 

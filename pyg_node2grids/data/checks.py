@@ -17,7 +17,7 @@ MAX_NODES = 2**31 - 1  # Tables are stored as int32.
 HETERO = "'HeteroData' is not supported: call 'data.to_homogeneous()' first"
 
 
-def check_int(name: str, value: Any, low: int, high: float = math.inf) -> int:
+def check_int(name: str, value: object, low: int, high: float = math.inf) -> int:
     if isinstance(value, Tensor) and value.numel() == 1:  # As from `y.max() + 1`.
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
@@ -26,7 +26,7 @@ def check_int(name: str, value: Any, low: int, high: float = math.inf) -> int:
     return int(value)
 
 
-def check_float(name: str, value: Any, high: float = math.inf) -> float:
+def check_float(name: str, value: object, high: float = math.inf) -> float:
     is_number = isinstance(value, Real) and value is not True
     if not (is_number and math.isfinite(value) and 0 <= float(value) <= high):
         allowed = 'of at least 0' if high == math.inf else f'from 0 to {high}'
@@ -34,13 +34,13 @@ def check_float(name: str, value: Any, high: float = math.inf) -> float:
     return float(value)
 
 
-def check_bool(name: str, value: Any) -> bool:
+def check_bool(name: str, value: object) -> bool:
     if not isinstance(value, (Integral, np.bool_)) or value not in (0, 1):
         raise ValueError(f"'{name}' must be True or False (got {value!r})")
     return bool(value)
 
 
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in list(choices):
         raise ValueError(f"'{name}' must be one of {list(choices)} (got {value!r})")
 
@@ -107,7 +107,7 @@ def node_names(graph: Data, nodes: Tensor) -> Any:
     return graph.node_names[graph.node_row[nodes.to(graph.node_row.device)].cpu().numpy()]
 
 
-def check_graph(data: Any) -> Data:
+def check_graph(data: object) -> Data:
     if isinstance(data, HeteroData):
         raise TypeError(HETERO)
     if not isinstance(data, Data):

@@ -11,6 +11,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.index import ptr2index
 from torch_geometric.typing import SparseTensor
 
+from ..typing import Matrix
 from .arrays import as_tensor, is_frame, is_scipy
 from .checks import HETERO, MAX_NODES, check_choice, check_ids, check_int
 
@@ -104,7 +105,7 @@ def join_edges(parts: Sequence[Edges]) -> Edges:
 
 
 def as_edges(
-    edge_index: Any,
+    edge_index: Matrix,
     num_nodes: int | None = None,
     flow: str = 'source_to_target',
     weight: Any = None,
@@ -125,7 +126,8 @@ def as_edges(
     if num_nodes is None:
         limit = check_int('num_nodes', max(size, largest + 1), 0, MAX_NODES)
     if source.dtype != torch.int32:
-        source, target = source.long(), target.long()
+        source = source.long()
+        target = target.long()
     if flow == 'target_to_source':
         source, target = target, source
     if weight is not None:
@@ -134,7 +136,7 @@ def as_edges(
     return Edges(source, target, limit, weight)
 
 
-def _read_pairs(edge_index: Any) -> tuple[Tensor, Tensor, int]:
+def _read_pairs(edge_index: Matrix) -> tuple[Tensor, Tensor, int]:
     size = 0
     if isinstance(edge_index, EdgeIndex):
         size = max(n or 0 for n in edge_index.sparse_size())
@@ -155,23 +157,28 @@ def _read_pairs(edge_index: Any) -> tuple[Tensor, Tensor, int]:
     return pairs[0], pairs[1], size
 
 
-def _read_matrix(adj: Any) -> tuple[Tensor, Tensor, Any, int]:
+def _read_matrix(adj: Matrix) -> tuple[Tensor, Tensor, Any, int]:
     """As in PyG, the rows of a SciPy matrix are sources, and those of a tensor are targets."""
     # PyG's `to_edge_index` would mark an uncoalesced input as coalesced.
     if is_scipy(adj):
         coo = adj.tocoo()
-        col, row, values = as_tensor('adj', coo.row), as_tensor('adj', coo.col), coo.data
+        col = as_tensor('adj', coo.row)
+        row = as_tensor('adj', coo.col)
+        values = coo.data
     elif isinstance(adj, SparseTensor):
         row, col, values = adj.coo()
     elif adj.layout == torch.sparse_csr:
-        col, values = adj.col_indices(), adj.values()
+        col = adj.col_indices()
+        values = adj.values()
         row = ptr2index(adj.crow_indices(), col.numel())
     elif adj.layout == torch.sparse_csc:
-        row, values = adj.row_indices(), adj.values()
+        row = adj.row_indices()
+        values = adj.values()
         col = ptr2index(adj.ccol_indices(), row.numel())
     else:
         adj = adj.to_sparse_coo()
-        (row, col), values = adj._indices(), adj._values()
+        (row, col) = adj._indices()
+        values = adj._values()
     shape = list(adj.sizes() if isinstance(adj, SparseTensor) else adj.shape)[:2]
     if shape[0] != shape[1]:
         raise ValueError(f"'adj_t' must be square (got {shape})")

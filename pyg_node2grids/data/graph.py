@@ -12,6 +12,7 @@ from torch_geometric.data import Data
 from torch_geometric.utils import index_to_mask
 
 from ..tasks import Classes, Task
+from ..typing import Graphs, Nodes
 from .checks import as_graphs, as_node_ids, named_nodes, node_names
 from .edges import Edges, edges_of, join_edges
 from .features import Features, as_features, concatenate, features_of
@@ -47,7 +48,7 @@ class Graph:
         x: The features, `[N, f]`. A graph without any gets one column of zeros.
     """
 
-    def __init__(self, data: Any, inputs: Inputs | None = None, num_nodes: int | None = None):
+    def __init__(self, data: Graphs, inputs: Inputs | None = None, num_nodes: int | None = None):
         self.parts = as_graphs(data)
         self.is_reused = hasattr(self.parts[0], MEMO)
         self._memo: dict[Hashable, Any] = getattr(self.parts[0], MEMO, {})
@@ -129,7 +130,7 @@ class Graph:
         ]
         return torch.cat(found)
 
-    def nodes(self, nodes: Any, split: int) -> Tensor:
+    def nodes(self, nodes: Nodes | None, split: int) -> Tensor:
         """The ids that the argument `nodes` of an estimator stands for."""
         if nodes is None:
             return torch.arange(self.num_nodes)

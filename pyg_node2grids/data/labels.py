@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from ..typing import Name
 from .arrays import as_array, as_tensor, is_frame, is_missing
 from .checks import node_attributes
 
@@ -17,10 +18,10 @@ UNKNOWN = -1
 class Labels(NamedTuple):
     nodes: Tensor  # [n]
     values: Tensor  # [n] or [n, c], in the user's number type, or else positions in `classes`.
-    classes: tuple[Any, ...] | None = None
-    columns: tuple[Any, ...] | None = None  # The names of the `c` columns.
+    classes: tuple[Name, ...] | None = None
+    columns: tuple[Name, ...] | None = None  # The names of the `c` columns.
 
-    def renumbered(self, classes: Sequence[Any]) -> Tensor:
+    def renumbered(self, classes: Sequence[Name]) -> Tensor:
         """Positions in other `classes`. A name that is not among them gets `len(classes)`."""
         assert self.classes is not None
         position = {name: i for i, name in enumerate(classes)}
@@ -64,7 +65,7 @@ def read_labels(graph: Data, num_nodes: int, nodes: Tensor | None = None) -> Lab
     return Labels(nodes, values, plain_names(names))
 
 
-def _factorize(array: np.ndarray) -> tuple[Tensor, tuple[Any, ...]]:
+def _factorize(array: np.ndarray) -> tuple[Tensor, tuple[Name, ...]]:
     if array.size != len(array):
         raise ValueError("A 'y' of several columns must hold numbers, such as zeros and ones")
     array = array.reshape(-1).astype(str if array.dtype.kind == 'S' else array.dtype).astype(object)
@@ -74,18 +75,19 @@ def _factorize(array: np.ndarray) -> tuple[Tensor, tuple[Any, ...]]:
         names = sorted(set(found))
     except TypeError as error:
         raise ValueError(f"'y' mixes labels of different types: {error}") from None
-    position, codes = {name: i for i, name in enumerate(names)}, np.full(len(array), UNKNOWN)
+    position = {name: i for i, name in enumerate(names)}
+    codes = np.full(len(array), UNKNOWN)
     codes[known] = list(map(position.__getitem__, found))
     return torch.from_numpy(codes), plain_names(names)
 
 
-def plain_names(names: Any) -> tuple[Any, ...]:
+def plain_names(names: Any) -> tuple[Name, ...]:
     """As the types of Python itself, which a file can hold without code."""
     items = (name.item() if isinstance(name, np.generic) else name for name in names)
     return tuple(item if type(item) in (str, int, float, bool) else str(item) for item in items)
 
 
-def joint_classes(parts: Sequence[Labels]) -> tuple[Any, ...] | None:
+def joint_classes(parts: Sequence[Labels]) -> tuple[Name, ...] | None:
     lists = [part.classes for part in parts if part.classes is not None]
     if len(set(lists)) <= 1:
         return lists[0] if lists else None

@@ -3,12 +3,13 @@
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..tasks import Classes, Task
+from ..typing import Graphs
 from .graph import Graph, Inputs
 from .labels import Labels
 
@@ -33,8 +34,8 @@ class Split(NamedTuple):
 
 
 def read_split(
-    data: Any,
-    val_data: Any,
+    data: Graphs,
+    val_data: Graphs | None,
     column: int,
     task: Task | Callable[[Sequence[Labels]], Task],
     inputs: Inputs | None = None,
@@ -86,7 +87,7 @@ def _split_keys(graph: Graph, *parts: str | None) -> list[str]:
     return [match[0] for match in matches if (match[1] and match[1].lower()) in parts]
 
 
-def _is_collection(value: Any) -> bool:
+def _is_collection(value: object) -> bool:
     return (
         hasattr(value, '__len__') and not isinstance(value, str) and getattr(value, 'ndim', 1) > 0
     )

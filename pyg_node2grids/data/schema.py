@@ -68,7 +68,8 @@ class Schema:
                 raise ValueError(
                     f"The column '{column}' held {kind} in training, but now holds {theirs[column]}"
                 )
-        position, values = {name: i for i, name in enumerate(given.names)}, self.values()
+        position = {name: i for i, name in enumerate(given.names)}
+        values = self.values()
         source = [position.get(name, -1) for name, _ in values]
         flag = [position.get(MISSING.format(c), -1) if name == c else -1 for name, c in values]
         if source == list(range(x.width)) and max(flag) < 0:

@@ -54,8 +54,10 @@ def held_out(strata: Tensor, shares: Sequence[float], seed: int | None) -> list[
     order = order[strata[order].argsort(stable=True)]
     count = strata.bincount()
     place = torch.empty_like(order).index_put_((order,), torch.arange(len(order)))
-    place, size = place - (count.cumsum(0) - count)[strata], count[strata]
-    masks, start = [], torch.zeros_like(size)
+    place = place - (count.cumsum(0) - count)[strata]
+    size = count[strata]
+    masks = []
+    start = torch.zeros_like(size)
     for i in range(len(shares)):
         end = (size.double() * sum(shares[: i + 1])).round().long().minimum(size - 1)
         masks.append((start <= place) & (place < end))

@@ -3,7 +3,7 @@
 import datetime
 import warnings
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,14 +18,17 @@ from .checks import check_bool
 from .names import portable
 from .schema import MISSING
 
+if TYPE_CHECKING:
+    from pandas import DataFrame, Index, Series
+
 MAX_CATEGORIES = 200  # Of a column of strings.
 MIN_ROWS_OF_IDS = 50  # In a smaller table, any column may happen to be unique.
 EXAMPLES = 5
 
 
 def from_pandas(
-    nodes: Any,
-    edges: Any,
+    nodes: 'DataFrame',
+    edges: 'DataFrame',
     *,
     source: Hashable = 'source',
     target: Hashable = 'target',
@@ -88,7 +91,7 @@ def from_pandas(
     return data
 
 
-def _check_table(name: str, table: Any, columns: list[Any]) -> None:
+def _check_table(name: str, table: 'DataFrame', columns: list[Any]) -> None:
     if not is_frame(table):
         raise TypeError(f"'{name}' must be a pandas DataFrame (got '{type(table).__name__}')")
     if lacking := [column for column in columns if column not in table.columns]:
@@ -99,11 +102,11 @@ def _check_table(name: str, table: Any, columns: list[Any]) -> None:
         )
 
 
-def _examples(values: Any) -> list[Any]:
+def _examples(values: 'Index') -> list[Any]:
     return values.drop_duplicates()[:EXAMPLES].tolist()
 
 
-def _check_ids(index: Any) -> None:
+def _check_ids(index: 'Index') -> None:
     if index.has_duplicates:
         examples = _examples(index[index.duplicated()])
         raise ValueError(f"The index of 'nodes' has duplicate ids, such as {examples}")
@@ -111,7 +114,7 @@ def _check_ids(index: Any) -> None:
         raise ValueError("The index of 'nodes' has a missing id")
 
 
-def _positions(nodes: Any, ids: Any) -> Tensor:
+def _positions(nodes: 'DataFrame', ids: 'Series') -> Tensor:
     import pandas as pd
 
     index, name = nodes.index, ids.name
@@ -140,7 +143,7 @@ def _positions(nodes: Any, ids: Any) -> Tensor:
     raise ValueError(problem)
 
 
-def _weights(column: Any) -> Tensor:
+def _weights(column: 'Series') -> Tensor:
     values = as_tensor(str(column.name), column).float()
     if (bad := ~(values.isfinite() & (values >= 0))).any():
         at = int(bad.nonzero()[0])
@@ -158,13 +161,11 @@ class Column(NamedTuple):
     is_missing: np.ndarray
 
 
-def _encode(name: str, column: Any) -> Column | None:
+def _encode(name: str, column: 'Series') -> Column | None:
     import pandas as pd
 
-    is_missing, is_declared = (
-        column.isna().to_numpy(),
-        isinstance(column.dtype, pd.CategoricalDtype),
-    )
+    is_missing = column.isna().to_numpy()
+    is_declared = isinstance(column.dtype, pd.CategoricalDtype)
     if is_missing.all():
         return Column(name, np.full(len(column), -1), [], is_missing)
     if not is_declared and (numbers := _numbers(column)) is not None:
@@ -178,7 +179,8 @@ def _encode(name: str, column: Any) -> Column | None:
         codes, found = pd.factorize(column)
     except TypeError as error:
         raise TypeError(f"The column '{name}' must hold single values: {error}") from None
-    count, known = len(found), len(column) - int(is_missing.sum())
+    count = len(found)
+    known = len(column) - int(is_missing.sum())
     is_unique = known >= MIN_ROWS_OF_IDS and count > 0.9 * known
     if is_unique or count > MAX_CATEGORIES:
         is_kept = is_declared and not is_unique
@@ -196,13 +198,15 @@ def _encode(name: str, column: Any) -> Column | None:
     return Column(name, np.where(is_missing, -1, position[codes]), categories.tolist(), is_missing)
 
 
-def _numbers(column: Any) -> np.ndarray | None:
+def _numbers(column: 'Series') -> np.ndarray | None:
     """As float64 with NaN where one is missing, unless the values are no quantities."""
     import pandas as pd
 
-    first, day = column.dropna().iloc[0], pd.Timedelta(days=1)
+    first = column.dropna().iloc[0]
+    day = pd.Timedelta(days=1)
     if isinstance(first, pd.Period):
-        column, first = column.dt.to_timestamp(), first.to_timestamp()
+        column = column.dt.to_timestamp()
+        first = first.to_timestamp()
     if isinstance(first, datetime.date):
         column = pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz='UTC')
     if isinstance(first, (datetime.date, datetime.timedelta)):
@@ -227,7 +231,8 @@ def _features(columns: list[Column], size: int) -> tuple[Tensor | None, list[str
     check_memory(
         f'{len(pairs):,} features', 4 * size * len(pairs), CPU, 'Drop or group categories.'
     )
-    x, start = np.zeros((size, len(pairs)), np.float32), 0
+    x = np.zeros((size, len(pairs)), np.float32)
+    start = 0
     for column in columns:
         if column.categories is None:
             x[:, start] = column.values

@@ -84,7 +84,8 @@ class Batcher:
 
     def pass_size(self, channels: int, copies_rows: bool = True) -> int:
         """The most grids in one pass through a net whose first layer has `channels`."""
-        x, is_streamed = self.source, isinstance(self.x, Streamed)
+        x = self.source
+        is_streamed = isinstance(self.x, Streamed)
         elements, width = CPU_PASS_ELEMENTS, channels
         if devices.is_gpu(self.device):
             elements = min(GPU_PASS_ELEMENTS, free_memory(self.device) // 64)

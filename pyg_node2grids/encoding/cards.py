@@ -58,7 +58,8 @@ class CardSlots:
 
     def gather(self) -> Block:
         """The block of slots, `[n, k, ...]`."""
-        cards, rows = self.cards, self.slots.clamp(min=0)
+        cards = self.cards
+        rows = self.slots.clamp(min=0)
         is_empty = (self.slots < 0)[..., None]
         is_far = self.weights[..., :1] == 0  # Its neighbours would be a third hop.
 
@@ -86,7 +87,8 @@ def label_weights(graph: Rows) -> Rows:
     """
     if graph.share is None:
         return graph
-    count, row = graph.ptr.diff(), ptr2index(graph.ptr)
+    count = graph.ptr.diff()
+    row = ptr2index(graph.ptr)
     total = torch.zeros_like(count).index_add_(0, row, graph.share.long())
     bits_of_count = torch.frexp((count - 1).float()).exponent.long()
     unit = 2 ** (WEIGHT_BITS - bits_of_count)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from ..data.features import Features
 from ..data.features.matrix import SparseFeatures
 from ..data.features.views import View
+from ..typing import Stored
 from .placement import ScaledFeatures
 from .scaling import Scaler
 
@@ -66,7 +66,7 @@ class ColumnTransform:
         """From `[m]` to the standardised column `[m, 1]`."""
         return ((degree.float().log1p() - self.degree_mean) / self.degree_spread)[:, None]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Stored:
         saved = {
             'gaps': None,
             'shift': self.scaler.shift,
@@ -81,7 +81,7 @@ class ColumnTransform:
         return saved
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> 'ColumnTransform':
+    def from_dict(cls, saved: Stored) -> 'ColumnTransform':
         gaps = None
         if saved['gaps'] is not None:
             gaps = Gaps(saved['gaps']['mean'], saved['gaps']['flagged'])
@@ -97,7 +97,8 @@ def degree_statistics(degree: Tensor) -> tuple[float, float]:
 
 def leading_components(x: Features, scaler: Scaler) -> Tensor:
     """`[components, f]`: the columns that vary if they are few, else by power steps on a sample."""
-    live, rank = scaler.live_columns(x.width), MAX_SUMMARIES - 1
+    live = scaler.live_columns(x.width)
+    rank = MAX_SUMMARIES - 1
     if len(live) <= rank:
         return (live[:, None] == torch.arange(x.width)).float()
 

@@ -18,6 +18,7 @@ from ..data.masks import read_split
 from ..selection import NeighborTable
 from ..selection.topology import OfEdges, OfTable, Topology
 from ..tasks import TASK_FINDERS, Task
+from ..typing import Graphs
 from .blocks import Channels
 from .columns import ColumnTransform, Gaps, degree_statistics, leading_components
 from .grids import NodeGrids
@@ -104,13 +105,14 @@ class GridEncoder(BaseTransform):
         self._device = devices.resolve(device)
         self._fitted: State | None = None
 
-    def fit(self, data: Any) -> 'GridEncoder':
+    def fit(self, data: Graphs) -> 'GridEncoder':
         r"""Learns from a graph, or from a list or dataset of graphs, and returns the encoder.
 
         Labels are read under :obj:`train_mask`, and under :obj:`val_mask` to count the classes.
         If there is no :obj:`train_mask` or no :obj:`y`, the grids get no labels.
         """
-        graph, task = Graph(data), None
+        graph = Graph(data)
+        task = None
         nodes = torch.arange(graph.num_nodes)
         if self._options.use_labels and graph.has('train_mask') and graph.has('y'):
             split = read_split(graph, None, self._options.split, TASK_FINDERS[self._task_name])
@@ -119,7 +121,7 @@ class GridEncoder(BaseTransform):
         self._fit(graph, task, nodes, len(nodes))
         return self
 
-    def forward(self, data: Any) -> Any:
+    def forward(self, data: Graphs) -> Any:
         r"""Returns a copy of the graph with its grids, for :class:`GridLoader` or the net.
 
         They are kept in attributes named :obj:`grid_*`, and are not written out. They are a
@@ -197,7 +199,7 @@ class GridEncoder(BaseTransform):
             raise RuntimeError("The encoder is not fitted: call 'fit' or 'load_state_dict' first")
         return self._fitted
 
-    def _read(self, data: Any, table: NeighborTable | None = None) -> Graph:
+    def _read(self, data: Graphs, table: NeighborTable | None = None) -> Graph:
         """The graph, with the features that the encoder was fitted on."""
         graph = Graph(data, self._state.inputs, getattr(table, 'num_nodes', None))
         graph.is_reused &= table is None  # What was kept follows from the graph's own edges.

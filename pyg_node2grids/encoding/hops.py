@@ -14,12 +14,14 @@ class Hops:
     """The hops around the rows `at` of a graph. Its other rows need only be right one hop away."""
 
     def __init__(self, graph: Rows, at: Tensor) -> None:
-        self.count, self.at = graph.ptr.diff(), at
+        self.count = graph.ptr.diff()
+        self.at = at
         if graph.share is not None:
             row = torch.repeat_interleave(self.count)
             total = torch.zeros_like(self.count).index_add_(0, row, graph.share.long())
             graph = graph._replace(share=graph.share.long() * UNIT // total[row].clamp_(min=1))
-        self.inner, self.outer = graph, graph.take(at)
+        self.inner = graph
+        self.outer = graph.take(at)
 
     def means(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The means of `values`, `[m, d]`: over one hop for each row, and over two for `at`."""
@@ -45,7 +47,8 @@ class Hops:
             factor = (self.count[self.at, None] / UNIT).double()
             first = one[self.at] * factor
         else:
-            factor, first = one.new_ones(()), one[self.at]
+            factor = one.new_ones(())
+            first = one[self.at]
             one *= self._unit_shares()[:, None]
         two = row_sums(self.outer, one)
         del one
@@ -58,16 +61,19 @@ class Hops:
     def _returns(self) -> Tensor:
         """For each node, the weight in `label_sums` of the paths `v -> u -> v`."""
         ptr, col, share = self.inner
-        pairs, out = torch.empty_like(col, dtype=torch.long), torch.zeros_like(self.count)
+        pairs = torch.empty_like(col, dtype=torch.long)
+        out = torch.zeros_like(self.count)
         for part in chunks(ptr):
             entries, row = row_of_entries(ptr, part)
             pairs[entries] = row.minimum(col[entries]) << 32 | row.maximum(col[entries])
         if share is not None:  # A pair that stands twice is an edge in both directions.
             pairs, order = pairs.sort()
             twice = (pairs[1:] == pairs[:-1]).nonzero().view(-1)
-            weight, pairs = share[order[twice]] * share[order[twice + 1]], pairs[twice]
+            weight = share[order[twice]] * share[order[twice + 1]]
+            pairs = pairs[twice]
             return out.index_add_(0, pairs >> 32, weight).index_add_(0, pairs & LOW, weight)
-        pairs, unit = sort(pairs), self._unit_shares()
+        pairs = sort(pairs)
+        unit = self._unit_shares()
         for left, right in zip(
             pairs[:-1].split(CHUNK_SIZE), pairs[1:].split(CHUNK_SIZE), strict=True
         ):

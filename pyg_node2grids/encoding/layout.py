@@ -112,7 +112,8 @@ class Layout(NamedTuple):
 
     def read_grid(self, grid: Tensor) -> tuple[Tensor, dict[str, Block]]:
         """The features `[n, 1 + k, f]` and the blocks of dense grids."""
-        parts, weights = self.split(grid[..., self.features : self.width]), grid[..., self.width :]
+        parts = self.split(grid[..., self.features : self.width])
+        weights = grid[..., self.width :]
         columns = torch.cat([parts.degree, parts.card_components, parts.card_means], dim=2)
         labels = None
         if self.labels:
@@ -149,7 +150,8 @@ class Layout(NamedTuple):
         own_weights: Tensor | None,
     ) -> NodeGrids:
         """The grids of all nodes, from the `rows` of `write_nodes` and `Slots.pool_weights`."""
-        parts, nodes = self.split(rows), torch.arange(len(rows), device=rows.device)
+        parts = self.split(rows)
+        nodes = torch.arange(len(rows), device=rows.device)
         cards = Cards(
             torch.cat([parts.degree, parts.card_components], dim=1),
             parts.label if self.labels else None,
@@ -164,7 +166,8 @@ class Layout(NamedTuple):
     def read_graph(self, rows: Tensor, slots: Slots, edges: Edges) -> NodeGrids:
         """The grids of all nodes, from their whole `rows`, `[N, width]`, and their edges."""
         x, rest = rows.tensor_split([self.features], dim=1)
-        slots, own_weights = slots.apply(lambda t: t.to(rows.device)), None
+        slots = slots.apply(lambda t: t.to(rows.device))
+        own_weights = None
         if self.card_labels:
             graph = label_weights(Adjacency(edges.to(rows.device)).whole)
             nodes = torch.arange(len(rows), device=rows.device)

@@ -28,10 +28,12 @@ class ScaledFeatures(Features):
     """Leaves `x` as it is, and scales its rows as they are read."""
 
     def __init__(self, x: Features, scaler: Scaler, dtype: torch.dtype) -> None:
-        self.x, self.scaler = x, scaler.to(x.device)
+        self.x = x
+        self.scaler = scaler.to(x.device)
         like = torch.empty(0, dtype=dtype, device=x.device)
         super().__init__((x.num_rows, x.width), like, x.num_bytes)
-        self.is_large, self.is_sparse = True, x.is_sparse and scaler.shift is None
+        self.is_large = True
+        self.is_sparse = x.is_sparse and scaler.shift is None
 
     def take(self, ids: Tensor) -> Features:
         return self.scaler(self.x.take(ids), self.dtype, inplace=True)
@@ -55,7 +57,10 @@ class Streamed:
     def __init__(
         self, x: Features, scaler: Scaler, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.x, self.scaler, self.device, self.dtype = x, scaler.to(device), device, dtype
+        self.x = x
+        self.scaler = scaler.to(device)
+        self.device = device
+        self.dtype = dtype
         self.width = x.width
 
     def send(self, ids: Tensor) -> Tensor:

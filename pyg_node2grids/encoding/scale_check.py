@@ -7,7 +7,8 @@ import torch
 from ..data.features.matrix import Features, SparseFeatures
 from .scaling import Scaler
 
-SAMPLE_ROWS, SAMPLE_ELEMENTS = 1024, 2**20
+SAMPLE_ROWS = 1024
+SAMPLE_ELEMENTS = 2**20
 
 
 class ScaleCheck(NamedTuple):

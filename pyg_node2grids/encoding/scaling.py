@@ -26,11 +26,13 @@ class Scaler:
     def fit(cls, scaling: str, columns: ColumnStatistics) -> 'Scaler':
         if scaling == 'none':
             return cls()
-        peak, varies = columns.high.maximum(-columns.low), columns.low < columns.high
+        peak = columns.high.maximum(-columns.low)
+        varies = columns.low < columns.high
         if scaling in ('l1', 'l2'):
             return cls(scale=_unless_ones(_unit(peak).expand_as(peak)), norm=int(scaling[1]))
 
-        width, constant = int(varies.sum()), ~varies & (peak > 0)
+        width = int(varies.sum())
+        constant = ~varies & (peak > 0)
         if scaling == 'auto' and _is_bag(columns.num_nonzero[~constant] / columns.num_rows):
             # Keep the zeros. A stray column in large units must not take over the row.
             limit = 10 * peak[varies].median() if width else 1

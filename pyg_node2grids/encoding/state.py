@@ -1,7 +1,6 @@
 """What an encoder is told, what it learns in `fit`, and the stored form of both."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 
@@ -12,6 +11,7 @@ from ..data.schema import Schema
 from ..selection import Selection
 from ..selection.backends import BACKENDS
 from ..tasks import Task, task_from_dict
+from ..typing import Stored
 from .batch import Fusion
 from .blocks import Channels, Scale
 from .columns import ColumnTransform
@@ -59,7 +59,7 @@ class Options:
         rank = graph.edges(self.flow).suitable_rank() if self.rank == 'auto' else self.rank
         return replace(self, rank=rank, use_labels=self.use_labels and gives_labels(graph, task))
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Stored:
         """Without the back end: it changes no result, and may be missing on another machine."""
         return {
             'k': self.k,
@@ -76,7 +76,7 @@ class Options:
         }
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> 'Options':
+    def from_dict(cls, saved: Stored) -> 'Options':
         options = cls(**saved, backend='auto')
         return (
             options if options.fusion is None else replace(options, fusion=Fusion(*options.fusion))
@@ -130,7 +130,7 @@ class State:
             found[name] = replace(found[name], shift=shift, scale=scale)
         return found
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Stored:
         """Plain values and tensors. The keys are part of the file format."""
         width, schema = self.inputs
         return {
@@ -145,7 +145,7 @@ class State:
         }
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> 'State':
+    def from_dict(cls, saved: Stored) -> 'State':
         schema, task, scale_check = saved['schema'], saved['task'], saved['scale_check']
         state = cls(
             Options.from_dict(saved['options']),

@@ -56,7 +56,8 @@ class _Moments(NamedTuple):
 
 
 def _of_dense(x: Tensor) -> _Moments:
-    low, high = x.amin(0).double(), x.amax(0).double()
+    low = x.amin(0).double()
+    high = x.amax(0).double()
     x = x.to(torch.double, copy=True)
     nonzero = x.sign().square_().sum(0)
     mean = x.mean(0)

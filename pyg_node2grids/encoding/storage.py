@@ -69,7 +69,8 @@ def store_encoded(data: Data, grids: NodeGrids, layout: Layout, fusion: Fusion |
 
 def block_attributes(data: Data, grids: NodeGrids, layout: Layout) -> dict[str, Tensor]:
     """`grid_layout` and `grid_share`, of the grids of all nodes."""
-    center, slots = grids.blocks['center'].weights, grids.cards['slots']
+    center = grids.blocks['center'].weights
+    slots = grids.cards['slots']
     assert center is not None
     weights = slots.weights
     if slots.center_weights is not None:
@@ -88,7 +89,8 @@ def _storable(x: ScaledFeatures) -> Tensor | Features:
         check_memory("A scaled copy of 'x'", 4 * x.num_rows * x.width, x.device, cure)
     scaled = x.narrow(0, x.num_rows)
     if isinstance(scaled, SparseFeatures):
-        parts, shape = (scaled.ptr, scaled.col, scaled.value), (x.num_rows, x.width)
+        parts = (scaled.ptr, scaled.col, scaled.value)
+        shape = (x.num_rows, x.width)
         return torch.sparse_csr_tensor(*parts, shape, check_invariants=False)
     return scaled.dense()
 
@@ -123,7 +125,8 @@ class Table(NamedTuple):
 
     def grids(self) -> NodeGrids:
         device = self.x.device
-        nodes, offset = torch.arange(len(self.offset), device=device), self.offset.to(device)
+        nodes = torch.arange(len(self.offset), device=device)
+        offset = self.offset.to(device)
         slots = (offset + nodes.int()[:, None]).masked_fill_(offset == 0, -1)
         if self.layout is None or self.columns is None or self.share is None:
             return NodeGrids(self.x, nodes, slots, self.fusion.to(device))

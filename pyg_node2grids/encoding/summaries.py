@@ -62,7 +62,8 @@ def summarize(
 def _columns_in_groups(x: Features, transform: ColumnTransform, log_degree: Tensor) -> list[Tensor]:
     """The log degree and the components of each row of `x`, split into groups of columns."""
     assert transform.basis is not None
-    scaled, basis = ScaledFeatures(x, transform.scaler, torch.float), transform.basis.to(x.device)
+    scaled = ScaledFeatures(x, transform.scaler, torch.float)
+    basis = transform.basis.to(x.device)
     widths = [len(group) for group in torch.arange(transform.num_summaries).split(GROUP)]
     groups = [log_degree.new_empty(x.num_rows, width) for width in widths]
     for rows, part in scaled.chunks():

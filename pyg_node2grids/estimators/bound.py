@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
@@ -31,7 +32,8 @@ def bind(estimator: Any, data: Data) -> 'Bound':
     kept = {key: data[key] for key in KEPT if key in data}
     data = _with_memo(Data(**kept, num_nodes=Graph(data).num_nodes), {})
     # Done now, this work travels with the graph to the workers of a parallel search.
-    graph, options = Graph(data), estimator._candidates
+    graph = Graph(data)
+    options = estimator._candidates
     lead = for_graph(options.get('context') or next(iter(options.values())), graph)[0]
     if not lead.inductive:
         encoder = GridEncoder._of(lead.encoder_options(), estimator.device)
@@ -50,7 +52,8 @@ class Bound:
     """Its parameters are those of the estimator. Its clones share the graph."""
 
     def __init__(self, estimator: Any, graph: Data) -> None:
-        self.estimator, self.graph = estimator, graph
+        self.estimator = estimator
+        self.graph = graph
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return self.estimator.get_params()
@@ -79,7 +82,7 @@ class Bound:
     def __repr__(self, N_CHAR_MAX: int = 0) -> str:
         return f'{self.estimator!r}.bind(a graph of {self.graph.num_nodes:,} nodes)'
 
-    def _nodes(self, X: Any) -> Tensor:
+    def _nodes(self, X: ArrayLike) -> Tensor:
         nodes = as_tensor('X', X)
         if nodes.shape[1:] not in ((), (1,)):
             raise ValueError(f"'X' must be [n, 1] node ids (got shape {list(nodes.shape)})")
@@ -87,30 +90,36 @@ class Bound:
         check_ids('X', nodes, self.graph.num_nodes)
         return nodes.reshape(-1).long().cpu()
 
-    def _fit(self, X: Any, y: Tensor, unknown: float, classes: Any = None) -> 'Bound':
-        nodes, graph, estimator = self._nodes(X), copy.copy(self.graph), clone(self.estimator)
+    def _fit(self, X: ArrayLike, y: Tensor, unknown: float, classes: Any = None) -> 'Bound':
+        nodes = self._nodes(X)
+        graph = copy.copy(self.graph)
+        estimator = clone(self.estimator)
         if len(nodes) != len(y):
             raise ValueError(f"'X' has {len(nodes)} nodes, but 'y' has {len(y)} labels")
         graph.y = y.new_full((graph.num_nodes, *y.shape[1:]), unknown).index_put_((nodes,), y)
-        graph.class_names, nodes = classes, nodes.unique()
+        graph.class_names = classes
+        nodes = nodes.unique()
         strata = torch.zeros_like(nodes) if classes is None else graph.y[nodes]
         (is_held,) = held_out(strata, [VALIDATION_SHARE], estimator.seed)
         graph.train_mask = index_to_mask(nodes[~is_held], graph.num_nodes)
         graph.val_mask = index_to_mask(nodes[is_held], graph.num_nodes)
-        self.estimator_, self.graph_, self.n_features_in_ = estimator.fit(graph), graph, 1
+        self.estimator_ = estimator.fit(graph)
+        self.graph_ = graph
+        self.n_features_in_ = 1
         return self
 
-    def _call(self, method: str, X: Any) -> np.ndarray:
+    def _call(self, method: str, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
         nodes, at = self._nodes(X).unique(return_inverse=True)
         return getattr(self.estimator_, method)(self.graph_, nodes).cpu()[at].numpy()
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: Any = None) -> float:
         """By the estimator's `metric`."""
         check_is_fitted(self)
         if sample_weight is not None:
             raise ValueError("'sample_weight' is not supported: pass a scorer that takes it")
-        fitted, nodes = self.estimator_._fitted, self._nodes(X)
+        fitted = self.estimator_._fitted
+        nodes = self._nodes(X)
         logits = self.estimator_._infer(fitted.encoder._read(self.graph_), nodes, None)
         y = fitted.task.encode(self._labels(nodes, y))
         known = fitted.task.is_known(y)
@@ -118,12 +127,12 @@ class Bound:
             fitted.settings.metric_for(fitted.task), fitted.task, logits.cpu()[known], y[known]
         )
 
-    def _labels(self, nodes: Tensor, y: Any) -> Labels:
+    def _labels(self, nodes: Tensor, y: ArrayLike) -> Labels:
         return Labels(nodes, as_tensor('y', y))
 
 
 class BoundClassifier(Bound, ClassifierMixin, BaseEstimator):
-    def fit(self, X: Any, y: Any) -> Bound:
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Bound:
         y = as_array(y)
         if y.ndim == 2 and y.shape[1] > 1:
             self.classes_ = np.arange(y.shape[1])
@@ -134,15 +143,15 @@ class BoundClassifier(Bound, ClassifierMixin, BaseEstimator):
         self.classes_, codes = np.unique(y.reshape(-1), return_inverse=True)
         return self._fit(X, torch.from_numpy(codes), UNKNOWN, tuple(self.classes_))
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         predicted = self._call('predict', X)
         return self.classes_[predicted] if predicted.ndim == 1 else predicted
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
         proba = self._call('predict_proba', X).astype(float)
         return proba / proba.sum(1, keepdims=True) if self.graph_.y.dim() == 1 else proba
 
-    def _labels(self, nodes: Tensor, y: Any) -> Labels:
+    def _labels(self, nodes: Tensor, y: ArrayLike) -> Labels:
         if self.graph_.y.dim() == 2:
             return super()._labels(nodes, y)
         names, codes = np.unique(as_array(y).reshape(-1), return_inverse=True)
@@ -150,8 +159,8 @@ class BoundClassifier(Bound, ClassifierMixin, BaseEstimator):
 
 
 class BoundRegressor(Bound, RegressorMixin, BaseEstimator):
-    def fit(self, X: Any, y: Any) -> Bound:
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Bound:
         return self._fit(X, as_tensor('y', y).double(), torch.nan)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         return self._call('predict', X)

@@ -8,6 +8,7 @@ import torch
 
 from .. import files
 from ..compat.formats import upgrade
+from ..typing import Stored
 from .settings import Settings
 from .trained import TrainedModel
 
@@ -33,7 +34,7 @@ class Checkpoint:
     """A run to resume. Its encoder and settings count, whatever the code's defaults are by now."""
 
     path: files.PathLike
-    content: dict[str, Any]
+    content: Stored
 
     @classmethod
     def read(cls, path: files.PathLike) -> 'Checkpoint | None':
@@ -47,11 +48,11 @@ class Checkpoint:
         return cls(path, content)
 
     @property
-    def training(self) -> dict[str, Any]:
+    def training(self) -> Stored:
         """As from `Run.state_dict`."""
         return self.content['training']
 
-    def recipes(self, call: dict[str, Any], meant: Sequence[Settings]) -> list[Settings]:
+    def recipes(self, call: Stored, meant: Sequence[Settings]) -> list[Settings]:
         """The stored settings of each net. Another run's file is refused, not overwritten.
 
         Args:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..selection import NeighborTable
 from ..tasks import Classes, MultiLabel, classification
+from ..typing import Graphs, Nodes
 from .estimator import Estimator
 
 
@@ -55,7 +56,7 @@ class Node2GridsClassifier(Estimator):
         return np.array(task.names, None if len(set(map(type, task.names))) == 1 else object)
 
     def predict_proba(
-        self, data: Any, nodes: Any = None, *, table: NeighborTable | None = None
+        self, data: Graphs, nodes: Nodes | None = None, *, table: NeighborTable | None = None
     ) -> Tensor:
         r"""Returns probabilities of shape :obj:`[n, c]`. The arguments are :meth:`predict`'s."""
         return self._fitted.task.outputs(self._infer(*self._read(data, nodes, table), table))

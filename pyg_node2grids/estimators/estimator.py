@@ -21,6 +21,7 @@ from ..encoding.encoder import GridEncoder
 from ..metrics import check_metric, evaluate
 from ..selection import NeighborTable
 from ..training.group import Group, current_rank
+from ..typing import Graphs, Metric, Nodes
 from .checkpoint import Checkpoint, read_model
 from .explain import explain
 from .export import grids_of_nodes, transformed_graph
@@ -29,7 +30,7 @@ from .run import Run
 from .trained import TrainedModel
 
 Self = TypeVar('Self', bound='Estimator')
-Callback = Callable[[dict[str, float]], Any]
+Callback = Callable[[dict[str, float]], object]
 
 
 class NotFittedError(RuntimeError, AttributeError):
@@ -72,8 +73,8 @@ class Estimator(Params):
 
     def fit(
         self: Self,
-        data: Any,
-        val_data: Any = None,
+        data: Graphs,
+        val_data: Graphs | None = None,
         *,
         checkpoint: files.PathLike | None = None,
         callback: Callback | None = None,
@@ -114,8 +115,8 @@ class Estimator(Params):
 
     def _prepare(
         self,
-        data: Any,
-        val_data: Any,
+        data: Graphs,
+        val_data: Graphs | None,
         group: Group,
         start: TrainedModel | None,
         path: files.PathLike | None,
@@ -156,7 +157,9 @@ class Estimator(Params):
                 if run.group.from_first(partial(stops, entry)):
                     return
 
-    def _read(self, data: Any, nodes: Any, table: NeighborTable | None) -> tuple[Graph, Tensor]:
+    def _read(
+        self, data: Graphs, nodes: Nodes | None, table: NeighborTable | None
+    ) -> tuple[Graph, Tensor]:
         graph = self.encoder._read(data, table)
         return graph, graph.nodes(nodes, self._fitted.settings.split)
 
@@ -167,7 +170,7 @@ class Estimator(Params):
         return self._fitted.infer(self.encoder._encode(graph, nodes, table), self.device, embeds)
 
     def predict(
-        self, data: Any, nodes: Any = None, *, table: NeighborTable | None = None
+        self, data: Graphs, nodes: Nodes | None = None, *, table: NeighborTable | None = None
     ) -> Tensor:
         r"""Returns class ids :obj:`[n]`, zeros and ones :obj:`[n, c]`, or a regression's values.
 
@@ -180,12 +183,14 @@ class Estimator(Params):
         """
         return self._fitted.task.predict(self._infer(*self._read(data, nodes, table), table))
 
-    def embed(self, data: Any, nodes: Any = None, *, table: NeighborTable | None = None) -> Tensor:
+    def embed(
+        self, data: Graphs, nodes: Nodes | None = None, *, table: NeighborTable | None = None
+    ) -> Tensor:
         r"""Returns the input of the last layer, of shape :obj:`[n, hidden_channels]`."""
         return self._infer(*self._read(data, nodes, table), table, embeds=True)
 
     def predict_frame(
-        self, data: Any, nodes: Any = None, *, table: NeighborTable | None = None
+        self, data: Graphs, nodes: Nodes | None = None, *, table: NeighborTable | None = None
     ) -> Any:
         r"""Returns the predictions as a :class:`pandas.DataFrame`, indexed by the nodes' names."""
         import pandas
@@ -195,7 +200,9 @@ class Estimator(Params):
             self._columns(self._infer(graph, ids, table).cpu()), graph.names(ids)
         )
 
-    def score(self, data: Any, nodes: Any = None, metric: Any = None) -> float:
+    def score(
+        self, data: Graphs, nodes: Nodes | None = None, metric: Metric | None = None
+    ) -> float:
         r"""Scores those of :obj:`nodes` that have a label. Higher is better.
 
         Args:
@@ -234,7 +241,7 @@ class Estimator(Params):
         data: Data,
         *,
         materialize: bool = True,
-        nodes: Any = None,
+        nodes: Nodes | None = None,
         table: NeighborTable | None = None,
     ) -> Data:
         r"""Returns a copy of the graph as :attr:`model` expects it: scaled, and with grids.
@@ -283,7 +290,8 @@ class Estimator(Params):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds what a file does, and no internal class, so it opens in later releases."""
-        model, live = None, {}
+        model = None
+        live = {}
         if self._result is not None:
             model = {'version': files.VERSION, **self._result.to_dict()}
             settings = self._result.settings  # A file holds neither of these.

@@ -46,10 +46,12 @@ def explain(
     rows = grid.x.take(read).dense()
     grid = grid.over(as_features(rows))
     on_rows, on_blocks = _mean_gradients(model, grid.to(device), names.index(target))
-    features, labels = torch.zeros(graph.num_nodes, rows.size(1)), torch.zeros(graph.num_nodes)
+    features = torch.zeros(graph.num_nodes, rows.size(1))
+    labels = torch.zeros(graph.num_nodes)
     features.index_add_(0, read, on_rows * rows.cpu())
 
-    layout, grid = state.layout, grid.to('cpu')
+    layout = state.layout
+    grid = grid.to('cpu')
     if layout.labels:
         slots = _labels(on_blocks['slots']) * _labels(grid.blocks['slots'])
         labels.index_add_(0, read[1:], slots[:, : layout.labels].sum(1))
@@ -100,7 +102,8 @@ def _mean_gradients(
     model: TrainedModel, grid: GridBatch, column: int
 ) -> tuple[Tensor, dict[str, Block]]:
     """Along the path, for the rows `[1 + k, f]` of one compact `grid`, and for its blocks."""
-    rows, layout = grid.x.dense(), model.encoder._state.layout
+    rows = grid.x.dense()
+    layout = model.encoder._state.layout
     path = ((torch.arange(STEPS, device=rows.device) + 0.5) / STEPS)[:, None, None]
     batch = grid.map_grids(lambda t: t.expand(STEPS, *t.shape[1:]))
 
@@ -161,7 +164,8 @@ def _weights_in_means(model: TrainedModel, graph: Graph, node: Tensor) -> tuple[
 
 def _component_gradients(on_blocks: dict[str, Block], layout: Layout) -> tuple[Tensor, Tensor]:
     """For the components of each slot, `[k, components]`, and of each mean, `[2 + k, ...]`."""
-    on_cards, width = _columns(on_blocks['slots']), layout.card_components
+    on_cards = _columns(on_blocks['slots'])
+    width = layout.card_components
     padding = 0, layout.summaries - 1 - width
     on_slots = F.pad(on_cards[:, 1 : 1 + width], padding)
     on_card_means = F.pad(on_cards[:, 2 + width :], padding)
@@ -177,7 +181,8 @@ def _label_effects(
     known: Tensor,
 ) -> Tensor:
     """`[m]`: the effect of each of the `known` labels, `[m, c + 1]`, through the means."""
-    means, on_means = _labels(grid.blocks['labels']), _labels(on_blocks['labels'])
+    means = _labels(grid.blocks['labels'])
+    on_means = _labels(on_blocks['labels'])
     typical = task.typical_input().expand(HOPS, -1)
     if layout.card_labels:  # A card's mean is not taken from the typical label.
         means = torch.cat([means, _labels(grid.blocks['slots'])[:, layout.labels :]])

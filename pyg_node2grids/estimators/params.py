@@ -11,6 +11,7 @@ from .. import devices
 from ..data.checks import check_bool, check_int
 from ..data.labels import Labels
 from ..tasks import Task
+from ..typing import ClassWeight, Metric
 from . import presets
 from .settings import Settings, storable
 
@@ -35,8 +36,8 @@ class Params(ABC):
         use_labels: bool = True,
         summaries: bool = True,
         rank: str = 'auto',
-        metric: Any = 'auto',
-        class_weight: Any = None,
+        metric: Metric = 'auto',
+        class_weight: ClassWeight | None = None,
         missing: str = 'auto',
         **overrides: Any,
     ) -> None:
@@ -52,8 +53,12 @@ class Params(ABC):
         device = devices.resolve(params['device'])
         options = presets.candidates(params['preset'], _overrides_in(params))
         self._check(next(iter(options.values()))[0])
-        self._params, self._candidates, self._preset = params, options, params['preset']
-        self.seed, self.device, self.progress = params['seed'], device, params['progress']
+        self._params = params
+        self._candidates = options
+        self._preset = params['preset']
+        self.seed = params['seed']
+        self.device = device
+        self.progress = params['progress']
         self._chosen: Settings | None = None  # By the last fit.
 
     def _check(self, settings: Settings) -> None:  # noqa: B027

@@ -40,7 +40,8 @@ def candidates(preset: str, overrides: dict[str, Any]) -> Candidates:
     """The recipes that a problem may get, by the net that leads them."""
     presets = all_presets()
     check_choice('preset', preset, presets)
-    overrides, entry = _known(overrides), presets[preset]
+    overrides = _known(overrides)
+    entry = presets[preset]
     if _asks_for_papers_net(overrides):
         if 'recipes' in entry or 'net' in entry:
             name = preset.removesuffix('/v2')
@@ -55,7 +56,8 @@ def candidates(preset: str, overrides: dict[str, Any]) -> Candidates:
     net = overrides.get('net', 'auto')
     check_choice('net', net, ('auto', 'paper', *entry['recipes']))
     overrides = {key: value for key, value in explicit(overrides).items() if key != 'net'}
-    found, bases = {}, presets[entry.get('base', preset)]['recipes']
+    found = {}
+    bases = presets[entry.get('base', preset)]['recipes']
     for lead, members in entry['recipes'].items():
         recipes = [bases[member.get('net', lead)][0] | member for member in members]
         first = Settings(**recipes[0] | overrides)
@@ -103,7 +105,7 @@ def _known(overrides: dict[str, Any]) -> dict[str, Any]:
     return overrides
 
 
-def _is_auto(value: Any) -> bool:
+def _is_auto(value: object) -> bool:
     return isinstance(value, str) and value == 'auto'
 
 
@@ -128,13 +130,15 @@ def common_settings(options: Candidates) -> dict[str, Any]:
 
 def choose(options: Candidates, split: Split, overrides: dict[str, Any]) -> list[Settings]:
     """Picks the recipes from what the training labels and the graph show."""
-    graph, recipes = split.train.graph, next(iter(options.values()))
+    graph = split.train.graph
+    recipes = next(iter(options.values()))
     if len(options) > 1:
         edges = graph.edges(recipes[0].flow)
         has_few = _has_few_labels(split) and edges.flaw_of_weights() is None
         is_mean = has_few and not _edges_mislead(split, edges.source, edges.target)
         recipes = options['mean' if is_mean else 'context']
-    has_labels, given = gives_labels(graph, split.task), set(explicit(overrides))
+    has_labels = gives_labels(graph, split.task)
+    given = set(explicit(overrides))
     return [
         replace(s, use_labels=s.use_labels and has_labels, **_lengths(s, split, given))
         for s in for_graph(recipes, graph)
@@ -154,7 +158,8 @@ def for_graph(recipes: list[Settings], graph: Graph) -> list[Settings]:
 
 def _has_few_labels(split: Split) -> bool:
     """Too few to train the context net, and too thinly spread to be of use as input."""
-    graph, count = split.train.graph, len(split.train.nodes)
+    graph = split.train.graph
+    count = len(split.train.nodes)
     if not isinstance(split.task, Classes) or graph.inputs.width == 0:
         return False
     per_class, rate = count / len(split.train.y.unique()), count / graph.num_nodes
@@ -166,9 +171,11 @@ def _edges_mislead(split: Split, source: torch.Tensor, target: torch.Tensor) -> 
     y = torch.full((split.train.graph.num_nodes,), -1).index_put_(
         (split.train.nodes,), split.train.y
     )
-    is_labelled, y = (y >= 0).to(source.device), y.to(source.device)
+    is_labelled = (y >= 0).to(source.device)
+    y = y.to(source.device)
     both = is_labelled[source] & is_labelled[target] & (source != target)
-    source, target = source[both].long(), target[both].long()
+    source = source[both].long()
+    target = target[both].long()
     pairs = (source.minimum(target) << 32 | source.maximum(target)).unique()
     agree = (y[pairs >> 32] == y[pairs & 2**32 - 1]).double().mean()
     chance = sum(share**2 for share in split.task.prior)
@@ -179,7 +186,8 @@ def _lengths(recipe: Settings, split: Split, given: set[str]) -> dict[str, Any]:
     """Our nets learn in a number of steps, however many of them make an epoch."""
     if recipe.net == 'paper' or recipe.patience is None:
         return {}
-    count, size = len(split.train.nodes), recipe.batch_size
+    count = len(split.train.nodes)
+    size = recipe.batch_size
     if 'batch_size' not in given:
         size = min(max(size, count // STEPS_PER_EPOCH), MAX_BATCH_SIZE)
     steps = math.ceil(count / size)

@@ -34,7 +34,9 @@ def prepare(
 ) -> Problem:
     """Encodes the nodes of `split`. An `encoder` that is not fitted yet is fitted on the way."""
     train, val, task = split
-    lead, graph, labelled = recipes[0], train.graph, train.nodes
+    lead = recipes[0]
+    graph = train.graph
+    labelled = train.nodes
     if lead.inductive and len(train.masked) < graph.num_nodes:
         graph = Subgraph(graph, train.masked)
         labelled = torch.searchsorted(train.masked, labelled)

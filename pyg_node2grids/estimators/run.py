@@ -15,6 +15,7 @@ from ..encoding.encoder import GridEncoder
 from ..tasks import Classes
 from ..training.group import Group
 from ..training.loop import Trainer, derive_seed
+from ..typing import Graphs
 from . import presets
 from .assemble import make_trainer
 from .checkpoint import Checkpoint
@@ -35,8 +36,8 @@ class Run:
     def __init__(
         self,
         params: Params,
-        data: Any,
-        val_data: Any,
+        data: Graphs,
+        val_data: Graphs | None,
         group: Group,
         *,
         start: TrainedModel | None = None,
@@ -136,7 +137,8 @@ class Run:
         trainer = self.trainer
         if trainer is None or trainer.best is None or not trainer.history:
             return self.finished
-        settings, history = self.recipes[len(self.finished)], list(trainer.history)
+        settings = self.recipes[len(self.finished)]
+        history = list(trainer.history)
         current = Member.restore(settings, trainer.best, history, self.problem.encoder)
         return [*self.finished, current]
 
@@ -166,8 +168,8 @@ class Run:
 
 def _read(
     params: Params,
-    data: Any,
-    val_data: Any,
+    data: Graphs,
+    val_data: Graphs | None,
     model: TrainedModel | None,
     checkpoint: Checkpoint | None,
 ) -> Split:

@@ -18,6 +18,7 @@ from ..nn import GridNet, Net, Node2GridsNet
 from ..nn.noise import Noise
 from ..tasks import Classes, Regression, Task
 from ..training.step import OPTIMIZERS
+from ..typing import ClassWeight, Metric
 
 AUTOMATIC = ('weight_decay', 'consistency', 'feature_dropout')
 COUNTS = {'epochs': 1, 'batch_size': 1, 'consistency_nodes': 1, 'views': 1}  # The least of each.
@@ -105,8 +106,8 @@ class Settings:
     views: int = 2
     temperature: float = 0.5
     # The objective.
-    metric: Any = 'auto'
-    class_weight: Any = None
+    metric: Metric = 'auto'
+    class_weight: ClassWeight | None = None
     calibrate: bool = False
     # The data.
     inductive: bool = False

@@ -16,6 +16,7 @@ from ..nn import Net, Node2GridsNet
 from ..nn.inference import infer
 from ..nn.wrappers import Blend, InUnits
 from ..tasks import Regression, Task
+from ..typing import Stored
 from .settings import Settings
 
 BLEND_SCALE = 0.015  # A net that scores this much less on validation weighs `1 / e` as much.
@@ -90,7 +91,7 @@ class TrainedModel:
             raise ValueError(f"'x' has a NaN or infinite value at or near node {node}")
         return out.to(grids.x.device)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Stored:
         members = [
             {
                 'settings': member.settings.to_dict(),
@@ -104,7 +105,7 @@ class TrainedModel:
 
     @classmethod
     def from_dict(
-        cls, saved: dict[str, Any], device: torch.device, backend: str = 'auto', **changes: Any
+        cls, saved: Stored, device: torch.device, backend: str = 'auto', **changes: Any
     ) -> 'TrainedModel':
         """The stored back end is not taken: it changes no result, and may be missing here."""
         state = State.from_dict(saved['encoder'])

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Linear, Module, Parameter
+from torch_geometric.data import Data
 from torch_geometric.nn.resolver import activation_resolver
 
 from ..data.checks import check_choice, check_graph
@@ -19,6 +20,7 @@ from ..ops import dropout
 from ..selection import Selection, Slots
 from ..selection.adjacency import scramble
 from ..selection.select import select_slots
+from ..typing import Matrix
 from .conv import GridConv
 
 ACTIVATIONS = ('elu', 'relu', 'relu6', 'leaky_relu', 'gelu', 'silu', 'tanh', 'softmax', 'none')
@@ -48,9 +50,11 @@ class Net(Module, ABC):
     def _embed(self, grids: Tensor | GridBatch) -> Tensor: ...
 
     @abstractmethod
-    def _grids_of_graph(self, x: Any, edge_index: Any, edge_weight: Any) -> GridBatch: ...
+    def _grids_of_graph(self, x: Matrix, edge_index: Matrix, edge_weight: Matrix) -> GridBatch: ...
 
-    def forward(self, x: Any, edge_index: Any = None, edge_weight: Any = None) -> Tensor:
+    def forward(
+        self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
+    ) -> Tensor:
         r"""Returns the logits, of shape :obj:`[n, out_channels]`.
 
         Args:
@@ -62,7 +66,9 @@ class Net(Module, ABC):
         h = self.embed(x, edge_index, edge_weight)
         return self.lin2(self._drop(h, self.dropout, x))
 
-    def embed(self, x: Any, edge_index: Any = None, edge_weight: Any = None) -> Tensor:
+    def embed(
+        self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
+    ) -> Tensor:
         r"""Returns the input of the last layer, of shape :obj:`[n, hidden_channels]`."""
         if edge_index is not None:
             if torch.jit.is_tracing():  # It would keep this graph's neighbours for every other.
@@ -90,7 +96,7 @@ class Net(Module, ABC):
             return 1 + self.attention.sum(0)
         return 1 + self.attention.mean(0)
 
-    def _drop(self, h: Tensor, p: float, grids: Any) -> Tensor:
+    def _drop(self, h: Tensor, p: float, grids: object) -> Tensor:
         """Dropout in training, which draws from the generator of `grids` if they have one."""
         if not self.training:
             return h
@@ -105,7 +111,7 @@ class Net(Module, ABC):
             return F.batch_norm(h, norm.running_mean, norm.running_var, norm.weight, norm.bias)
         return norm(h)
 
-    def _grids_of_data(self, data: Any) -> Tensor | GridBatch:
+    def _grids_of_data(self, data: Data) -> Tensor | GridBatch:
         if 'grid_batch' in data:
             parts = data.grid_batch
             if isinstance(parts, GridBatch):
@@ -117,7 +123,9 @@ class Net(Module, ABC):
         assert isinstance(grids, NodeGrids)
         return grids.batch()
 
-    def _select(self, num_nodes: int, edge_index: Any, edge_weight: Any) -> tuple[Slots, Edges]:
+    def _select(
+        self, num_nodes: int, edge_index: Matrix, edge_weight: Matrix
+    ) -> tuple[Slots, Edges]:
         """The slots of all nodes, and the checked edges."""
         how = self._selection or Selection(self.k)
         cache = self._cache if self.cached else None

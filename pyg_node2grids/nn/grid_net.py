@@ -15,6 +15,7 @@ from ..data.features import as_features
 from ..encoding.batch import GridBatch
 from ..encoding.blocks import Block, Channels
 from ..encoding.layout import Layout, channels_of
+from ..typing import Matrix
 from .base import Net, activation
 from .conv import GridConv
 from .layers import CenterLayer, MeansLayer, PoolLayer, Residual, Rows, SlotLayer, reset_linear
@@ -213,8 +214,9 @@ class GridNet(Net):
                     f'channels (got {given.get(name)}). {CURE}'
                 )
 
-    def _grids_of_graph(self, x: Any, edge_index: Any, edge_weight: Any) -> GridBatch:
-        x, layout = as_features(x), Layout.of(self.channels)
+    def _grids_of_graph(self, x: Matrix, edge_index: Matrix, edge_weight: Matrix) -> GridBatch:
+        x = as_features(x)
+        layout = Layout.of(self.channels)
         if x.width != layout.width:
             raise ValueError(
                 f"'x' has {x.width} columns, but this net takes the {layout.width} of "

@@ -17,7 +17,8 @@ from .base import Net
 def infer(model: Net, batcher: Batcher, rows: Tensor, embeds: bool = False) -> Tensor:
     """The float32 logits, or the embeddings, of the grids at the positions `rows`."""
     width = model.hidden_channels if embeds else model.out_channels
-    out, start = torch.empty(len(rows), width, dtype=torch.float, device=batcher.device), 0
+    out = torch.empty(len(rows), width, dtype=torch.float, device=batcher.device)
+    start = 0
     for part in _passes(model.eval(), batcher, rows, embeds):
         out[start : start + len(part)] = part
         start += len(part)
@@ -27,7 +28,8 @@ def infer(model: Net, batcher: Batcher, rows: Tensor, embeds: bool = False) -> T
 def _passes(model: Net, batcher: Batcher, rows: Tensor, embeds: bool) -> Iterator[Tensor]:
     if len(rows) == 0:
         return
-    conv, projections = model.conv, Projections(len(rows))
+    conv = model.conv
+    projections = Projections(len(rows))
     outputs = conv.out_channels * conv.kernel_size
     copies_rows = not cost.keeps_projection(batcher.source, len(rows) * model.k, outputs)
     passes = rows.to(batcher.home).split(batcher.pass_size(conv.out_channels, copies_rows))

@@ -112,7 +112,8 @@ class PoolLayer(Module):
     def forward(self, rows: Rows, center: Block, slots: Block, gain: Tensor) -> Tensor:
         """`gain` is `[k]`. Returns `[n, out_channels]`."""
         assert center.weights is not None and slots.weights is not None
-        own, others = center.weights.sum(2), slots.weights.sum(2) * gain
+        own = center.weights.sum(2)
+        others = slots.weights.sum(2) * gain
         factor = (1 - self.theta) / (own + others.sum(1, keepdim=True)).clamp(min=1e-9)
         weights = torch.cat([own * factor + self.theta, others * factor], dim=1)
         if isinstance(rows, GridBatch):
@@ -141,7 +142,8 @@ class MeansLayer(Module):
         if not self.has_labels:
             return self.lin(drop(values.flatten(1)))
         # A class's share says more, the more labels it is of.
-        shares, log_count = values[..., :-1], raw[..., -1:].to(values.dtype)
+        shares = values[..., :-1]
+        log_count = raw[..., -1:].to(values.dtype)
         return self.lin(torch.cat([values, shares * log_count / 2], dim=2).flatten(1))
 
 

@@ -1,16 +1,16 @@
 """The paper's net."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import Linear, Parameter
+from torch_geometric.data import Data
 
 from ..data.checks import check_bool, check_float, check_int
 from ..data.features import as_features
 from ..encoding.batch import Fusion, GridBatch
 from ..encoding.scale_check import ScaleCheck
 from ..ops import Readout
+from ..typing import Matrix
 from .base import Net, activation
 from .conv import GridConv, LazyGridConv
 
@@ -147,12 +147,12 @@ class Node2GridsNet(Net):
                 "If a dataset's 'pre_transform' has changed, pass 'force_reload=True'"
             )
 
-    def _grids_of_data(self, data: Any) -> Tensor | GridBatch:
+    def _grids_of_data(self, data: Data) -> Tensor | GridBatch:
         if self._check_scaled is not None and data.x is not None and 'grid_x' not in data:
             self._check_scaled(as_features(data.x))
         return super()._grids_of_data(data)
 
-    def _grids_of_graph(self, x: Any, edge_index: Any, edge_weight: Any) -> GridBatch:
+    def _grids_of_graph(self, x: Matrix, edge_index: Matrix, edge_weight: Matrix) -> GridBatch:
         x = as_features(x)
         if self._check_scaled is not None:
             self._check_scaled(x)

@@ -86,7 +86,8 @@ def drop_features(grids: GridBatch, p: float, views: int) -> GridBatch:
     n, k, _ = grids.shape
     if cost.copies_for_noise(grids.x, n * (k + 1) // views):
         if devices.is_gpu(grids.x.device):  # Each view then has rows of its own.
-            grids, views = grids.compact(distinct=False), 1
+            grids = grids.compact(distinct=False)
+            views = 1
         else:
             grids = grids.compact(distinct=True)
     copies = [grids.x.map_values(lambda t: dropout(t, p, grids.generator)) for _ in range(views)]

@@ -8,12 +8,14 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from ..tasks import Regression, Task
+from ..typing import Matrix
 
 
 class Wrapper(Module):
     def __init__(self, nets: Sequence[Module], task: Task) -> None:
         super().__init__()
-        self.nets, self.task = ModuleList(nets), task
+        self.nets = ModuleList(nets)
+        self.task = task
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -31,7 +33,9 @@ class Blend(Wrapper):
         super().__init__(nets, task)
         self.weights = [weight / sum(weights) for weight in weights]
 
-    def forward(self, x: Any, edge_index: Any = None, edge_weight: Any = None) -> Tensor:
+    def forward(
+        self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
+    ) -> Tensor:
         outputs = [self.task.outputs(net(x, edge_index, edge_weight).float()) for net in self.nets]
         weighted = [output * weight for output, weight in zip(outputs, self.weights, strict=True)]
         return self.task.logits(torch.stack(weighted).sum(0))
@@ -42,6 +46,8 @@ class InUnits(Wrapper):
 
     task: Regression
 
-    def forward(self, x: Any, edge_index: Any = None, edge_weight: Any = None) -> Tensor:
+    def forward(
+        self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
+    ) -> Tensor:
         values = self.task.in_units(self.nets[0](x, edge_index, edge_weight))
         return values if self.task.is_double else values.float()

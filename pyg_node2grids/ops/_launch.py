@@ -63,7 +63,9 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of `weight`, `bias` and `gain`, and of `cards_weight` if there are cards."""
     inputs = x, centers, slots, fusion, keep, weight, bias, cards, cards_weight, gain, seed
-    shape, n, positions = _shape(inputs, out.dtype, precision), slots.size(0), gain.size(2)
+    shape = _shape(inputs, out.dtype, precision)
+    n = slots.size(0)
+    positions = gain.size(2)
     channels, width, taps = weight.shape
     blocks = triton.cdiv(channels, shape['BC'])
     tiles = triton.cdiv(n, shape['ROWS'] // shape['PP'])
@@ -81,12 +83,14 @@ def backward(
         return total.sum(0).permute(2, 1, 0)
 
     if act == 'relu' and not pool and cards is None and bias.size(0) == gain.size(0) == 1:
-        bias_grad, gain_grad = partial(shares, channels), partial(shares * blocks, 1, positions)
+        bias_grad = partial(shares, channels)
+        gain_grad = partial(shares * blocks, 1, positions)
         weight_grad = sum_over_grids(grad, out, gain, bias_grad, gain_grad)
         return [weight_grad, bias_grad.sum(0, True), gain_grad.sum(0, True)]
 
     # Any other output does not show the slope, so the convolution is run again.
-    z_grad, gain_grad = out.new_empty(n, positions, channels), partial(blocks, n, *gain.shape[1:])
+    z_grad = out.new_empty(n, positions, channels)
+    gain_grad = partial(blocks, n, *gain.shape[1:])
     _convolve(inputs, z_grad, grad, gain_grad, act, p, pool, precision)
     grads = [
         sum_over_grids(z_grad, None, None, None, None),
@@ -109,7 +113,8 @@ def _convolve(
     precision: str,
 ) -> None:
     *grids, weight, bias, cards, cards_weight, gain, seed = inputs
-    shape, n = _shape(inputs, out.dtype, precision), out.size(0)
+    shape = _shape(inputs, out.dtype, precision)
+    n = out.size(0)
     taps = weight.permute(2, 1, 0).to(out.dtype, memory_format=torch.contiguous_format).contiguous()
     if cards is not None:
         cards_weight = cards_weight.t().to(out.dtype).contiguous()

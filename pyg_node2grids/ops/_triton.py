@@ -56,7 +56,8 @@ def try_gather_conv(
     grids: GridBatch, weight: Tensor, bias: Tensor, readout: Readout | None, cards: Cards | None
 ) -> Tensor | None:
     """The result, or `None` if the plain form must run."""
-    x, k = grids.x.stored, grids.shape[1]
+    x = grids.x.stored
+    k = grids.shape[1]
     fixed = [x, None if cards is None else cards.values]  # The kernel gives them no gradient.
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in fixed)
     if x is None or needs_grad or k > MAX_SLOTS:
@@ -67,7 +68,9 @@ def try_gather_conv(
         inside, after = readout, None
     else:
         ones = weight.new_ones(1, 1, k - weight.size(2) + 1)
-        act, inside, after = 'none', Readout(ACTIVATIONS['none'], 0.0, ones, False), readout
+        act = 'none'
+        inside = Readout(ACTIVATIONS['none'], 0.0, ones, False)
+        after = readout
     seed = None
     if inside.dropout > 0:  # A tensor, so that a CUDA graph draws it anew.
         seed = torch.randint(2**31, (1,), generator=grids.generator, device=x.device)
@@ -203,7 +206,8 @@ def _small_call(like: Call) -> Call:
         values = torch.randint(low, high + 1, shape, generator=generator, device='cpu')
         return (values * step + shift).to(t.device, t.dtype).requires_grad_(name in LEARNED)
 
-    n, last = CHECKED_GRIDS, min(CHECKED_ROWS, len(like.x)) - 1
+    n = CHECKED_GRIDS
+    last = min(CHECKED_ROWS, len(like.x)) - 1
     return like._replace(
         x=draw('x', CHECKED_ROWS, -1, 1, 1),
         centers=draw('centers', n, 0, last, 1),

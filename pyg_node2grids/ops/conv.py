@@ -40,7 +40,8 @@ def gather_conv(
 
 def _kernel_for(grids: GridBatch, weight: Tensor) -> ModuleType | None:
     """The Triton form, unless it has no way or no gradient for this input."""
-    x, name = grids.x, f'{__package__}._triton'
+    x = grids.x
+    name = f'{__package__}._triton'
     if not devices.is_gpu(x.device) or x.is_sparse or len(grids) == 0:
         return None
     if torch.double in (x.dtype, weight.dtype) or torch._C._are_functorch_transforms_active():
@@ -52,7 +53,8 @@ def _kernel_for(grids: GridBatch, weight: Tensor) -> ModuleType | None:
 
 def _project_if_it_pays(grids: GridBatch, weight: Tensor) -> tuple[GridBatch, Tensor | None]:
     """The convolution is linear, so each row of `x` needs to meet each tap only once."""
-    k, outputs = grids.shape[1], len(weight) * weight.size(2)
+    k = grids.shape[1]
+    outputs = len(weight) * weight.size(2)
     kept = grids.projections
 
     def project() -> Tensor:  # [rows, taps * channels]
@@ -92,11 +94,10 @@ def _gather(grids: GridBatch, projected: Tensor, taps: int) -> Tensor:
     if taps > 1:
         # A position sums `taps * terms` neighbouring entries of the flattened row.
         n, k, terms = index.shape
-        shape, device = (n, k - taps + 1, taps * terms), index.device
-        starts, within = (
-            torch.arange(shape[1], device=device),
-            torch.arange(shape[2], device=device),
-        )
+        shape = (n, k - taps + 1, taps * terms)
+        device = index.device
+        starts = torch.arange(shape[1], device=device)
+        within = torch.arange(shape[2], device=device)
         columns = (starts[:, None] * terms + within).view(-1)
         tap = (within // terms).repeat(shape[1])
         index = tap.add(index.flatten(1).gather(1, columns.expand(n, -1)), alpha=taps).view(shape)

@@ -47,7 +47,7 @@ def sort(keys: Tensor) -> Tensor:
     return keys
 
 
-def _in_threads(work: Callable[[Any], Any], parts: list[np.ndarray]) -> None:
+def _in_threads(work: Callable[[Any], object], parts: list[np.ndarray]) -> None:
     with ThreadPoolExecutor(len(parts)) as pool:
         list(pool.map(work, parts) if len(parts) > 1 else map(work, parts))
 

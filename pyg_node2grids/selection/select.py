@@ -1,6 +1,6 @@
 """The one entry point to the selection back ends."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from ..data.checks import as_node_ids, check_bool, check_choice, check_int
 from ..data.edges import Edges, as_edges
 from ..devices import CPU
 from ..memory import check_memory
+from ..typing import Matrix, Nodes
 from ._ranks import rank_nodes
 from .adjacency import Adjacency
 from .backends import BACKENDS, load_backend
@@ -28,17 +29,17 @@ class Selection(NamedTuple):
 
 
 def select_neighbors(
-    edge_index: Any,
+    edge_index: Matrix,
     k: int,
     num_nodes: int | None = None,
     *,
-    nodes: Any = None,
+    nodes: Nodes | None = None,
     second_hop: bool = True,
     score: Tensor | None = None,
     flow: str = 'source_to_target',
     backend: str = 'auto',
     rank: str = 'degree',
-    edge_weight: Any = None,
+    edge_weight: Matrix | None = None,
 ) -> Tensor:
     r"""Selects the :math:`k` nodes that fill each node's grid.
 

@@ -11,6 +11,7 @@ from .. import files
 from ..data.checks import as_node_ids, check_int
 from ..data.edges import LOW, Edges, as_edges
 from ..memory import check_memory
+from ..typing import Matrix, Nodes
 from .adjacency import CAP, Neighbors, Rows, scramble, unscramble
 from .backends import import_numba_backend
 from .select import Selection, select_slots
@@ -37,7 +38,7 @@ class NeighborTable:
         [[1, 2], [2, -1], [-1, -1]]
     """
 
-    def __init__(self, edge_index: Any, k: int, num_nodes: int | None = None) -> None:
+    def __init__(self, edge_index: Matrix, k: int, num_nodes: int | None = None) -> None:
         self.k = check_int('k', k, 1)
         edges = as_edges(edge_index, num_nodes)._replace(weight=None)
         self.num_nodes = edges.num_nodes
@@ -60,11 +61,11 @@ class NeighborTable:
         """A copy of the whole table, of shape :obj:`[num_nodes, k]`."""
         return torch.from_numpy(self._table[: self.num_nodes]).to(self._device, torch.long)
 
-    def __getitem__(self, nodes: Any) -> Tensor:
+    def __getitem__(self, nodes: Nodes) -> Tensor:
         """A copy of the rows of :obj:`nodes` alone, of shape :obj:`[len(nodes), k]`."""
         return self._slots(nodes).ids.to(self._device, torch.long)
 
-    def _slots(self, nodes: Any) -> Slots:
+    def _slots(self, nodes: Nodes) -> Slots:
         ids = as_node_ids('nodes', nodes, self.num_nodes).cpu()
         return Slots(*map(torch.from_numpy, (self._table, self._degree)))[ids].narrow(self.k)
 
@@ -88,7 +89,7 @@ class NeighborTable:
         if '_edges_in' not in state:  # As release 0.1.0 pickled it.
             self._edges_in = _EdgeSet(_by_target(np.concatenate(self._edges.runs)))
 
-    def add_edges(self, edge_index: Any, num_nodes: int | None = None) -> Tensor:
+    def add_edges(self, edge_index: Matrix, num_nodes: int | None = None) -> Tensor:
         """Adds directed edges, and the nodes up to :obj:`num_nodes` or the largest new id.
 
         An update that fails leaves the table as it was.

@@ -19,7 +19,8 @@ class Balance:
         expected = prior.maximum(is_seen / is_seen.sum())
         slack = 1 + min(num_labels / len(prior) / TRUSTED_LABELS, 1) ** 2
         self.limit = (slack * expected).minimum((1 + expected) / 2).clamp(min=1e-3)
-        self.shares, self.tally = prior.clone(), tally
+        self.shares = prior.clone()
+        self.tally = tally
 
     @torch.no_grad()
     def __call__(self, logits: Tensor, is_real: Tensor) -> Tensor:

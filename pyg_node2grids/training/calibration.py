@@ -17,8 +17,10 @@ def best_factor(task: Task, logits: Tensor, targets: Tensor, rates: Tensor | Non
     Those are `rates`, or else the means of `targets`.
     """
     stride = -(-logits.numel() // MAX_ELEMENTS)
-    logits, targets = logits[::stride].cpu(), targets[::stride].cpu()
-    factor, offset = 1.0, 0 if rates is None else targets.mean(0) - rates
+    logits = logits[::stride].cpu()
+    targets = targets[::stride].cpu()
+    factor = 1.0
+    offset = 0 if rates is None else targets.mean(0) - rates
     for steps in SEARCH:
         factors = factor * 2**steps
         errors = (task.outputs(factors[:, None, None] * logits) - targets).nan_to_num_(0)

@@ -12,6 +12,7 @@ from .. import devices
 from ..encoding.batcher import Batcher
 from ..metrics import evaluate
 from ..nn.inference import infer
+from ..typing import Metric
 from . import calibration
 from .group import Group
 from .replay import Replay
@@ -29,7 +30,7 @@ def derive_seed(seed: int, epoch: int, rank: int = 0, stream: int = 0) -> int:
 class Validation(NamedTuple):
     batcher: Batcher
     y: Tensor
-    metric: Any
+    metric: Metric
     patience: int | None
 
 
@@ -87,7 +88,8 @@ class Trainer:
         return len(history) - max(by_score['epoch'], by_loss['epoch']) >= self.val.patience
 
     def run_epoch(self) -> None:
-        epoch, step = len(self.history) + 1, self.step
+        epoch = len(self.history) + 1
+        step = self.step
         self._train(epoch)
         loss = float(self.group.sum_(step.label_loss)) / self.num_labelled
         entry = {'epoch': epoch, 'loss': loss}
@@ -158,7 +160,8 @@ class Trainer:
             'generator': torch.Generator(batcher.home),
         }
         shared['generator'].manual_seed(derive_seed(self.seed, epoch, 0, 1))
-        order, steps = torch.randperm(n, **shared), self.schedule.steps_per_epoch(n)
+        order = torch.randperm(n, **shared)
+        steps = self.schedule.steps_per_epoch(n)
 
         def padding(*shape: int) -> Tensor:  # Real nodes, for batch normalisation's sake.
             return ~order[torch.arange(math.prod(shape), device=batcher.home) % n].view(shape)
@@ -175,7 +178,8 @@ class Trainer:
     def _logits(self, batcher: Batcher, count: int, most: int | None = None) -> Tensor:
         """Of the first `count` nodes, or of at most `most` evenly spaced ones, on every rank."""
         stride = math.ceil(count / (most or count))
-        rows, model = torch.arange(0, count, stride, device=batcher.home), self.step.averaged
+        rows = torch.arange(0, count, stride, device=batcher.home)
+        model = self.step.averaged
         logits = torch.zeros(len(rows), model.out_channels, device=batcher.device)
         self.group.shard(logits).copy_(infer(model, batcher, self.group.shard(rows)))
         return self.group.sum_(logits)

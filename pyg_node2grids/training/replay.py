@@ -25,7 +25,9 @@ class Replay:
         state: Callable[[], list[Tensor]],
         generator: torch.Generator,
     ) -> None:
-        self.function, self.state, self.generator = function, state, generator
+        self.function = function
+        self.state = state
+        self.generator = generator
         self.is_warm = False
         self.replay: Callable[[], None] | None = None
         self.inputs: list[Tensor] = []
@@ -76,7 +78,8 @@ def _joined(tensors: list[Tensor]) -> Tensor:
 
 def capture(work: Callable[[], None], generator: torch.Generator) -> Callable[[], None]:
     """Records `work`, which may run while it is recorded."""
-    stream, current = torch.cuda.Stream(), torch.cuda.current_stream()
+    stream = torch.cuda.Stream()
+    current = torch.cuda.current_stream()
 
     def record(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()

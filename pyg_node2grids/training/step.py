@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from ..encoding.batcher import Batcher
 from ..nn import Net
 from ..nn.noise import Noise
 from ..tasks import Classes, Task
+from ..typing import Stored
 from .balance import Balance
 
 OPTIMIZERS = {
@@ -102,7 +103,8 @@ class Step:
         `weights` are those of each node's label loss and of its disagreement between views.
         """
         task, smoothing, views, temperature, class_weight = self.objective
-        batcher, copies = self.batcher, max(views, 1)
+        batcher = self.batcher
+        copies = max(views, 1)
         is_real = rows >= 0
         rows = rows.maximum(~rows)
         grids = replace(batcher.batch(rows, copied), generator=self.generator)
@@ -162,7 +164,7 @@ class Step:
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         return [names[p] for group in self.optimizer.param_groups for p in group['params']]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Stored:
         names = self._optimized()
         return {
             'model': self.model.state_dict(),
@@ -173,7 +175,7 @@ class Step:
             'class_shares': None if self.balance is None else self.balance.shares,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Stored) -> None:
         self.model.load_state_dict(state['model'])
         self.averaged.load_state_dict(state['averaged'])
         if self.balance is not None and state['class_shares'] is not None:

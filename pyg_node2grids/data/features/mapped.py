@@ -19,7 +19,8 @@ def of_array(array: np.ndarray) -> Features:
 
 class MappedFeatures(Features):
     def __init__(self, array: np.ndarray) -> None:
-        self.array, self.file = array, _file_of(array)
+        self.array = array
+        self.file = _file_of(array)
         self.view = DenseFeatures(as_tensor('x', array)) if can_view(array) else None
         super().__init__((len(array), array.shape[1]), as_tensor('x', array[:0]), array.nbytes)
         self.is_large |= self.file is not None
@@ -53,7 +54,7 @@ class MappedFeatures(Features):
         return _reopen, (file.filename, array.shape, array.dtype, offset, array.strides)
 
 
-def _file_of(array: Any) -> np.memmap | None:
+def _file_of(array: object) -> np.memmap | None:
     while isinstance(array, np.ndarray) and not isinstance(array.base, mmap.mmap):
         array = array.base
     return array if isinstance(array, np.memmap) else None

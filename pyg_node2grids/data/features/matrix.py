@@ -114,7 +114,9 @@ class SparseFeatures(Features):
     is_sparse = True
 
     def __init__(self, ptr: Tensor, col: Tensor, value: Tensor, width: int) -> None:
-        self.ptr, self.col, self.value = ptr, col, value
+        self.ptr = ptr
+        self.col = col
+        self.value = value
         super().__init__((len(ptr) - 1, width), value, len(col) * (8 + value.element_size()))
 
     @classmethod
@@ -136,7 +138,8 @@ class SparseFeatures(Features):
         ids = ids.to(self.device, torch.long)
         begin = self.ptr[ids]
         ptr, index = ranges(begin, self.ptr[ids + 1] - begin)
-        col, value = self.col.index_select(0, index), self.value.index_select(0, index)
+        col = self.col.index_select(0, index)
+        value = self.value.index_select(0, index)
         return SparseFeatures(ptr, col, value, self.width)
 
     def narrow(self, start: int, end: int) -> Features:

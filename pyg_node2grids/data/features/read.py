@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.typing import SparseTensor
 
+from ...typing import Matrix
 from ..arrays import as_array, as_tensor, is_frame, is_scipy
 from ..checks import HETERO, node_attributes
 from .mapped import of_array
@@ -46,7 +47,7 @@ def lost_features(graph: Data, num_nodes: int) -> str | None:
     return None
 
 
-def as_features(x: Any) -> Features:
+def as_features(x: Matrix) -> Features:
     """Wraps a user's `x`. A dense one is not copied."""
     if x is None:
         raise ValueError(f"There are no node features 'x'. {NO_FEATURES}")
@@ -75,7 +76,7 @@ def as_features(x: Any) -> Features:
     return of_array(x) if isinstance(x, np.ndarray) else DenseFeatures(as_tensor('x', x))
 
 
-def _numbers(x: Any) -> np.ndarray:
+def _numbers(x: Matrix) -> np.ndarray:
     if not hasattr(x, '__len__') or isinstance(x, str):
         raise TypeError(f"'x' must be a tensor or a NumPy array (got '{type(x).__name__}')")
     array = as_array(x)

@@ -48,7 +48,8 @@ class _WeightedSums(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None, None]:
         rows, index, weight, ptr = ctx.saved_tensors
-        grad, weight_grad = grad.contiguous(), None
+        grad = grad.contiguous()
+        weight_grad = None
         if rows is not None:
             with torch.enable_grad():
                 sums = _embedding_bag(rows.detach(), index, weight, ptr)

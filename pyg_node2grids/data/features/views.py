@@ -18,7 +18,9 @@ class View(Features):
         function: Callable[[Tensor], Tensor] | None = None,
         width: int | None = None,
     ) -> None:
-        self.x, self.function, self.ids = x, function, None if ids is None else ids.to(x.device)
+        self.x = x
+        self.function = function
+        self.ids = None if ids is None else ids.to(x.device)
         shape = x.num_rows if ids is None else len(ids), width or x.width
         like = torch.empty(0, dtype=x.dtype, device=x.device)
         super().__init__(shape, like, shape[0] * shape[1] * x.dtype.itemsize)
