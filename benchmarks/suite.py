@@ -6,83 +6,89 @@ Every choice is made on validation, the best peer too. Seconds include all prepa
 
 import copy
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
-from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from common import Results, make_parser, print_table, recipes_of
 from graphs import TWELVE, load_graph, metric_of, percent
 from peers import PEERS, train_peer
-from pyg_node2grids.features.describe import Describer
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.transforms import LocalDegreeProfile
 
-from pyg_node2grids import Node2GridsClassifier, Node2GridsRegressor
+from pyg_node2grids import (
+    GridEncoder,
+    GridLoader,
+    GridNet,
+    Node2GridsClassifier,
+    Node2GridsRegressor,
+)
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.nn import ContextNet
-from pyg_node2grids.selection import Slots
 
 PRESETS: dict[str, dict[str, Any]] = {
     'default': {},
     'best': {'preset': 'best'},
+    'default/v2': {'preset': 'default/v2'},
     'default/v1': {'preset': 'default/v1'},
     'default, bfloat16': {'autocast': True},
 }
 ABLATION: dict[str, dict[str, Any]] = {
+    'no cards': {'card_channels': 0},
     'no labels': {'use_labels': False},
     'no summaries': {'summaries': False},
     'neither': {'use_labels': False, 'summaries': False},
-    **{name: {} for name in ('no slots', 'one pool', 'no degree', 'fixed theta', 'no centre')},
 }
 GROUPS = {'peers': list(PEERS), 'ablation': ['default', *ABLATION]}
 HIDDEN = 'default, labels hidden'  # The default's model, on the graph without its labels.
+OWN_LOOP = 'own loop'
+OWN_LOOP_STEPS, OWN_LOOP_EPOCHS = 600, 30  # The least of each.
 
 cached_graph = lru_cache(1)(load_graph)
 
 
-def without_part(method: str) -> Any:
-    """Removes a part of the context that has no setting."""
-
-    def changing(owner: Any, name: str, change: Callable[..., Any]) -> Any:
-        original = getattr(owner, name)
-        return mock.patch.object(owner, name, lambda *args: change(original(*args), *args))
-
-    def freeze(*parameters: Tensor, at: float | None = None) -> None:
-        for parameter in parameters:
-            parameter.requires_grad_(False).copy_(parameter if at is None else at)
-
-    def one_pool(shares: Tensor, _: Slots) -> Tensor:
-        return (shares.sum(2, keepdim=True) > 0).float().expand_as(shares)
-
-    patches = {
-        'no slots': (Slots, 'shares', lambda shares, _: torch.zeros_like(shares)),
-        'one pool': (Slots, 'shares', one_pool),
-        'no degree': (Describer, 'fit', lambda d, *_: Describer(0, torch.inf, d.basis)),
-        'fixed theta': (ContextNet, 'adapt', lambda _, net, *rest: freeze(net.mix)),
-        'no centre': (ContextNet, 'adapt', lambda _, net, *rest: freeze(net.center.weight, at=0)),
-    }
-    return changing(*patches[method]) if method in patches else nullcontext()
-
-
 def options_of(method: str) -> dict[str, Any]:
-    return (PRESETS | ABLATION | {HIDDEN: {}})[method]
+    return (PRESETS | ABLATION | {HIDDEN: {}, OWN_LOOP: {}})[method]
 
 
 def train_ours(data: Data, method: str, seed: int, metric: str, device: str) -> Tensor:
+    if method == OWN_LOOP:
+        return train_own_loop(data, seed, metric, device)
     kind = Node2GridsRegressor if metric == 'r2' else Node2GridsClassifier
     estimator = kind(seed=seed, device=device, progress=False, metric=metric, **options_of(method))
     if method == 'default/v1' and data.x is None:  # The paper's grid needs features.
         data = LocalDegreeProfile()(data)
-    with without_part(method):
-        estimator.fit(data)
-        data = copy.copy(data).update({'y': None}) if method == HIDDEN else data
-        return estimator.predict(data) if metric == 'r2' else estimator.predict_proba(data)
+    estimator.fit(data)
+    if method == HIDDEN:
+        data = copy.copy(data).update({'y': None})
+    return estimator.predict(data) if metric == 'r2' else estimator.predict_proba(data)
+
+
+def train_own_loop(data: Data, seed: int, metric: str, device: str) -> Tensor:
+    """The loop of examples/own_loop.py: no weight averaging, and the best epoch on validation."""
+    torch.manual_seed(seed)
+    encoder = GridEncoder().fit(data)
+    encoded = encoder(data)
+    model = GridNet(encoder.channels, 128, int(data.y.max()) + 1).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.003, weight_decay=0.05)
+    loader = GridLoader(encoded, 384, shuffle=True, input_nodes='train_mask', materialize=False)
+    val = next(iter(GridLoader(encoded, data.num_nodes, input_nodes='val_mask', materialize=False)))
+    best = -torch.inf
+    for _ in range(max(OWN_LOOP_STEPS // len(loader), OWN_LOOP_EPOCHS)):
+        for batch in loader:
+            optimizer.zero_grad()
+            F.cross_entropy(model.train()(batch), batch.y, label_smoothing=0.05).backward()
+            optimizer.step()
+        with torch.no_grad():
+            score = percent(metric, model.eval()(val).softmax(1), val.y)
+        if score > best:
+            best, weights = score, copy.deepcopy(model.state_dict())
+    model.load_state_dict(weights)
+    with torch.no_grad():
+        return model.eval()(encoded).softmax(1)
 
 
 def run(args: Any, name: str, method: str, split: int) -> dict[str, Any]:
@@ -129,7 +135,7 @@ def main() -> None:
         '--methods',
         nargs='+',
         default=['default', 'best', 'peers'],
-        choices=[*PRESETS, HIDDEN, *ABLATION, *PEERS, *GROUPS],
+        choices=[*PRESETS, HIDDEN, OWN_LOOP, *ABLATION, *PEERS, *GROUPS],
     )
     parser.add_argument('--untimed', action='store_true')
     args = parser.parse_args()

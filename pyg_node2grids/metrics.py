@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor
@@ -36,7 +37,7 @@ def evaluate(metric: Metric, task: Task, logits: Tensor, y: Tensor) -> float:
         true = y.long().numpy()
         outputs = task.outputs(logits.double()).numpy()
     try:
-        if _is_scorer(metric):
+        if isinstance(metric, str) or _is_scorer(metric):
             score = _by_scorer(metric, task, true, outputs)
         else:
             score = _by_function(metric, task, true, outputs)
@@ -52,11 +53,13 @@ def evaluate(metric: Metric, task: Task, logits: Tensor, y: Tensor) -> float:
     return float(score)
 
 
-def _is_scorer(metric: object) -> bool:
-    return isinstance(metric, str) or hasattr(metric, '_score_func')
+def _is_scorer(metric: Callable[..., float]) -> bool:
+    return hasattr(metric, '_score_func')
 
 
-def _by_function(metric: Metric, task: Task, true: np.ndarray, outputs: np.ndarray) -> float:
+def _by_function(
+    metric: Callable[..., float], task: Task, true: np.ndarray, outputs: np.ndarray
+) -> float:
     """The name of its second parameter says what a function of scikit-learn expects."""
     if isinstance(task, Regression):
         return metric(true[:, 0], outputs[:, 0]) if task.is_vector else metric(true, outputs)
@@ -98,4 +101,5 @@ def _by_scorer(metric: Metric, task: Task, true: np.ndarray, outputs: np.ndarray
         return of_column(metric.removesuffix('_micro'), true, outputs)
     has_labels = (~np.isnan(true) if isinstance(task, Regression) else true >= 0).any(0)
     columns = zip(true.T[has_labels], outputs.T[has_labels], strict=True)
-    return float(np.mean([of_column(BINARY.get(metric, metric), *pair) for pair in columns]))
+    binary = BINARY.get(metric, metric) if isinstance(metric, str) else metric
+    return float(np.mean([of_column(binary, *pair) for pair in columns]))

@@ -61,6 +61,7 @@ def test_command_line_on_real_data(root, name, capsys):
         ('ppi', ['--epochs=2'], 0.55),
         ('amazon', ['--epochs=6'], 0.8),
         ('amazon', ['--epochs=7', '--dataset=Computers'], 0.75),
+        ('own_loop', ['--epochs=3'], 0.85),
         ('replace_gcn', ['--epochs=60'], 0.7),
         ('graph_classification', ['--epochs=3', '--folds=1'], 0.6),
     ],

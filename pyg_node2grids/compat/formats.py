@@ -95,7 +95,7 @@ def _encoder(saved: Stored) -> Stored:
         'options': options,
         'width': old['width'],
         'schema': None if schema is None else (schema['names'], schema['columns']),
-        'columns': {'gaps': old['gaps'], **old['scaler'], **describer},
+        'columns': {'gaps': old['gaps'], **old['scaler'], **describer, 'counts_words': False},
         'task': {'kind': saved['task']['kind'], **saved['task']['fields']},
         'is_weighted': old['is_weighted'],
         'scale_check': old['profile'],

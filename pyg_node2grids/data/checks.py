@@ -27,11 +27,11 @@ def check_int(name: str, value: object, low: int, high: float = math.inf) -> int
 
 
 def check_float(name: str, value: object, high: float = math.inf) -> float:
-    is_number = isinstance(value, Real) and value is not True
-    if not (is_number and math.isfinite(value) and 0 <= float(value) <= high):
+    number = float(value) if isinstance(value, Real) and value is not True else math.nan
+    if not (math.isfinite(number) and 0 <= number <= high):
         allowed = 'of at least 0' if high == math.inf else f'from 0 to {high}'
         raise ValueError(f"'{name}' must be a number {allowed} (got {value!r})")
-    return float(value)
+    return number
 
 
 def check_bool(name: str, value: object) -> bool:

@@ -21,7 +21,8 @@ class Channels:
         labels: The width of `Block.labels`.
         is_bag: Whether the features are like words, of which any can be dropped.
         shift, scale: `(values - shift) * scale` is of the size that a layer learns well from.
-            Each has a number for each of `Block.values`, row after row, or is empty for no change.
+            Each has a number for each of `Block.values`, row after row, or one row for all rows,
+            or is empty for no change.
     """
 
     kind: str

@@ -76,7 +76,8 @@ class CardSlots:
             sums = (F.embedding(rows, cards.label_sums) - own).masked_fill_(is_far, 0)
             count = sums[..., -1:].clamp(min=0)
             shares = sums[..., :-1] / count.clamp(min=2**-WEIGHT_BITS)
-            labels = torch.cat([labels, shares, count.log1p()], dim=2)
+            log_count = count.log1p()  # A share says more, the more labels it is of.
+            labels = torch.cat([labels, shares * log_count, log_count], dim=2)
         return Block(columns, labels, self.weights)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.features import Features
@@ -57,10 +58,26 @@ class ColumnTransform:
     basis: Tensor | None = None  # [components, f]. Without it there are no summaries.
     degree_mean: float = 0.0  # Of the log degree.
     degree_spread: float = 1.0
+    counts_words: bool = False  # Scaling gives all bags one length, so their size gets a column.
+
+    @property
+    def num_counts(self) -> int:
+        """The columns before the components: the log degree, and the log number of words."""
+        return 2 if self.counts_words else 1
 
     @property
     def num_summaries(self) -> int:
-        return 0 if self.basis is None else 1 + len(self.basis)
+        return 0 if self.basis is None else self.num_counts + len(self.basis)
+
+    def of_features(self, x: Features) -> Tensor:
+        """`[m, summaries - 1]`: the columns after the log degree, of `m` scaled rows."""
+        assert self.basis is not None
+        if len(self.basis) == 0:
+            return torch.zeros(x.num_rows, 0, dtype=torch.float, device=x.device)
+        components = x.project(self.basis.to(x.device))
+        if not self.counts_words:
+            return components
+        return torch.cat([_num_words(x).float().log1p()[:, None], components], dim=1)
 
     def log_degree(self, degree: Tensor) -> Tensor:
         """From `[m]` to the standardised column `[m, 1]`."""
@@ -75,6 +92,7 @@ class ColumnTransform:
             'basis': self.basis,
             'degree_mean': self.degree_mean,
             'degree_spread': self.degree_spread,
+            'counts_words': self.counts_words,
         }
         if self.gaps is not None:
             return saved | {'gaps': {'mean': self.gaps.mean, 'flagged': self.gaps.flagged}}
@@ -86,7 +104,16 @@ class ColumnTransform:
         if saved['gaps'] is not None:
             gaps = Gaps(saved['gaps']['mean'], saved['gaps']['flagged'])
         scaler = Scaler(saved['shift'], saved['scale'], saved['norm'])
-        return cls(gaps, scaler, saved['basis'], saved['degree_mean'], saved['degree_spread'])
+        degree = saved['degree_mean'], saved['degree_spread']
+        return cls(gaps, scaler, saved['basis'], *degree, saved['counts_words'])
+
+
+def _num_words(x: Features) -> Tensor:
+    """`[m]`: the values of each row that are not zero."""
+    if not isinstance(x, SparseFeatures):
+        return x.dense().count_nonzero(1)
+    running_total = F.pad((x.value != 0).cumsum(0), (1, 0))
+    return running_total[x.ptr].diff()
 
 
 def degree_statistics(degree: Tensor) -> tuple[float, float]:
@@ -95,10 +122,9 @@ def degree_statistics(degree: Tensor) -> tuple[float, float]:
     return float(mean), max(float(spread), 0.1)
 
 
-def leading_components(x: Features, scaler: Scaler) -> Tensor:
+def leading_components(x: Features, scaler: Scaler, rank: int) -> Tensor:
     """`[components, f]`: the columns that vary if they are few, else by power steps on a sample."""
     live = scaler.live_columns(x.width)
-    rank = MAX_SUMMARIES - 1
     if len(live) <= rank:
         return (live[:, None] == torch.arange(x.width)).float()
 
@@ -115,6 +141,16 @@ def leading_components(x: Features, scaler: Scaler) -> Tensor:
             basis = transposed.project(scores.t())
         basis[live] = torch.linalg.qr(basis[live]).Q
     return basis.t().contiguous()
+
+
+def by_variance(basis: Tensor, x: Features, scaler: Scaler) -> Tensor:
+    """Turns `basis` so that its first rows, which go on the cards, keep the most variance."""
+    sample = sample_rows(ScaledFeatures(x, scaler, torch.float), torch.Generator().manual_seed(0))
+    scores = sample.project(basis).double()
+    scores -= scores.mean(0)
+    turned = torch.linalg.eigh(scores.t() @ scores).eigenvectors.flip(1).t().float() @ basis
+    largest = turned.gather(1, turned.abs().argmax(1, keepdim=True))
+    return turned * largest.sign()  # The sign of an eigenvector is arbitrary.
 
 
 def sample_rows(x: Features, generator: torch.Generator) -> Features:

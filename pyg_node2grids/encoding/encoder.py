@@ -19,10 +19,17 @@ from ..selection import NeighborTable
 from ..selection.topology import OfEdges, OfTable, Topology
 from ..tasks import TASK_FINDERS, Task
 from ..typing import Graphs
+from .block_scales import block_scales
 from .blocks import Channels
-from .columns import ColumnTransform, Gaps, degree_statistics, leading_components
+from .columns import (
+    MAX_SUMMARIES,
+    ColumnTransform,
+    Gaps,
+    by_variance,
+    degree_statistics,
+    leading_components,
+)
 from .grids import NodeGrids
-from .label_means import label_scale
 from .layout import HOPS
 from .placement import ScaledFeatures, cheaper_form
 from .plain_graph import plain_grids
@@ -31,7 +38,6 @@ from .scaling import Scaler
 from .state import Options, State
 from .statistics import column_statistics, digest, first_row_not_finite
 from .storage import store_encoded
-from .summaries import summary_scale
 
 SCALE_NODES = 2**16  # The most training nodes that the blocks' scales are taken from.
 HALF_PRECISION_ELEMENTS = 2**26  # Training keeps more means than this in float16.
@@ -226,12 +232,7 @@ class GridEncoder(BaseTransform):
 
         grids = self._of(options, self._device, state)._encode(graph, nodes, k=k, training=True)
         sample = grids[: num_training : _stride(num_training)]
-        scales = {}
-        if 'labels' in sample.blocks:
-            scales['labels'] = label_scale(sample.blocks['labels'].values)
-        if 'summaries' in sample.blocks:
-            scales['summaries'] = summary_scale(sample.blocks['summaries'].values)
-        self._fitted = replace(state, block_scales=scales)
+        self._fitted = replace(state, block_scales=block_scales(sample, state))
         return grids
 
     def _encode(
@@ -317,5 +318,13 @@ def _fit_columns(graph: Graph, topology: Topology, options: Options) -> ColumnTr
     scaler = Scaler.fit(options.scaling, statistics)
     if options.fusion is not None:
         return ColumnTransform(gaps, scaler)
-    basis = leading_components(x, scaler) if options.summaries else None
-    return ColumnTransform(gaps, scaler, basis, *degree_statistics(topology.neighbors.degree))
+    columns = ColumnTransform(gaps, scaler, None, *degree_statistics(topology.neighbors.degree))
+    if not options.summaries:
+        return columns
+
+    has_cards = options.card_channels > 0
+    columns = replace(columns, counts_words=has_cards and scaler.norm > 0)
+    basis = leading_components(x, scaler, MAX_SUMMARIES - columns.num_counts)
+    if has_cards and columns.num_counts + len(basis) > options.card_channels:
+        basis = by_variance(basis, x, scaler)
+    return replace(columns, basis=basis, counts_words=columns.counts_words and len(basis) > 0)

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from .blocks import Scale
 from .hops import Hops
 
 
@@ -20,9 +19,3 @@ def label_means(hops: Hops, known: Tensor, typical: Tensor, dtype: torch.dtype) 
         means[:, hop, :-1] = shares.masked_fill_(count == 0, 0)
         means[:, hop, -1:] = count.log1p()
     return means
-
-
-def label_scale(means: Tensor) -> Scale:
-    """Gives a sample of the block a length of about 1. It has no shift: 0 must stay "no labels"."""
-    size = means.float().square().mean(0).sqrt().clamp(min=0.02) * (4 * means.size(2)) ** 0.5
-    return (), tuple((1 / size).flatten().tolist())

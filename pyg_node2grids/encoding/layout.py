@@ -2,7 +2,7 @@
 
 A node's row is its features, its known label, its log degree, its means hop by hop, and the rest of
 its card. A dense grid has such a row for the centre and for each slot, with two pool weights at the
-end. Only the centre's row has means there, and it has neither a label nor a card.
+end. Only the centre's row has means there, and it has no label, nor the means of a card.
 
 Users keep nets that were exported for this order, so it must not change.
 """
@@ -54,9 +54,10 @@ class Layout(NamedTuple):
         return cls(slots.features, labels, summaries, slots.labels - labels, slots.columns // 2)
 
     def channels(self, k: int, is_bag: bool = False) -> dict[str, Channels]:
-        card_columns = 1 + self.card_components + self.card_means
+        own_columns = 1 + self.card_components
+        card_columns = own_columns + self.card_means
         found = {
-            'center': Channels('center', 1, self.features, columns=1, is_bag=is_bag),
+            'center': Channels('center', 1, self.features, columns=own_columns, is_bag=is_bag),
             'slots': Channels(
                 'slots', k, self.features, card_columns, self.labels + self.card_labels
             ),
@@ -98,7 +99,8 @@ class Layout(NamedTuple):
         grid[..., : self.features] = grids.with_center().dense()
         parts = self.split(grid[..., self.features : self.width])
         self._write_means(grids.blocks, parts.label_means[:, 0], parts.summaries[:, 0])
-        parts.degree[:, :1] = center.columns
+        parts.degree[:, :1] = center.columns[..., :1]
+        parts.card_components[:, :1] = center.columns[..., 1:]
         degree, components, means = slots.columns.split([1, *self._sizes()[-2:]], dim=2)
         parts.degree[:, 1:] = degree
         parts.card_components[:, 1:] = components
@@ -119,7 +121,7 @@ class Layout(NamedTuple):
         if self.labels:
             labels = torch.cat([parts.label, parts.card_labels], dim=2)[:, 1:]
         blocks = {
-            'center': Block(parts.degree[:, :1], weights=weights[:, :1, :1]),
+            'center': Block(columns[:, :1, : 1 + self.card_components], weights=weights[:, :1, :1]),
             'slots': Block(columns[:, 1:], labels, weights[:, 1:]),
         }
         means = self._read_means(parts.label_means[:, 0], parts.summaries[:, 0])
@@ -158,7 +160,7 @@ class Layout(NamedTuple):
             parts.card_means if self.card_means else None,
             parts.card_labels if self.card_labels else None,
         )
-        blocks = {'center': Block(parts.degree[:, None], weights=weights[:, :1, :1])}
+        blocks = {'center': Block(cards.columns[:, None], weights=weights[:, :1, :1])}
         blocks |= self._read_means(parts.label_means, parts.summaries)
         card_slots = CardSlots(cards, nodes, slots, weights[:, 1:], own_weights)
         return NodeGrids(x, nodes, slots, None, blocks, {'slots': card_slots})

@@ -50,8 +50,9 @@ def plain_grids(
 
     summaries = _summaries(state, graph, x, topology, around, nodes, dtype)
     cards = Cards(summaries['columns'], column_means=summaries.get('column_means'))
-    degree = cards.columns[around.centers, None, :1]
-    blocks = {'center': Block(degree, weights=around.weights[:, :1, :1])}
+    blocks = {
+        'center': Block(cards.columns[around.centers, None], weights=around.weights[:, :1, :1])
+    }
     if layout.summaries:
         blocks['summaries'] = Block(summaries['means'])
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..data.features import Features
 from ..data.features.views import subset
-from .blocks import Scale
 from .columns import ColumnTransform
 from .neighborhood import Neighborhood
 from .placement import ScaledFeatures
@@ -61,27 +60,12 @@ def summarize(
 
 def _columns_in_groups(x: Features, transform: ColumnTransform, log_degree: Tensor) -> list[Tensor]:
     """The log degree and the components of each row of `x`, split into groups of columns."""
-    assert transform.basis is not None
     scaled = ScaledFeatures(x, transform.scaler, torch.float)
-    basis = transform.basis.to(x.device)
     widths = [len(group) for group in torch.arange(transform.num_summaries).split(GROUP)]
     groups = [log_degree.new_empty(x.num_rows, width) for width in widths]
     for rows, part in scaled.chunks():
-        columns = log_degree[rows]
-        if len(basis) > 0:
-            columns = torch.cat([columns, part.project(basis).to(columns.device)], dim=1)
+        of_features = transform.of_features(part).to(log_degree.device)
+        columns = torch.cat([log_degree[rows], of_features], dim=1)
         for group, values in zip(groups, columns.split(GROUP, dim=1), strict=True):
             group[rows] = values
     return groups
-
-
-def summary_scale(means: Tensor) -> Scale:
-    """Centres a sample of the block, `[n, 2, summaries]`, and gives each hop a length of about 1.
-
-    The components keep their proportions.
-    """
-    spread, mean = torch.std_mean(means.float(), dim=0, correction=0)
-    size = torch.empty_like(spread)
-    size[:, 0] = spread[:, 0].clamp(min=0.1) * means.size(2) ** 0.5
-    size[:, 1:] = spread[:, 1:].norm(dim=1, keepdim=True).clamp(min=1e-3)
-    return tuple(mean.flatten().tolist()), tuple((1 / size).flatten().tolist())

@@ -74,6 +74,7 @@ def make_trainer(
         s.label_smoothing,
         views=s.views if is_consistent else 0,
         temperature=s.temperature,
+        balance=s.balance,
         class_weight=None if class_weight is None else class_weight.to(device),
     )
     update = Update(s.optimizer, s.weight_decay, s.attention_decay, averages=s.averaging > 0)

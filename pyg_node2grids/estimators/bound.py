@@ -121,11 +121,10 @@ class Bound:
         fitted = self.estimator_._fitted
         nodes = self._nodes(X)
         logits = self.estimator_._infer(fitted.encoder._read(self.graph_), nodes, None)
-        y = fitted.task.encode(self._labels(nodes, y))
-        known = fitted.task.is_known(y)
-        return evaluate(
-            fitted.settings.metric_for(fitted.task), fitted.task, logits.cpu()[known], y[known]
-        )
+        task = fitted.task
+        labels = task.encode(self._labels(nodes, y))
+        known = task.is_known(labels)
+        return evaluate(fitted.settings.metric_for(task), task, logits.cpu()[known], labels[known])
 
     def _labels(self, nodes: Tensor, y: ArrayLike) -> Labels:
         return Labels(nodes, as_tensor('y', y))

@@ -58,10 +58,10 @@ def explain(
     if layout.labels or layout.summaries:
         ids, weights = _weights_in_means(model, graph, node)
     if state.columns.basis is not None:
-        on_slots, on_means = _component_gradients(on_blocks, layout)
+        on_own, on_means = _component_gradients(on_blocks, layout, state.columns.num_counts)
         basis = state.columns.basis
-        is_filled = (grid.slots[0] >= 0)[:, None]
-        features.index_add_(0, read[1:], (on_slots @ basis) * rows[1:].cpu() * is_filled)
+        is_filled = F.pad(grid.slots[0] >= 0, (1, 0), value=True)[:, None]
+        features.index_add_(0, read, (on_own @ basis) * rows.cpu() * is_filled)
         for part, x in subset(grids.x, ids).chunks():
             features[ids[part]] += (weights[:, part].t() @ on_means @ basis) * x.dense().cpu()
     if layout.labels:
@@ -103,7 +103,9 @@ def _mean_gradients(
 ) -> tuple[Tensor, dict[str, Block]]:
     """Along the path, for the rows `[1 + k, f]` of one compact `grid`, and for its blocks."""
     rows = grid.x.dense()
-    layout = model.encoder._state.layout
+    state = model.encoder._state
+    card_means = state.layout.card_means
+    counts = state.columns.num_counts
     path = ((torch.arange(STEPS, device=rows.device) + 0.5) / STEPS)[:, None, None]
     batch = grid.map_grids(lambda t: t.expand(STEPS, *t.shape[1:]))
 
@@ -112,9 +114,9 @@ def _mean_gradients(
         columns, labels = block.columns, block.labels
         if columns is not None:
             factor = path.repeat(1, 1, columns.size(2))
-            factor[..., 0] = 1  # Degrees are no features, and stay as they are.
-            if name == 'slots' and layout.card_means:
-                factor[..., -layout.card_means] = 1
+            factor[..., :counts] = 1  # The numbers of neighbours and of words stay as they are.
+            if name == 'slots' and card_means:
+                factor[..., card_means : card_means + counts] = 1
             columns = (columns * factor).requires_grad_()
         if labels is not None:
             labels = (labels * path).requires_grad_()
@@ -162,14 +164,19 @@ def _weights_in_means(model: TrainedModel, graph: Graph, node: Tensor) -> tuple[
     return around.nodes.cpu()[at], weights[:, at]
 
 
-def _component_gradients(on_blocks: dict[str, Block], layout: Layout) -> tuple[Tensor, Tensor]:
-    """For the components of each slot, `[k, components]`, and of each mean, `[2 + k, ...]`."""
-    on_cards = _columns(on_blocks['slots'])
-    width = layout.card_components
-    padding = 0, layout.summaries - 1 - width
-    on_slots = F.pad(on_cards[:, 1 : 1 + width], padding)
-    on_card_means = F.pad(on_cards[:, 2 + width :], padding)
-    return on_slots, torch.cat([_columns(on_blocks['summaries'])[:, 1:], on_card_means])
+def _component_gradients(
+    on_blocks: dict[str, Block], layout: Layout, counts: int
+) -> tuple[Tensor, Tensor]:
+    """For the components of centre and slots, `[1 + k, d]`, and of the means, `[2 + k, d]`."""
+    width = 1 + layout.card_components
+    on_slots, on_card_means = _columns(on_blocks['slots']).tensor_split([width], dim=1)
+    on_own = torch.cat([_columns(on_blocks['center']), on_slots])
+
+    def components(columns: Tensor) -> Tensor:
+        return F.pad(columns, (0, layout.summaries - columns.size(1)))[:, counts:]
+
+    on_means = [components(_columns(on_blocks['summaries'])), components(on_card_means)]
+    return components(on_own), torch.cat(on_means)
 
 
 def _label_effects(
@@ -184,9 +191,12 @@ def _label_effects(
     means = _labels(grid.blocks['labels'])
     on_means = _labels(on_blocks['labels'])
     typical = task.typical_input().expand(HOPS, -1)
-    if layout.card_labels:  # A card's mean is not taken from the typical label.
-        means = torch.cat([means, _labels(grid.blocks['slots'])[:, layout.labels :]])
-        on_means = torch.cat([on_means, _labels(on_blocks['slots'])[:, layout.labels :]])
+    if layout.card_labels:  # A card has its mean times the log count, with nothing taken off.
+        cards = _labels(grid.blocks['slots'])[:, layout.labels :]
+        on_cards = _labels(on_blocks['slots'])[:, layout.labels :].clone()
+        on_cards[:, :-1] *= cards[:, -1:]
+        means = torch.cat([means, cards])
+        on_means = torch.cat([on_means, on_cards])
         typical = F.pad(typical, (0, 0, 0, len(means) - HOPS))
     # Each label in a mean gets its own part of the mean, and its weight's part of the count.
     effects = on_means[:, :-1] @ known[:, :-1].t()

@@ -41,7 +41,12 @@ class Params(ABC):
         missing: str = 'auto',
         **overrides: Any,
     ) -> None:
-        named = {'preset': preset, 'seed': seed, 'device': device, 'progress': progress}
+        named: dict[str, Any] = {
+            'preset': preset,
+            'seed': seed,
+            'device': device,
+            'progress': progress,
+        }
         named |= {'use_labels': use_labels, 'summaries': summaries, 'rank': rank, 'metric': metric}
         self._assign(named | {'class_weight': class_weight, 'missing': missing} | overrides)
 

@@ -56,6 +56,8 @@ def candidates(preset: str, overrides: dict[str, Any]) -> Candidates:
     net = overrides.get('net', 'auto')
     check_choice('net', net, ('auto', 'paper', *entry['recipes']))
     overrides = {key: value for key, value in explicit(overrides).items() if key != 'net'}
+    if net != 'auto' or 'epochs' in overrides:  # The call has fixed what is trained.
+        overrides.setdefault('try_without_edges', False)
     found = {}
     bases = presets[entry.get('base', preset)]['recipes']
     for lead, members in entry['recipes'].items():
@@ -139,6 +141,8 @@ def choose(options: Candidates, split: Split, overrides: dict[str, Any]) -> list
         recipes = options['mean' if is_mean else 'context']
     has_labels = gives_labels(graph, split.task)
     given = set(explicit(overrides))
+    if len(split.val.nodes) == 0:  # Nothing could choose between two nets.
+        recipes = [replace(recipe, try_without_edges=False) for recipe in recipes]
     return [
         replace(s, use_labels=s.use_labels and has_labels, **_lengths(s, split, given))
         for s in for_graph(recipes, graph)

@@ -19,6 +19,7 @@ from ..typing import Graphs
 from . import presets
 from .assemble import make_trainer
 from .checkpoint import Checkpoint
+from .edge_signal import edges_look_random
 from .params import Params
 from .problem import prepare
 from .settings import Settings
@@ -57,10 +58,13 @@ class Run:
             saved = TrainedModel.from_dict(checkpoint.content, torch.device('cpu'))
         split = _read(params, data, val_data, saved or start, checkpoint)
         self.recipes = _recipes(params, split, start, checkpoint)
-        encoder = _encoder(self.recipes[0], split, saved or start, self.device)
+        lead = self.recipes[0]
+        encoder = _encoder(lead, split, saved or start, self.device)
         self.problem = prepare(split, self.recipes, encoder, with_fingerprint)
         if checkpoint is not None and saved is not None:
             self._resume(checkpoint, saved, params.seed)
+        elif start is None and lead.try_without_edges and edges_look_random(self.problem.train):
+            self.recipes.append(lead.without_edges())
 
     def _resume(self, checkpoint: Checkpoint, saved: TrainedModel, seed: int | None) -> None:
         state = checkpoint.training

@@ -17,6 +17,7 @@ from ..metrics import check_metric
 from ..nn import GridNet, Net, Node2GridsNet
 from ..nn.noise import Noise
 from ..tasks import Classes, Regression, Task
+from ..training.balance import BALANCES
 from ..training.step import OPTIMIZERS
 from ..typing import ClassWeight, Metric
 
@@ -28,11 +29,12 @@ RATES = (
     *('feature_dropout', 'node_dropout', 'neighbor_dropout', 'label_dropout'),
     *('label_smoothing', 'averaging'),
 )
-SWITCHES = ('inductive', 'distributed', 'calibrate', 'share_slots')
+SWITCHES = ('inductive', 'distributed', 'calibrate', 'share_slots', 'try_without_edges')
 CHOICES = {
     'net': ('paper', 'context', 'mean'),
     'fill': FILLS,
     'optimizer': OPTIMIZERS,
+    'balance': BALANCES,
     'schedule': ('constant', 'cosine'),
     'autocast': ('auto', True, False),
 }
@@ -83,6 +85,7 @@ class Settings:
     conv_dropout: float = 0.0
     batch_norm: bool = False
     share_slots: bool = False
+    try_without_edges: bool = False
     # The optimiser.
     optimizer: str = 'adam'
     lr: float = 0.005
@@ -105,6 +108,7 @@ class Settings:
     consistency_warmup: int = 200
     views: int = 2
     temperature: float = 0.5
+    balance: str = 'limit'
     # The objective.
     metric: Metric = 'auto'
     class_weight: ClassWeight | None = None
@@ -155,6 +159,11 @@ class Settings:
         }
         chosen = {name: automatic[name] for name in AUTOMATIC if getattr(self, name) == 'auto'}
         return replace(self, **chosen) if chosen else self
+
+    def without_edges(self) -> 'Settings':
+        """The same recipe for a net that reads each node's own features alone."""
+        normalizes = self.batch_norm or self.net == 'context'  # In place of its layer norm.
+        return replace(self, net='mean', theta=1.0, batch_norm=normalizes)
 
     def to_dict(self) -> dict[str, Any]:
         return {name: storable(value) for name, value in vars(self).items()}

@@ -57,7 +57,7 @@ class TrainedModel:
     """All that an estimator predicts with.
 
     Attributes:
-        net: Gives the logits: the one member's net, or the blend of several.
+        net: Gives the logits: one member's net, or the blend of several.
         model: `net` as users get it. For a regression it gives values in the units of `y`.
     """
 
@@ -72,7 +72,8 @@ class TrainedModel:
         ranked = sorted(members, key=lambda member: -member.score)
         nets = [member.net.to(device) for member in ranked]
         self.net: Any = nets[0]
-        if len(nets) > 1:
+        is_choice = self.settings.try_without_edges and len(nets) == 2  # The better one answers.
+        if len(nets) > 1 and not is_choice:
             weights = [math.exp((each.score - ranked[0].score) / BLEND_SCALE) for each in ranked]
             self.net = Blend(nets, weights, self.task).eval()
         self.model = self.net

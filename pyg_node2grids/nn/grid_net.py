@@ -88,7 +88,7 @@ class GridNet(Net):
         dropout: float = 0.5,
         conv_dropout: float = 0.3,
         feature_dropout: float | str = 'auto',
-        node_dropout: float = 0.1,
+        node_dropout: float = 0.0,
         label_dropout: float = 0.25,
     ) -> None:
         super().__init__()

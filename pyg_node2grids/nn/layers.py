@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Identity, LayerNorm, Linear, Module, Parameter
+from torch_geometric.nn.inits import reset
 
 from ..encoding.batch import GridBatch
 from ..encoding.blocks import Block, Channels
@@ -49,15 +50,17 @@ class CenterLayer(Module):
     def __init__(self, channels: Channels, out_channels: int) -> None:
         super().__init__()
         self.conv = GridConv(channels.features, out_channels, 1)
+        self.standardize = Standardize(channels) if channels.scale else Identity()
         self.columns = Parameter(torch.empty(out_channels, channels.width))
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         self.conv.reset_parameters(generator)
+        reset(self.standardize)
         torch.nn.init.normal_(self.columns, 0, 0.1, generator)
 
     def forward(self, rows: Rows, block: Block) -> Tensor:
         center = rows[:, :1] if isinstance(rows, Tensor) else rows.only_center()
-        columns = block.values[:, 0].to(self.columns.dtype)
+        columns = self.standardize(block.values)[:, 0].to(self.columns.dtype)
         return self.conv(center)[:, 0] + F.linear(columns, self.columns)
 
 
@@ -72,11 +75,13 @@ class SlotLayer(Module):
         super().__init__()
         self.theta = theta
         self.conv = GridConv(channels.features, out_channels, 1)
+        self.standardize = Standardize(channels) if channels.scale else Identity()
         self.cards = Parameter(torch.empty(out_channels, channels.width))
         self.mix = Parameter(torch.empty(out_channels))
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         self.conv.reset_parameters(generator)
+        reset(self.standardize)
         torch.nn.init.normal_(self.cards, 0, 0.1, generator)
         torch.nn.init.constant_(self.mix, self.theta)
 
@@ -89,7 +94,7 @@ class SlotLayer(Module):
         weights = weights / weights.sum(2, keepdim=True).clamp(min=1e-9)
         slots = rows[:, 1:] if isinstance(rows, Tensor) else rows
         readout = Readout(act, 0.0, weights, pool=True)
-        cards = Cards(block.values.to(self.cards.dtype), self.cards)
+        cards = Cards(self.standardize(block.values).to(self.cards.dtype), self.cards)
         return self.conv.read_out(slots, readout, self.mix * center, cards).flatten(1)
 
 

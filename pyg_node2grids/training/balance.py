@@ -1,32 +1,84 @@
 """Keeps consistency training from giving all nodes one class."""
 
+from abc import ABC, abstractmethod
+
 import torch
 from torch import Tensor
 
-STRENGTH, RATE = 4.0, 0.1
-TRUSTED_LABELS = 7  # From this many a class, one may be predicted twice as often as it is labelled.
 
+class Balance(ABC):
+    """Follows how often each class is predicted, and gives a bias for the targets' logits.
 
-class Balance:
-    """Holds back, in the targets, each class that is predicted far more often than it is labelled.
-
-    `tally` sums the predictions of a step. It lies among the gradients, so all ranks add to it.
+    Args:
+        prior: `[c]`, the share of each class among the labels.
+        tally: `[c]`, the sum of a step's predictions. It lies among the gradients, so all ranks
+            add to it.
     """
 
     def __init__(self, prior: Tensor, num_labels: int, tally: Tensor) -> None:
-        is_seen = prior > 0
-        # A few labels say little about the true rates, so an even share is always allowed.
-        expected = prior.maximum(is_seen / is_seen.sum())
-        slack = 1 + min(num_labels / len(prior) / TRUSTED_LABELS, 1) ** 2
-        self.limit = (slack * expected).minimum((1 + expected) / 2).clamp(min=1e-3)
         self.shares = prior.clone()
         self.tally = tally
 
+    @abstractmethod
+    def __call__(self, logits: Tensor, is_real: Tensor) -> Tensor:
+        """Counts the `[views, n, c]` predictions that are real, and returns the bias `[c]`."""
+
+    @abstractmethod
+    def update(self) -> None:
+        """Takes a whole step's tally into the shares."""
+
+
+class Pull(Balance):
+    """Pulls each class gently towards its share of the labels, so that a large one can stay so.
+
+    It answers to the last step alone: a running mean would lag, and make the shares swing.
+    """
+
+    STRENGTH = 0.2
+    FEW_LABELS = 10  # A class with more is held in place by its labels, so the pull fades.
+    SHARPNESS = 10  # A node counts for little but its likeliest class.
+
+    def __init__(self, prior: Tensor, num_labels: int, tally: Tensor) -> None:
+        super().__init__(prior, num_labels, tally)
+        self.is_seen = prior > 0
+        counts = (prior * num_labels + self.FEW_LABELS) * self.is_seen  # Few say little of rates.
+        self.expected = counts / counts.sum()
+        labels_per_class = num_labels / int(self.is_seen.sum())
+        self.strength = self.STRENGTH * min(self.FEW_LABELS / labels_per_class, 1)
+
     @torch.no_grad()
     def __call__(self, logits: Tensor, is_real: Tensor) -> Tensor:
-        """Counts `[views, n, c]` predictions, and returns what to add to their targets' logits."""
-        self.tally += is_real.to(logits.dtype) @ logits.softmax(2).mean(0)
-        return STRENGTH * (self.limit / self.shares).clamp(max=1).log()
+        votes = (self.SHARPNESS * logits.softmax(2).mean(0).log()).softmax(1)
+        self.tally += is_real.to(logits.dtype) @ votes
+        bias = self.strength * (self.expected / self.shares.clamp(min=1e-3)).log()
+        return bias.where(self.is_seen, 0)
 
     def update(self) -> None:
-        self.shares.lerp_(self.tally / self.tally.sum(), RATE)
+        self.shares.copy_(self.tally / self.tally.sum())
+
+
+class Limit(Balance):
+    """Holds back each class that is predicted far more often than it is labelled."""
+
+    STRENGTH = 4.0
+    RATE = 0.1
+    TRUSTED_LABELS = 7  # From so many a class, one may be predicted twice as often as labelled.
+
+    def __init__(self, prior: Tensor, num_labels: int, tally: Tensor) -> None:
+        super().__init__(prior, num_labels, tally)
+        is_seen = prior > 0
+        # A few labels say little about the true rates, so an even share is always allowed.
+        expected = prior.maximum(is_seen / is_seen.sum())
+        slack = 1 + min(num_labels / len(prior) / self.TRUSTED_LABELS, 1) ** 2
+        self.limit = (slack * expected).minimum((1 + expected) / 2).clamp(min=1e-3)
+
+    @torch.no_grad()
+    def __call__(self, logits: Tensor, is_real: Tensor) -> Tensor:
+        self.tally += is_real.to(logits.dtype) @ logits.softmax(2).mean(0)
+        return self.STRENGTH * (self.limit / self.shares).clamp(max=1).log()
+
+    def update(self) -> None:
+        self.shares.lerp_(self.tally / self.tally.sum(), self.RATE)
+
+
+BALANCES: dict[str, type[Pull] | type[Limit]] = {'pull': Pull, 'limit': Limit}

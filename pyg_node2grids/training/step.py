@@ -14,7 +14,7 @@ from ..nn import Net
 from ..nn.noise import Noise
 from ..tasks import Classes, Task
 from ..typing import Stored
-from .balance import Balance
+from .balance import BALANCES
 
 OPTIMIZERS = {
     'adam': torch.optim.Adam,
@@ -29,6 +29,7 @@ class Objective(NamedTuple):
     label_smoothing: float = 0.0
     views: int = 0  # Of consistency training, or 0 without it.
     temperature: float = 1.0
+    balance: str = 'limit'
     class_weight: Tensor | None = None
 
 
@@ -81,7 +82,7 @@ class Step:
             self._grads.append(parameter.grad)
         self.balance = None
         if objective.views > 0 and isinstance(task, Classes):
-            self.balance = Balance(tally.new_tensor(task.prior), len(y), tally)
+            self.balance = BALANCES[objective.balance](tally.new_tensor(task.prior), len(y), tally)
 
         self.lr = self.gradients.new_zeros(())
         weights = [p for p in model.parameters() if p is not model.attention]
@@ -102,7 +103,7 @@ class Step:
 
         `weights` are those of each node's label loss and of its disagreement between views.
         """
-        task, smoothing, views, temperature, class_weight = self.objective
+        task, smoothing, views, temperature, _, class_weight = self.objective
         batcher = self.batcher
         copies = max(views, 1)
         is_real = rows >= 0

@@ -20,7 +20,7 @@ from pyg_node2grids import (
     select_neighbors,
 )
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.training.balance import Balance
+from pyg_node2grids.training.balance import Limit, Pull
 
 
 @pytest.mark.parametrize(
@@ -187,14 +187,24 @@ def test_best_blends_by_validation_score_and_resumes(tmp_path):
     assert_same_weights(Node2GridsClassifier.load(path, device='cpu'), clf)
 
 
-def test_balance_holds_back_only_a_class_that_takes_over():
+def test_the_limit_holds_back_only_a_class_that_takes_over():
     tally = torch.zeros(4)
-    balance, logits = Balance(torch.full((4,), 0.25), 100, tally), torch.tensor([[[9.0, 0, 0, 0]]])
+    balance, logits = Limit(torch.full((4,), 0.25), 100, tally), torch.tensor([[[9.0, 0, 0, 0]]])
     assert not balance(logits, torch.ones(1)).any()
     for _ in range(200):
         balance.update()
     bias = balance(logits, torch.ones(1))
     assert bias[0] == pytest.approx(4 * math.log(0.5), rel=1e-2) and not bias[1:].any()
+
+
+@pytest.mark.parametrize(('num_labels', 'strength'), [(4, 0.2), (40, 0.1)])
+def test_the_pull_answers_to_the_last_step(num_labels, strength):
+    balance = Pull(torch.tensor([0.5, 0.5, 0]), num_labels, torch.zeros(3))
+    logits = 3 * torch.eye(3)[None, [0, 0, 0, 1, 1]]
+    assert not balance(logits, torch.tensor([1, 1, 1, 1, 0])).any()
+    balance.update()
+    expected = [strength * math.log(0.5 / 0.75), strength * math.log(0.5 / 0.25), 0]
+    assert balance(logits, torch.ones(5)).tolist() == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize('count', [10, 20])

@@ -1,0 +1,76 @@
+"""Edges that seem to be noise bring a second net, and validation chooses between the two."""
+
+import copy
+
+import pytest
+import torch
+from helpers import assert_same_weights
+from torch.testing import assert_close
+
+from pyg_node2grids import GridNet, Node2GridsClassifier
+from pyg_node2grids.datasets import simulated_graph
+from pyg_node2grids.estimators.run import Run
+from pyg_node2grids.training.group import Group
+
+
+def graph(num_train=400, is_noise=True, **options):
+    data = simulated_graph(1500, num_features=60, num_train=num_train, **options)
+    data.x[:, :3] += torch.eye(3)[data.y]
+    if is_noise:
+        data.edge_index = torch.randperm(1500)[data.edge_index]
+    return data
+
+
+def classifier(**options):
+    return Node2GridsClassifier(**{'seed': 0, 'device': 'cpu', 'progress': False} | options)
+
+
+def num_nets(data, **options):
+    clf = classifier(**options)
+    return len(Run(clf, data, None, Group(clf.device, False)).recipes)
+
+
+@pytest.mark.parametrize('num_train', [30, 400])
+def test_only_noise_brings_a_second_net(num_train):
+    assert num_nets(graph(num_train)) == 2
+    for homophily in (0.0, 0.8):
+        assert num_nets(graph(num_train, False, homophily=homophily, avg_degree=20)) == 1
+
+
+def test_labels_alone_can_show_that_edges_matter():
+    data = graph(800, is_noise=False)
+    data.x = torch.randn_like(data.x)
+    assert (num_nets(data), num_nets(data, use_labels=False)) == (1, 2)
+
+
+def test_a_fixed_net_or_length_stays_one_net():
+    data = graph()
+    for options in ({'epochs': 5}, {'net': 'context'}, {'preset': 'default/v2'}):
+        assert num_nets(data, **options) == 1
+    assert num_nets(data, epochs=5, try_without_edges=True) == 2
+    del data.val_mask
+    assert num_nets(data) == 1
+
+
+@pytest.mark.parametrize('cause', ['own features', "neighbours' features"])
+def test_the_better_net_answers(cause, tmp_path):
+    data, options = graph(150), {'epochs': 25, 'try_without_edges': True}
+    if cause == 'own features':
+        data.y = data.x[:, 3:23].sum(1).gt(0).long()
+    else:
+        source, target = data.edge_index
+        data.x = torch.randn(1500, 4)
+        data.y = torch.zeros(1500).index_add(0, target, data.x[source, 0]).gt(0).long()
+    clf = classifier(**options).fit(data)
+    assert type(clf.model) is GridNet and clf.history[-1]['member'] == 1
+    assert clf.score(data, 'val_mask') == max(entry['val_score'] for entry in clf.history)
+    alone = copy.copy(data).update({'edge_index': data.edge_index[:, :0]})
+    ignores_edges = torch.allclose(clf.predict_proba(alone), clf.predict_proba(data))
+    assert ignores_edges == (cause == 'own features')
+
+    path = tmp_path / 'run.pt'
+    for stop in (10, 30):
+        classifier(**options).fit(data, checkpoint=path, callback=lambda e, s=stop: e['epoch'] == s)
+    assert_same_weights(classifier(**options).fit(data, checkpoint=path), clf)
+    loaded = Node2GridsClassifier.load(path, device='cpu')
+    assert_close(loaded.predict_proba(data), clf.predict_proba(data))
