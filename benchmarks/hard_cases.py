@@ -90,7 +90,7 @@ def main() -> None:
                 ]
                 for seed in range(args.runs)
             ]
-            table[-1].append(f'{mean(scores):.1f} ({min(scores):.1f}–{max(scores):.1f})')
+            table[-1].append(f'{mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})')
     print_table([f'test, {args.runs} seeds', *methods], table)
 
 

@@ -73,7 +73,7 @@ def train_own_loop(data: Data, seed: int, metric: str, device: str) -> Tensor:
     encoder = GridEncoder().fit(data)
     encoded = encoder(data)
     model = GridNet(encoder.channels, 128, int(data.y.max()) + 1).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.003, weight_decay=0.05)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.006, weight_decay=0.05)
     loader = GridLoader(encoded, 384, shuffle=True, input_nodes='train_mask', materialize=False)
     val = next(iter(GridLoader(encoded, data.num_nodes, input_nodes='val_mask', materialize=False)))
     best = -torch.inf

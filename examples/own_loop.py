@@ -23,7 +23,7 @@ data = split_nodes(dataset[0], seed=0)
 encoder = GridEncoder(k=16).fit(data)
 encoded = encoder(data).to(device)
 model = GridNet(encoder.channels, hidden_channels=128, out_channels=dataset.num_classes).to(device)
-optimizer = torch.optim.AdamW(model.parameters(), lr=0.003, weight_decay=0.05)
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.006, weight_decay=0.05)
 
 
 def batches(mask: str, shuffle: bool = False) -> GridLoader:

@@ -16,7 +16,7 @@ GRID = torch.tensor([[[2.0, 1, 1, 0], [4, 0, 1, 0], [-9, 2, 1, 0], [6, 1, 0, 1]]
 
 def net(hidden=1, **options):
     """Every weight is 1 and every bias 0. The attention triples the weight of the first slot."""
-    options = {'conv_channels': 1, 'heads': 2, 'act': 'relu'} | options
+    options = {'conv_channels': 1, 'depth': 0, 'heads': 2, 'act': 'relu'} | options
     model = GridNet(Layout(1).channels(3), hidden, 1, **options).eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
         if not name.endswith('mix'):
