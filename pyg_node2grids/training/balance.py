@@ -45,6 +45,8 @@ class Pull(Balance):
         self.expected = counts / counts.sum()
         labels_per_class = num_labels / int(self.is_seen.sum())
         self.strength = self.STRENGTH * min(self.FEW_LABELS / labels_per_class, 1)
+        if labels_per_class < 2:  # A class with a single label is the first to vanish.
+            self.strength *= 2
 
     @torch.no_grad()
     def __call__(self, logits: Tensor, is_real: Tensor) -> Tensor:

@@ -197,7 +197,7 @@ def test_the_limit_holds_back_only_a_class_that_takes_over():
     assert bias[0] == pytest.approx(4 * math.log(0.5), rel=1e-2) and not bias[1:].any()
 
 
-@pytest.mark.parametrize(('num_labels', 'strength'), [(4, 0.2), (40, 0.1)])
+@pytest.mark.parametrize(('num_labels', 'strength'), [(2, 0.4), (4, 0.2), (40, 0.1)])
 def test_the_pull_answers_to_the_last_step(num_labels, strength):
     balance = Pull(torch.tensor([0.5, 0.5, 0]), num_labels, torch.zeros(3))
     logits = 3 * torch.eye(3)[None, [0, 0, 0, 1, 1]]

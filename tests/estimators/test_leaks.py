@@ -98,14 +98,14 @@ def test_new_labels_help_without_retraining_and_none_do_no_harm():
     data.test_mask[1500:] = False
     clf, blind = (classifier(epochs=40, use_labels=use).fit(data) for use in (True, False))
 
-    def accuracy(model, **values):
+    def accuracy(model, nodes, **values):
         graph = Data(x=data.x, edge_index=data.edge_index, **values)
-        return float((model.predict(graph) == data.y)[data.test_mask].float().mean())
+        return float((model.predict(graph) == data.y)[nodes].float().mean())
 
-    some, more = (accuracy(clf, y=data.y, train_mask=m) for m in (data.train_mask, ~data.test_mask))
-    assert (
-        accuracy(blind) - 0.03 < accuracy(clf) == accuracy(clf, y=data.y) < some - 0.1 < more - 0.13
-    )
+    assert accuracy(clf, ~data.train_mask) > accuracy(blind, ~data.train_mask) - 0.03
+    test = data.test_mask
+    some, more = (accuracy(clf, test, y=data.y, train_mask=m) for m in (data.train_mask, ~test))
+    assert accuracy(clf, test) == accuracy(clf, test, y=data.y) < some - 0.1 < more - 0.13
 
 
 def test_with_a_table_only_nearby_labels_and_rows_are_read():
