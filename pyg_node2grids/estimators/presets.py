@@ -149,6 +149,17 @@ def choose(options: Candidates, split: Split, overrides: dict[str, Any]) -> list
     ]
 
 
+def without_edges(
+    lead: Settings, options: Candidates, split: Split, overrides: dict[str, Any]
+) -> Settings:
+    """The recipe of a net that reads each node's own features alone, from the grids of `lead`."""
+    if lead.net == 'context' and 'mean' in options and _has_few_labels(split):
+        shared = {key: getattr(lead, key) for key in SHARED}
+        lead = replace(choose({'mean': options['mean']}, split, overrides)[0], **shared)
+    normalizes = lead.batch_norm or lead.net == 'context'  # In place of its layer norm.
+    return replace(lead, net='mean', theta=1.0, batch_norm=normalizes)
+
+
 def for_graph(recipes: list[Settings], graph: Graph) -> list[Settings]:
     """Decides what needs no label: the ranking, and whether any net reads means and cards."""
     lead = recipes[0]

@@ -64,7 +64,10 @@ class Run:
         if checkpoint is not None and saved is not None:
             self._resume(checkpoint, saved, params.seed)
         elif start is None and lead.try_without_edges and edges_look_random(self.problem.train):
-            self.recipes.append(lead.without_edges())
+            alone = presets.without_edges(lead, params._candidates, split, params._overrides())
+            self.recipes.append(alone)
+            if alone.consistency != lead.consistency:  # It needs the grids of unlabelled nodes too.
+                self.problem = prepare(split, self.recipes, encoder, with_fingerprint)
 
     def _resume(self, checkpoint: Checkpoint, saved: TrainedModel, seed: int | None) -> None:
         state = checkpoint.training

@@ -160,11 +160,6 @@ class Settings:
         chosen = {name: automatic[name] for name in AUTOMATIC if getattr(self, name) == 'auto'}
         return replace(self, **chosen) if chosen else self
 
-    def without_edges(self) -> 'Settings':
-        """The same recipe for a net that reads each node's own features alone."""
-        normalizes = self.batch_norm or self.net == 'context'  # In place of its layer norm.
-        return replace(self, net='mean', theta=1.0, batch_norm=normalizes)
-
     def to_dict(self) -> dict[str, Any]:
         return {name: storable(value) for name, value in vars(self).items()}
 

@@ -43,6 +43,17 @@ def test_labels_alone_can_show_that_edges_matter():
     assert (num_nets(data), num_nets(data, use_labels=False)) == (1, 2)
 
 
+def test_with_few_labels_the_second_net_trains_for_consistency(tmp_path):
+    data, options = graph(120, avg_degree=20), {'epochs': 3, 'try_without_edges': True}
+    clf = classifier(**options).fit(data)
+    found = [(m.settings.net, m.settings.consistency) for m in clf._fitted.members]
+    assert found == [('context', 0), ('mean', 3)]
+
+    path = tmp_path / 'run.pt'
+    classifier(**options).fit(data, checkpoint=path, callback=lambda entry: entry['epoch'] == 2)
+    assert classifier(**options).fit(data, checkpoint=path).history == clf.history
+
+
 def test_a_fixed_net_or_length_stays_one_net():
     data = graph()
     for options in ({'epochs': 5}, {'net': 'context'}, {'preset': 'default/v2'}):
