@@ -24,11 +24,23 @@ BARS = (
             f'fit{note} / GCN, {name}',
             *('small_graphs', {'work': f'fit {name.lower()}'}, preset, 'GCN, 200 epochs'),
         )
-        for name in ('Cora', 'CiteSeer', 'PubMed')
-        for preset, note in (('default', ''), ('default/v1', ' with default/v1'))
+        for name, default in (
+            ('Cora', 'default'),
+            ('CiteSeer', 'default'),
+            ('PubMed', 'default/v2'),
+        )
+        for preset, note in ((default, f' with {default}'), ('default/v1', ' with default/v1'))
     ),
-    ('fit / GCN, 0.1M simulated nodes', 'simulated', {'nodes': 100_000}, 'default', 'GCN'),
-    ('fit / GCN, 1M simulated nodes', 'simulated', {'nodes': 1_000_000}, 'default', 'GCN'),
+    *(
+        (
+            f'fit with default/v2 / GCN, {label} nodes',
+            'simulated',
+            {'nodes': n},
+            'default/v2',
+            'GCN',
+        )
+        for label, n in (('0.1M', 100_000), ('1M', 1_000_000))
+    ),
     *(
         (f'Training, batch_size=1024 / {label}', 'throughput', {}, 'Node2Grids, default', peer)
         for label, peer in (('GraphSAGE', 'GraphSAGE'), ('SIGN', 'SIGN(3) and an MLP'))

@@ -37,7 +37,7 @@ def predict(args: Any, preset: str) -> dict[str, Any]:
 def main() -> None:
     parser = make_parser(__doc__, runs=7)
     parser.add_argument('folder', type=Path, help='the graphs of the suite')
-    parser.add_argument('--presets', nargs='+', default=['default/v1', 'default'])
+    parser.add_argument('--presets', nargs='+', default=['default/v1', 'default/v2', 'default'])
     args = parser.parse_args()
     results = Results(args, 'large_x')
     for preset in args.presets:

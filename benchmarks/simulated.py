@@ -16,7 +16,7 @@ from pyg_node2grids import select_neighbors
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.datasets._named import Task
 
-PRESETS = ('default/v1', 'default')
+PRESETS = ('default/v1', 'default/v2', 'default')
 
 
 def summary(run: Any, runs: int, device: str) -> dict[str, Any]:

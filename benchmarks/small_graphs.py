@@ -73,6 +73,7 @@ def fit(args: Any, name: str) -> dict[str, Any]:
 
     works = {
         'default/v1': lambda: ours(preset='default/v1'),
+        'default/v2': lambda: ours(preset='default/v2'),
         'default': ours,
         'GCN, 200 epochs': lambda: run_baseline(data, 'cpu', 0, 'GCN'),
     }
