@@ -38,5 +38,5 @@ $(SPARSE)/.ready: setup.cfg constraints.txt
 	rm -rf $(SPARSE)
 	micromamba create --quiet --yes --prefix $(abspath $(SPARSE)) --channel conda-forge \
 		python=3.11 'pytorch=2.8.*=cpu*' pytorch_sparse pip
-	$(SPARSE)/bin/pip install --quiet $$(grep -E '^(torch-geometric|numba|pytest)==' constraints.txt) -e .
+	$(SPARSE)/bin/pip install --quiet $$(grep -E '^(torch-geometric|numba|pytest)==' constraints.txt) 'triton==3.4.*' -e .
 	touch $@

@@ -21,6 +21,16 @@ def is_gpu(device: torch.device) -> bool:
     return device.type == 'cuda'
 
 
+def is_ampere(device: torch.device) -> bool:
+    """Whether it is a GPU of NVIDIA's Ampere generation or a later one."""
+    return device.type == 'cuda' and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def runs_kernels(device: torch.device) -> bool:
+    """Whether the Triton kernels may run. Triton supports no GPU older than Ampere."""
+    return is_gpu(device) and (device.type != 'cuda' or is_ampere(device))
+
+
 def has_cuda() -> bool:
     """A process that was forked after its parent touched CUDA cannot use it."""
     return not torch.cuda._is_in_bad_fork() and torch.cuda.is_available()
@@ -51,7 +61,7 @@ def current(device: torch.device) -> torch.cuda.device:
 
 def working_dtype(device: torch.device, autocast: bool | str) -> torch.dtype:
     if autocast == 'auto':
-        autocast = device.type == 'cuda' and torch.cuda.get_device_capability(device) >= (8, 0)
+        autocast = is_ampere(device)
     return torch.bfloat16 if autocast else torch.float32
 
 

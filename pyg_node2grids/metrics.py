@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from .tasks import Classes, Regression, Task
+from .tasks import Classes, MultiLabel, Regression, Task
 from .typing import Metric
 
 # What these are for a single column of a multi-label task.
@@ -28,6 +29,8 @@ def check_metric(metric: Metric) -> None:
 
 def evaluate(metric: Metric, task: Task, logits: Tensor, y: Tensor) -> float:
     """`y` is as the task encodes it, and has a label in every row."""
+    if (score := _on_device(metric, task, logits, y)) is not None:
+        return score
     logits = logits.cpu()
     y = y.cpu()
     if isinstance(task, Regression):
@@ -51,6 +54,40 @@ def evaluate(metric: Metric, task: Task, logits: Tensor, y: Tensor) -> float:
             'or lack a class'
         )
     return float(score)
+
+
+def _on_device(metric: Metric, task: Task, logits: Tensor, y: Tensor) -> float | None:
+    """scikit-learn's value for the commonest metrics, without its checks and a copy to the host.
+
+    It is `None` for any other metric, and where the score is not defined.
+    """
+    y = y.to(logits.device)
+    if metric == 'accuracy' and isinstance(task, Classes):
+        score = (task.predict(logits) == y).double().mean()
+    elif metric == 'roc_auc' and isinstance(task, Classes) and task.out_channels == 2:
+        score = _area_under_curve(task.outputs(logits.double())[:, 1], y)
+    elif metric == 'f1_micro' and isinstance(task, MultiLabel):
+        is_predicted = (logits > 0) & (y >= 0)
+        hits = (is_predicted & (y == 1)).sum().double()
+        score = 2 * hits / (is_predicted.sum() + (y == 1).sum())
+    elif metric == 'r2' and isinstance(task, Regression):
+        true = y.double()
+        variation = (true - true.nanmean(0)).square().nansum(0)
+        score = (1 - (true - logits).square().nansum(0) / variation).mean()
+    else:
+        return None
+    found = float(score)
+    return found if math.isfinite(found) else None
+
+
+def _area_under_curve(scores: Tensor, y: Tensor) -> Tensor:
+    """How often a node of class 1 scores above one of class 0. A tie counts half."""
+    zeros = scores[y == 0].sort().values
+    ones = scores[y == 1]
+    if len(zeros) + len(ones) < len(y):  # A third class.
+        return scores.new_tensor(math.nan)
+    below = torch.searchsorted(zeros, ones) + torch.searchsorted(zeros, ones, right=True)
+    return below.sum().double() / (2 * len(zeros) * len(ones))
 
 
 def _is_scorer(metric: Callable[..., float]) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch_geometric.utils import cumsum
 
+MARKS_PER_ID = 16  # Reading so many marks takes as long as sorting one id.
 UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch stores these, and does little else.
 
 
@@ -82,3 +83,15 @@ def ranges(begin: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
     ptr = cumsum(count.long())
     index = (begin - ptr[:-1]).repeat_interleave(count)
     return ptr, index.add_(torch.arange(len(index), device=index.device))
+
+
+def distinct(ids: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """`ids.unique(return_inverse=True)` for ids under `size`. Marking them is often faster."""
+    if size > MARKS_PER_ID * ids.numel():
+        return ids.unique(return_inverse=True)
+    flat = ids.reshape(-1).long()
+    is_used = torch.zeros(size, dtype=torch.bool, device=ids.device).index_fill_(0, flat, True)
+    found = is_used.nonzero().view(-1)
+    number = torch.empty(size, dtype=torch.long, device=ids.device)
+    number.index_copy_(0, found, torch.arange(len(found), device=ids.device))
+    return found, number.index_select(0, flat).view(ids.shape)

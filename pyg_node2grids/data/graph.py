@@ -162,9 +162,12 @@ class Graph:
         return join_labels(found)
 
     def known_labels(self, nodes: Tensor, task: Task, split: int) -> Tensor:
-        """`Task.as_input` of the sorted `nodes`, `[n, c + 1]`, with zeros outside `train_mask`."""
+        """`Task.as_input` of the sorted `nodes`, `[n, c + 1]`, with zeros outside `train_mask`.
+
+        It is made on the device of `nodes`.
+        """
+        known = torch.zeros(len(nodes), task.out_channels + 1, device=nodes.device)
         nodes = nodes.cpu()
-        known = torch.zeros(len(nodes), task.out_channels + 1)
         try:
             at = self._is_training(nodes, split).nonzero().view(-1)
             if len(at) == 0:
@@ -182,7 +185,7 @@ class Graph:
             y = y.masked_fill(is_new, task.unknown)
         size = max(2**22 // task.out_channels, 1)
         for rows, part in zip(at.split(size), y.split(size), strict=True):
-            known[rows] = task.as_input(part)
+            known[rows.to(known.device)] = task.as_input(part.to(known.device))
         return known
 
     def _is_training(self, nodes: Tensor, split: int) -> Tensor:
@@ -227,7 +230,7 @@ class Subgraph(Graph):
         return self.whole.edges(flow).among(self.origin)
 
     def known_labels(self, nodes: Tensor, task: Task, split: int) -> Tensor:
-        return self.whole.known_labels(self.origin[nodes.cpu()], task, split)
+        return self.whole.known_labels(self.origin[nodes.cpu()].to(nodes.device), task, split)
 
     def not_finite(self, row: int) -> ValueError:
         return self.whole.not_finite(int(self.origin[row]))

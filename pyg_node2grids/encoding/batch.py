@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..data import arrays
 from ..data.features import Features, cost, weighted_sums
 from ..memory import check_memory
 from .blocks import Block
@@ -36,6 +37,17 @@ class Projections:
 
     num_grids: int  # In all passes.
     by_weight: dict[int, Tensor] = field(default_factory=dict)  # `x @ weight.T`, by `id(weight)`.
+
+    def of(self, x: Features, weight: Tensor) -> Tensor:
+        if id(weight) not in self.by_weight:
+            self.by_weight[id(weight)] = project_taps(x, weight)
+        return self.by_weight[id(weight)]
+
+
+def project_taps(x: Features, weight: Tensor) -> Tensor:
+    """`[rows, taps * channels]`: each row of `x` times each tap of a convolution's `weight`."""
+    out = x.project(weight.permute(2, 0, 1).flatten(0, 1))
+    return out.to(torch.promote_types(out.dtype, torch.float32))
 
 
 @dataclass(frozen=True)
@@ -90,7 +102,7 @@ class GridBatch:
         """The same grids over a copy of only the rows they read, once each if `distinct`."""
         if not distinct:
             return self.over(self.x.take(self.rows_read().view(-1)))
-        ids, at = self.rows_read().unique(return_inverse=True)
+        ids, at = arrays.distinct(self.rows_read(), self.x.num_rows)
         if not cost.copies_distinct(self.x, len(ids)):
             return replace(self, is_compact=True)
         return self.over(self.x.take(ids), at)

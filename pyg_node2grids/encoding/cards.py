@@ -6,15 +6,18 @@ it also has the means of those over the node's own neighbours, without the centr
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.index import ptr2index
 
+from .. import compiled
 from ..selection.adjacency import Rows, chunks, row_of_entries, sort
 from .blocks import Block
 
+CARD_COST = 8  # A card takes as long as so many elements of other work.
 WEIGHT_BITS = 11  # A label takes 13 bits, so the sums of a card fit the 24 of float32 exactly.
 
 
@@ -59,6 +62,13 @@ class CardSlots:
     def gather(self) -> Block:
         """The block of slots, `[n, k, ...]`."""
         cards = self.cards
+        if not any(
+            t is not None and t.requires_grad for t in (*vars(cards).values(), self.weights)
+        ):
+            loops = compiled.load('cards', self.slots.numel() * CARD_COST, cards.columns)
+            if loops is not None:
+                return self._gather_compiled(loops)
+
         rows = self.slots.clamp(min=0)
         is_empty = (self.slots < 0)[..., None]
         is_far = self.weights[..., :1] == 0  # Its neighbours would be a third hop.
@@ -78,6 +88,26 @@ class CardSlots:
             shares = sums[..., :-1] / count.clamp(min=2**-WEIGHT_BITS)
             log_count = count.log1p()  # A share says more, the more labels it is of.
             labels = torch.cat([labels, shares * log_count, log_count], dim=2)
+        return Block(columns, labels, self.weights)
+
+    def _gather_compiled(self, loops: ModuleType) -> Block:
+        cards = self.cards
+        slots, near = compiled.arrays(self.slots, self.weights[..., 0])
+
+        def rows(table: Tensor, means: Tensor | None) -> Tensor:
+            if means is None:
+                means = table[:, :0]
+            out = table.new_empty(*slots.shape, table.size(1) + means.size(1))
+            loops.gather(table.numpy(), slots, near, means.numpy(), out.numpy())
+            return out
+
+        columns = rows(cards.columns, cards.column_means)
+        if cards.labels is None:
+            return Block(columns, None, self.weights)
+        labels = rows(cards.labels, cards.label_sums)
+        if cards.label_sums is not None and self.center_weights is not None:
+            own = compiled.arrays(cards.labels.index_select(0, self.centers), self.center_weights)
+            loops.sums_to_shares(*own, near, 2**-WEIGHT_BITS, labels.numpy())
         return Block(columns, labels, self.weights)
 
 
@@ -104,6 +134,14 @@ def center_weights(graph: Rows, centers: Tensor, slots: Tensor, labels: Tensor) 
     if len(labelled) == 0 or len(graph.col) == 0:
         return out
 
+    loops = compiled.load('edges', len(graph.col) // compiled.ONCE, graph.col)
+    if loops is not None and graph.share is None:
+        ptr, col, ids, rows, found = compiled.arrays(graph.ptr, graph.col, centers, slots, out)
+        compiled.over_rows(
+            len(ids), 2**14, lambda s: loops.find_centers(ptr, col, ids[s], rows[s], found[s])
+        )
+        return out.mul_(labels[centers, -1:])
+
     edges = torch.empty_like(graph.col, dtype=torch.long)
     for part in chunks(graph.ptr):
         entries, row = row_of_entries(graph.ptr, part)
@@ -115,9 +153,9 @@ def center_weights(graph: Rows, centers: Tensor, slots: Tensor, labels: Tensor) 
         edges, order = edges.sort()
         weight = graph.share[order].float()
 
-    for rows in labelled.split(2**18):
-        wanted = slots[rows].long() << 32 | centers[rows, None]
+    for some in labelled.split(2**18):
+        wanted = slots[some].long() << 32 | centers[some, None]
         at = torch.searchsorted(edges, wanted).clamp_(max=len(edges) - 1)
         is_edge = (edges[at] == wanted).float()
-        out[rows] = is_edge if weight is None else is_edge * weight[at]
+        out[some] = is_edge if weight is None else is_edge * weight[at]
     return out

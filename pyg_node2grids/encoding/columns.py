@@ -70,14 +70,18 @@ class ColumnTransform:
         return 0 if self.basis is None else self.num_counts + len(self.basis)
 
     def of_features(self, x: Features) -> Tensor:
-        """`[m, summaries - 1]`: the columns after the log degree, of `m` scaled rows."""
+        """`[m, summaries - 1]`: the columns after the log degree, of `m` unscaled rows."""
         assert self.basis is not None
         if len(self.basis) == 0:
             return torch.zeros(x.num_rows, 0, dtype=torch.float, device=x.device)
-        components = x.project(self.basis.to(x.device))
-        if not self.counts_words:
+        basis = self.basis.to(x.device)
+        scaler = self.scaler.to(x.device)
+        if (components := scaler.try_project(x, basis)) is not None:
             return components
-        return torch.cat([_num_words(x).float().log1p()[:, None], components], dim=1)
+        x = scaler(x)
+        if not self.counts_words:
+            return x.project(basis)
+        return torch.cat([_num_words(x).float().log1p()[:, None], x.project(basis)], dim=1)
 
     def log_degree(self, degree: Tensor) -> Tensor:
         """From `[m]` to the standardised column `[m, 1]`."""
@@ -122,16 +126,30 @@ def degree_statistics(degree: Tensor) -> tuple[float, float]:
     return float(mean), max(float(spread), 0.1)
 
 
-def leading_components(x: Features, scaler: Scaler, rank: int) -> Tensor:
-    """`[components, f]`: the columns that vary if they are few, else by power steps on a sample."""
+def leading_components(x: Features, scaler: Scaler, rank: int, num_first: int) -> Tensor:
+    """`[components, f]`: the columns that vary if they are few, else `rank` directions.
+
+    If there are more than `num_first`, which go on the cards, they come in order of variance.
+    """
     live = scaler.live_columns(x.width)
-    if len(live) <= rank:
+    if len(live) <= min(rank, num_first):
         return (live[:, None] == torch.arange(x.width)).float()
 
     generator = torch.Generator().manual_seed(0)
-    basis = torch.zeros(x.width, rank)
-    basis[live] = torch.randn(len(live), rank, generator=generator)
+    basis = torch.zeros(x.width, min(len(live), rank))
+    if len(live) <= rank:
+        basis[live] = torch.eye(len(live))
+    else:
+        basis[live] = torch.randn(len(live), rank, generator=generator)
     sample = sample_rows(ScaledFeatures(x, scaler, torch.float), generator)
+    if len(live) > rank:
+        basis = _power_steps(basis, live, sample)
+    basis = basis.t().contiguous()
+    return basis if len(basis) <= num_first else _by_variance(basis, sample)
+
+
+def _power_steps(basis: Tensor, live: Tensor, sample: Features) -> Tensor:
+    """Turns the columns of `basis`, `[f, rank]`, towards the leading directions of `sample`."""
     transposed = sample.transposed() if isinstance(sample, SparseFeatures) else None
     for _ in range(POWER_STEPS):
         scores = sample.project(basis.t())
@@ -140,12 +158,11 @@ def leading_components(x: Features, scaler: Scaler, rank: int) -> Tensor:
         else:
             basis = transposed.project(scores.t())
         basis[live] = torch.linalg.qr(basis[live]).Q
-    return basis.t().contiguous()
+    return basis
 
 
-def by_variance(basis: Tensor, x: Features, scaler: Scaler) -> Tensor:
-    """Turns `basis` so that its first rows, which go on the cards, keep the most variance."""
-    sample = sample_rows(ScaledFeatures(x, scaler, torch.float), torch.Generator().manual_seed(0))
+def _by_variance(basis: Tensor, sample: Features) -> Tensor:
+    """Turns `basis` so that its first rows keep the most variance."""
     scores = sample.project(basis).double()
     scores -= scores.mean(0)
     turned = torch.linalg.eigh(scores.t() @ scores).eigenvectors.flip(1).t().float() @ basis

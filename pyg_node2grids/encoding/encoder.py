@@ -25,7 +25,6 @@ from .columns import (
     MAX_SUMMARIES,
     ColumnTransform,
     Gaps,
-    by_variance,
     degree_statistics,
     leading_components,
 )
@@ -312,7 +311,7 @@ def _fit_columns(graph: Graph, topology: Topology, options: Options) -> ColumnTr
     if options.missing == 'mean' or (options.missing == 'auto' and graph.is_table):
         gaps = Gaps.fit(graph.x)
     x = _features(graph, gaps)
-    statistics = column_statistics(x)
+    statistics = column_statistics(x, topology.device)
     if not statistics.is_finite:
         _check_finite(graph, x)
     scaler = Scaler.fit(options.scaling, statistics)
@@ -324,7 +323,6 @@ def _fit_columns(graph: Graph, topology: Topology, options: Options) -> ColumnTr
 
     has_cards = options.card_channels > 0
     columns = replace(columns, counts_words=has_cards and scaler.norm > 0)
-    basis = leading_components(x, scaler, MAX_SUMMARIES - columns.num_counts)
-    if has_cards and columns.num_counts + len(basis) > options.card_channels:
-        basis = by_variance(basis, x, scaler)
+    on_cards = max(options.card_channels - columns.num_counts, 0) if has_cards else MAX_SUMMARIES
+    basis = leading_components(x, scaler, MAX_SUMMARIES - columns.num_counts, on_cards)
     return replace(columns, basis=basis, counts_words=columns.counts_words and len(basis) > 0)

@@ -156,9 +156,9 @@ class Layout(NamedTuple):
         nodes = torch.arange(len(rows), device=rows.device)
         cards = Cards(
             torch.cat([parts.degree, parts.card_components], dim=1),
-            parts.label if self.labels else None,
-            parts.card_means if self.card_means else None,
-            parts.card_labels if self.card_labels else None,
+            parts.label.contiguous() if self.labels else None,
+            parts.card_means.contiguous() if self.card_means else None,
+            parts.card_labels.contiguous() if self.card_labels else None,
         )
         blocks = {'center': Block(cards.columns[:, None], weights=weights[:, :1, :1])}
         blocks |= self._read_means(parts.label_means, parts.summaries)

@@ -48,7 +48,15 @@ class ScaledFeatures(Features):
         return ScaledFeatures(self.x.apply(function), self.scaler, self.dtype)
 
     def project(self, weight: Tensor) -> Tensor:
+        if (out := self.scaler.try_project(self.x, weight)) is not None:
+            return out
         return torch.cat([part.project(weight) for _, part in self.chunks()])
+
+    def project_rows(self, ids: Tensor, weight: Tensor) -> Tensor:
+        rows = self.x.take(ids)
+        if (out := self.scaler.try_project(rows, weight)) is not None:
+            return out
+        return self.scaler(rows, self.dtype, inplace=True).project(weight)
 
 
 class Streamed:

@@ -1,7 +1,5 @@
 """Joins the sources of blocks into the grids of a graph with one type of node and of edge."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -49,26 +47,26 @@ def plain_grids(
     around = Neighborhood(topology.neighbors, nodes, slots, num_means > 0, has_cards)
 
     summaries = _summaries(state, graph, x, topology, around, nodes, dtype)
-    cards = Cards(summaries['columns'], column_means=summaries.get('column_means'))
-    blocks = {
-        'center': Block(cards.columns[around.centers, None], weights=around.weights[:, :1, :1])
-    }
+    means = {}
     if layout.summaries:
-        blocks['summaries'] = Block(summaries['means'])
+        means['summaries'] = Block(summaries['means'])
 
-    own_weights = None
+    known = label_sums = own_weights = None
     if layout.labels and state.task is not None:
-        known = graph.known_labels(around.nodes, state.task, options.split).to(around.device)
-        typical = state.task.typical_input()
-        blocks['labels'] = Block(labels=label_means(around.hops, known, typical, dtype))
-        cards = replace(cards, labels=known)
+        known = graph.known_labels(around.nodes.to(around.device), state.task, options.split)
+        returns = around.hops.returns(known)  # Its sort is done before more memory is taken.
         if has_cards:
             edges = label_weights(around.edges)
-            cards = replace(cards, label_sums=row_sums(edges, known))
+            label_sums = row_sums(edges, known)
             own_weights = center_weights(edges, around.centers, around.slots, known)
+        typical = state.task.typical_input().to(around.device)
+        sums = around.hops.label_sums(known, returns, label_sums)
+        means['labels'] = Block(labels=label_means(sums, len(nodes), typical, dtype))
 
+    cards = Cards(summaries['columns'], known, summaries.get('column_means'), label_sums)
+    center = Block(cards.columns[around.centers, None], weights=around.weights[:, :1, :1])
     card_slots = CardSlots(cards, around.centers, around.slots, around.weights[:, 1:], own_weights)
-    return NodeGrids(x, nodes, slots.ids, None, blocks, {'slots': card_slots})
+    return NodeGrids(x, nodes, slots.ids, None, {'center': center, **means}, {'slots': card_slots})
 
 
 # A graph that is fitted on again and again, as under `bind`, keeps the next two for all its nodes.

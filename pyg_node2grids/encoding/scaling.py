@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.utils import scatter
 
@@ -12,6 +13,7 @@ from .statistics import ColumnStatistics
 SCALINGS = ('auto', 'none', 'l1', 'l2', 'standard')
 MIN_BAG_WIDTH = 32  # With fewer features, the length of a row is too valuable to lose.
 MAX_TABLE_WIDTH = 4096
+MAX_FOLDED_SHIFT = 16  # In lengths of a scaled row. A larger one would cost a product its digits.
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,24 @@ class Scaler:
         return torch.arange(width) if self.scale is None else self.scale.nonzero().view(-1).cpu()
 
     def to(self, device: torch.device) -> 'Scaler':
+        if all(t is None or t.device == device for t in (self.shift, self.scale)):
+            return self
         shift, scale = (None if t is None else t.to(device) for t in (self.shift, self.scale))
         return Scaler(shift, scale, self.norm)
+
+    def try_project(self, x: Features, weight: Tensor) -> Tensor | None:
+        """`self(x).project(weight)` in one pass, by scaling `weight`. `None` if that is inexact."""
+        if not isinstance(x, DenseFeatures) or x.num_rows < len(weight) or self.norm:
+            return None
+        is_float = x.dense().dtype == weight.dtype == torch.float32
+        if not (is_float and x.dense().is_cpu) or torch.is_autocast_enabled('cpu'):
+            return None
+        if self.shift is None or self.scale is None:
+            return None
+        if (self.shift * self.scale).norm() > MAX_FOLDED_SHIFT:
+            return None
+        weight = weight * self.scale.float()
+        return F.linear(x.dense().detach(), weight, -(weight @ self.shift.float()))
 
     @torch.no_grad()
     def __call__(

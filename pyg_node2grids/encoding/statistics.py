@@ -1,13 +1,17 @@
 """Passes over all of `x`: the statistics of each column, the search for NaN, and a hash."""
 
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 
+from .. import compiled
 from ..data.features.matrix import Features, SparseFeatures
 from ..files import as_bytes
+
+STATISTICS_SAVING = 8 * compiled.ONCE  # torch's own passes are quick too.
 
 
 class ColumnStatistics(NamedTuple):
@@ -27,13 +31,15 @@ class ColumnStatistics(NamedTuple):
 
 
 @torch.no_grad()
-def column_statistics(x: Features) -> ColumnStatistics:
+def column_statistics(x: Features, device: torch.device | None = None) -> ColumnStatistics:
+    """The sums are taken on `device`, by default that of `x`."""
+    device = device or x.device
     count = 0
-    mean, squares, nonzero = torch.zeros(3, x.width, dtype=torch.double, device=x.device)
+    mean, squares, nonzero = torch.zeros(3, x.width, dtype=torch.double, device=device)
     low = torch.full_like(mean, torch.inf)
     high = torch.full_like(mean, -torch.inf)
-    for _, part in x.chunks():
-        found = _of_sparse(part) if isinstance(part, SparseFeatures) else _of_dense(part.dense())
+    for _, part in x.chunks(device):
+        found = _moments(part, x.num_rows * x.width)
         # Chan's update, which stays exact for a column that is far from zero.
         share = part.num_rows / (count + part.num_rows)
         step = found.mean - mean
@@ -55,6 +61,16 @@ class _Moments(NamedTuple):
     high: Tensor
 
 
+def _moments(part: Features, elements_in_all: int) -> _Moments:
+    if isinstance(part, SparseFeatures):
+        return _of_sparse(part)
+    rows = part.dense()
+    loops = compiled.load('statistics', elements_in_all // STATISTICS_SAVING, rows)
+    if loops is None or not rows.is_floating_point():
+        return _of_dense(rows)
+    return _of_floats(loops, rows)
+
+
 def _of_dense(x: Tensor) -> _Moments:
     low = x.amin(0).double()
     high = x.amax(0).double()
@@ -62,6 +78,17 @@ def _of_dense(x: Tensor) -> _Moments:
     nonzero = x.sign().square_().sum(0)
     mean = x.mean(0)
     return _Moments(nonzero, mean, x.sub_(mean).square_().sum(0), low, high)
+
+
+def _of_floats(loops: ModuleType, x: Tensor) -> _Moments:
+    nonzero = x.new_zeros(x.size(1))  # A part has too few rows for float32 to miscount.
+    low = x[0].clone()
+    high = x[0].clone()
+    total, squares = x.new_zeros(2, x.size(1), dtype=torch.double)
+    loops.add_rows(*compiled.arrays(x, nonzero, low, high, total, squares))
+    low.masked_fill_(total.isnan(), torch.nan)
+    squares = (squares - total.square() / len(x)).clamp_(min=0)
+    return _Moments(nonzero, x[0] + total / len(x), squares, low.double(), high.double())
 
 
 def _of_sparse(x: SparseFeatures) -> _Moments:

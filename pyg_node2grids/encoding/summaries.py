@@ -9,7 +9,6 @@ from ..data.features import Features
 from ..data.features.views import subset
 from .columns import ColumnTransform
 from .neighborhood import Neighborhood
-from .placement import ScaledFeatures
 
 GROUP = 32  # Columns that are summed at once.
 
@@ -43,12 +42,13 @@ def summarize(
     columns, column_means = [], []
     for i, out in enumerate(means.split(GROUP, dim=2)):
         values = groups.pop(0)  # So that its memory is freed.
-        one_hop, two_hops = around.hops.means(values)
-        out[:, 0] = one_hop[around.centers]
-        out[:, 1] = two_hops
+        one_hop = around.hops.first_means(values)
+        for part, both_hops in around.hops.means(one_hop):
+            out[part] = both_hops
         if (width := card_channels - i * GROUP) > 0:
             columns.append(values[:, :width].clone())
             column_means.append(one_hop[:, :width].clone())
+        del values, one_hop
     if not columns:
         return {'means': means, 'columns': log_degree}
     return {
@@ -60,11 +60,11 @@ def summarize(
 
 def _columns_in_groups(x: Features, transform: ColumnTransform, log_degree: Tensor) -> list[Tensor]:
     """The log degree and the components of each row of `x`, split into groups of columns."""
-    scaled = ScaledFeatures(x, transform.scaler, torch.float)
-    widths = [len(group) for group in torch.arange(transform.num_summaries).split(GROUP)]
+    total = transform.num_summaries
+    widths = [min(GROUP, total - start) for start in range(0, total, GROUP)]
     groups = [log_degree.new_empty(x.num_rows, width) for width in widths]
-    for rows, part in scaled.chunks():
-        of_features = transform.of_features(part).to(log_degree.device)
+    for rows, part in x.chunks(log_degree.device):
+        of_features = transform.of_features(part)
         columns = torch.cat([log_degree[rows], of_features], dim=1)
         for group, values in zip(groups, columns.split(GROUP, dim=1), strict=True):
             group[rows] = values

@@ -87,6 +87,7 @@ def make_trainer(
         consistency=s.consistency,
         consistency_nodes=s.consistency_nodes if is_consistent else 0,
         consistency_warmup=s.consistency_warmup,
+        rounds=s.rounds(len(problem.y)),
     )
     step = Step(net.to(device), train, problem.y, s.noise(), objective, update)
-    return Trainer(step, validation, s.calibrates(task), schedule, seed, group)
+    return Trainer(step, validation, s.calibrates(task), schedule, seed, group, s.cuda_graph)

@@ -14,7 +14,7 @@ from .trained import TrainedModel
 
 # These may change on resuming: the first two if the call says so, and the rest with the machine.
 LENGTHS = ('epochs', 'patience')
-OF_MACHINE = ('backend', 'distributed', 'autocast')
+OF_MACHINE = ('backend', 'distributed', 'autocast', 'cuda_graph')
 
 
 def read_model(path: files.PathLike, device: torch.device) -> tuple[TrainedModel, dict[str, Any]]:

@@ -156,9 +156,10 @@ def _weights_in_means(model: TrainedModel, graph: Graph, node: Tensor) -> tuple[
     around = Neighborhood(topology.neighbors, node, topology.slots(node, options.k), True, True)
     shape = len(around.degree), HOPS + options.k
     values = torch.zeros(shape, device=around.device, requires_grad=True)
-    one_hop, two_hops = around.hops.means(values)
+    one_hop = around.hops.first_means(values)
+    ((_, both_hops),) = around.hops.means(one_hop)
     of_slots = one_hop[around.slots[0], HOPS:].diagonal() * (around.weights[0, 1:, 0] > 0)
-    total = one_hop[around.centers, 0].sum() + two_hops[0, 1] + of_slots.sum()
+    total = both_hops[0].diagonal().sum() + of_slots.sum()
     weights = torch.autograd.grad(total, values)[0].t().cpu()
     at = weights.any(0).nonzero().view(-1)
     return around.nodes.cpu()[at], weights[:, at]

@@ -1,7 +1,8 @@
 """From a preset's name and the user's overrides to the settings of each net that is trained.
 
 An entry of `presets.json` is a recipe, or has `recipes`: for each net that may lead, a list of
-changes to the recipe of that net in its `base`. The presets of earlier releases are in `compat/`.
+changes to the recipe of that net in its `base`, on top of the `changes` that all such nets share.
+The presets of earlier releases are in `compat/`.
 """
 
 import json
@@ -21,6 +22,7 @@ from ..tasks import Classes
 from .settings import SHAPING, SHARED, Settings
 
 PAPER_ONLY = ('kernel_size', 'fill', 'share_slots')
+MIN_PATIENCE, MIN_LONG_PATIENCE = 5, 3  # Epochs.
 PATIENCE_STEPS, STEPS_WITHOUT_VALIDATION = 150, 600
 STEPS_PER_EPOCH, MAX_BATCH_SIZE = 100, 4096
 
@@ -58,10 +60,15 @@ def candidates(preset: str, overrides: dict[str, Any]) -> Candidates:
     overrides = {key: value for key, value in explicit(overrides).items() if key != 'net'}
     if net != 'auto' or 'epochs' in overrides:  # The call has fixed what is trained.
         overrides.setdefault('try_without_edges', False)
+    if 'epochs' in overrides or 'patience' in overrides:  # They count rounds, as is usual.
+        overrides.setdefault('epoch_steps', 1)
     found = {}
-    bases = presets[entry.get('base', preset)]['recipes']
+    bases = {
+        name: members[0] | entry.get('changes', {}).get(name, {})
+        for name, members in presets[entry.get('base', preset)]['recipes'].items()
+    }
     for lead, members in entry['recipes'].items():
-        recipes = [bases[member.get('net', lead)][0] | member for member in members]
+        recipes = [bases[member.get('net', lead)] | member for member in members]
         first = Settings(**recipes[0] | overrides)
         shared = {key: getattr(first, key) for key in SHARED}
         found[lead] = [Settings(**recipe | overrides | shared) for recipe in recipes]
@@ -205,8 +212,12 @@ def _lengths(recipe: Settings, split: Split, given: set[str]) -> dict[str, Any]:
     size = recipe.batch_size
     if 'batch_size' not in given:
         size = min(max(size, count // STEPS_PER_EPOCH), MAX_BATCH_SIZE)
-    steps = math.ceil(count / size)
-    found = {'batch_size': size, 'patience': max(math.ceil(PATIENCE_STEPS / steps), 5)}
+    rounds = replace(recipe, batch_size=size).rounds(count)
+    steps = rounds * math.ceil(count / size)
+    patience = max(math.ceil(PATIENCE_STEPS / steps), MIN_PATIENCE)
+    if recipe.epoch_steps > 1:  # Its patience is in epochs of that length.
+        patience = max(math.ceil(recipe.patience * recipe.epoch_steps / steps), MIN_LONG_PATIENCE)
+    found = {'batch_size': size, 'patience': patience, 'epochs': math.ceil(recipe.epochs / rounds)}
     if len(split.val.nodes) == 0:
-        found['epochs'] = min(max(STEPS_WITHOUT_VALIDATION // steps, 20), recipe.epochs)
+        found['epochs'] = min(max(STEPS_WITHOUT_VALIDATION // steps, 20), found['epochs'])
     return {key: value for key, value in found.items() if key not in given}

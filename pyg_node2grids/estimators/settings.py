@@ -23,13 +23,16 @@ from ..typing import ClassWeight, Metric
 
 AUTOMATIC = ('weight_decay', 'consistency', 'feature_dropout')
 COUNTS = {'epochs': 1, 'batch_size': 1, 'consistency_nodes': 1, 'views': 1}  # The least of each.
-COUNTS |= {'consistency_warmup': 0, 'depth': 0}
+COUNTS |= {'consistency_warmup': 0, 'depth': 0, 'epoch_steps': 1}
 WEIGHTS = ('lr', 'attention_decay', 'temperature', 'weight_decay', 'consistency')
 RATES = (
     *('feature_dropout', 'node_dropout', 'neighbor_dropout', 'label_dropout'),
     *('label_smoothing', 'averaging'),
 )
-SWITCHES = ('inductive', 'distributed', 'calibrate', 'share_slots', 'try_without_edges')
+SWITCHES = (
+    *('inductive', 'distributed', 'calibrate', 'share_slots', 'try_without_edges'),
+    'cuda_graph',
+)
 CHOICES = {
     'net': ('paper', 'context', 'mean'),
     'fill': FILLS,
@@ -94,9 +97,11 @@ class Settings:
     attention_decay: float = 0.0
     batch_size: int = 256
     epochs: int = 200
+    epoch_steps: int = 1
     patience: int | None = 20
     averaging: float = 0.0
     autocast: bool | str = 'auto'
+    cuda_graph: bool = True
     # Noise, and consistency under it.
     feature_dropout: float = 0.0  # Or 'auto', until `resolved`.
     label_dropout: float = 0.0
@@ -160,6 +165,10 @@ class Settings:
         chosen = {name: automatic[name] for name in AUTOMATIC if getattr(self, name) == 'auto'}
         return replace(self, **chosen) if chosen else self
 
+    def rounds(self, num_labels: int) -> int:
+        """How often an epoch goes through the labelled nodes, to take `epoch_steps` steps."""
+        return math.ceil(self.epoch_steps / math.ceil(num_labels / self.batch_size))
+
     def to_dict(self) -> dict[str, Any]:
         return {name: storable(value) for name, value in vars(self).items()}
 
@@ -184,6 +193,10 @@ class Settings:
         reads_labels = self.use_labels and self.net == 'context'
         labels = self.label_dropout if reads_labels else 0.0
         return Noise(self.neighbor_dropout, self.node_dropout, self.feature_dropout, labels)
+
+    @property
+    def ignores_edges(self) -> bool:
+        return self.net == 'mean' and self.theta == 1
 
     @property
     def training_slots(self) -> int:

@@ -72,7 +72,8 @@ class TrainedModel:
         ranked = sorted(members, key=lambda member: -member.score)
         nets = [member.net.to(device) for member in ranked]
         self.net: Any = nets[0]
-        is_choice = self.settings.try_without_edges and len(nets) == 2  # The better one answers.
+        # Of one net and its rival without edges, the better one answers.
+        is_choice = len(nets) == 2 and members[1].settings.ignores_edges
         if len(nets) > 1 and not is_choice:
             weights = [math.exp((each.score - ranked[0].score) / BLEND_SCALE) for each in ranked]
             self.net = Blend(nets, weights, self.task).eval()
@@ -85,7 +86,9 @@ class TrainedModel:
         with devices.current(device):
             dtype = devices.working_dtype(device, self.settings.autocast)
             batcher = Batcher(grids, device, dtype, len(grids))
-            out = infer(self.net.to(device), batcher, torch.arange(len(grids)), embeds)
+            if self.net.lin2.weight.device != device:
+                self.net.to(device)
+            out = infer(self.net, batcher, torch.arange(len(grids)), embeds)
         is_finite = out.sum(1).isfinite()
         if not is_finite.all():
             node = int(grids.nodes[~is_finite.to(grids.nodes.device)][0])

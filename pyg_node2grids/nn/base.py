@@ -64,7 +64,11 @@ class Net(Module, ABC):
             edge_weight: One value an edge, for a net whose slots are ranked by a walk.
         """
         h = self.embed(x, edge_index, edge_weight)
-        return self.lin2(self._drop(h, self.dropout, x))
+        h = self._drop(h, self.dropout, x)
+        if not torch.is_autocast_enabled(h.device.type):
+            return self.lin2(h)
+        with torch.autocast(h.device.type, enabled=False):  # In 8 bits, many logits would tie.
+            return self.lin2(h.to(self.lin2.weight.dtype))
 
     def embed(
         self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None

@@ -1,6 +1,7 @@
 """The convolution over slots, on dense grids or straight from a table."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from torch.nn import Parameter, UninitializedParameter
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from .. import devices
 from ..encoding.batch import GridBatch
-from ..ops import Cards, Readout, convolve, gather_conv
+from ..ops import Cards, Readout, convolve, gather_conv, project_centers
 
 
 class GridConv(torch.nn.Module):
@@ -38,27 +40,39 @@ class GridConv(torch.nn.Module):
         grid: Tensor | GridBatch,
         readout: Readout | None = None,
         shift: Tensor | None = None,
-        cards: Cards | None = None,
+        cards: Sequence[Cards] = (),
     ) -> Tensor:
         """With `readout`, what follows may run in the same kernel. `shift` is `[n, channels]`."""
-        if grid.shape[2] != self.weight.size(1):
-            raise ValueError(
-                f'The input has {grid.shape[2]} features, but the net was built for '
-                f"{self.weight.size(1)}. If a dataset's 'pre_transform' has changed, pass "
-                "'force_reload=True'"
-            )
+        self._check_width(grid.shape[2])
         bias = self.bias if shift is None else self.bias + shift
         if isinstance(grid, GridBatch):
             return gather_conv(grid, self.weight, bias, readout, cards)
         h = convolve(grid, self.weight, bias, cards)
         return h if readout is None else readout(h)
 
+    def of_centers(self, grids: Tensor | GridBatch) -> Tensor:
+        """`[n, channels]`, of the centres alone. A tensor has them in row 0."""
+        if isinstance(grids, Tensor):
+            return self(grids[:, :1]).squeeze(1)
+        if devices.is_gpu(grids.x.device):  # Sparse rows would have no fixed shape.
+            return self(grids.only_center()).squeeze(1)
+        self._check_width(grids.x.width)
+        return project_centers(grids, self.weight) + self.bias
+
+    def _check_width(self, width: int) -> None:
+        if width != self.weight.size(1):
+            raise ValueError(
+                f'The input has {width} features, but the net was built for '
+                f"{self.weight.size(1)}. If a dataset's 'pre_transform' has changed, pass "
+                "'force_reload=True'"
+            )
+
     def read_out(
         self,
         grid: Tensor | GridBatch,
         readout: Readout,
         shift: Tensor | None = None,
-        cards: Cards | None = None,
+        cards: Sequence[Cards] = (),
     ) -> Tensor:
         """The convolution and then `readout`, in one kernel unless hooks must see it alone."""
         if self._forward_hooks or self._backward_hooks:

@@ -78,7 +78,7 @@ class GridNet(Net):
         hidden_channels: int,
         out_channels: int,
         *,
-        conv_channels: int = 64,
+        conv_channels: int = 32,
         depth: int = 1,
         act: str | None = 'gelu',
         theta: float = 0.5,

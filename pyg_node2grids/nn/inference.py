@@ -18,8 +18,10 @@ def infer(model: Net, batcher: Batcher, rows: Tensor, embeds: bool = False) -> T
     """The float32 logits, or the embeddings, of the grids at the positions `rows`."""
     width = model.hidden_channels if embeds else model.out_channels
     out = torch.empty(len(rows), width, dtype=torch.float, device=batcher.device)
+    if any(module.training for module in model.modules()):  # Looking is faster than setting.
+        model.eval()
     start = 0
-    for part in _passes(model.eval(), batcher, rows, embeds):
+    for part in _passes(model, batcher, rows, embeds):
         out[start : start + len(part)] = part
         start += len(part)
     return out

@@ -59,9 +59,8 @@ class CenterLayer(Module):
         torch.nn.init.normal_(self.columns, 0, 0.1, generator)
 
     def forward(self, rows: Rows, block: Block) -> Tensor:
-        center = rows[:, :1] if isinstance(rows, Tensor) else rows.only_center()
-        columns = self.standardize(block.values)[:, 0].to(self.columns.dtype)
-        return self.conv(center)[:, 0] + F.linear(columns, self.columns)
+        columns = self.standardize(block.values).squeeze(1).to(self.columns.dtype)
+        return self.conv.of_centers(rows) + F.linear(columns, self.columns)
 
 
 class SlotLayer(Module):
@@ -94,8 +93,22 @@ class SlotLayer(Module):
         weights = weights / weights.sum(2, keepdim=True).clamp(min=1e-9)
         slots = rows[:, 1:] if isinstance(rows, Tensor) else rows
         readout = Readout(act, 0.0, weights, pool=True)
-        cards = Cards(self.standardize(block.values).to(self.cards.dtype), self.cards)
-        return self.conv.read_out(slots, readout, self.mix * center, cards).flatten(1)
+        return self.conv.read_out(slots, readout, self.mix * center, self._cards(block)).flatten(1)
+
+    def _cards(self, block: Block) -> list[Cards]:
+        """The labels can be many, and have no shift. So their weights are scaled in their place."""
+        assert block.columns is not None
+        columns = block.columns
+        num_labels = self.cards.size(1) - columns.size(2)
+        label_weight, column_weight = self.cards.split([num_labels, columns.size(2)], dim=1)
+        if isinstance(self.standardize, Standardize):
+            shift, scale = self.standardize.shift, self.standardize.scale
+            columns = (columns - shift[:, num_labels:]) * scale[:, num_labels:]
+            label_weight = label_weight * scale[0, :num_labels]
+        cards = [Cards(columns, column_weight)]
+        if block.labels is not None:
+            cards.append(Cards(block.labels, label_weight))
+        return cards
 
 
 class PoolLayer(Module):
@@ -117,6 +130,8 @@ class PoolLayer(Module):
     def forward(self, rows: Rows, center: Block, slots: Block, gain: Tensor) -> Tensor:
         """`gain` is `[k]`. Returns `[n, out_channels]`."""
         assert center.weights is not None and slots.weights is not None
+        if self.theta == 1:  # The slots have no share, so they need not be read.
+            return self.conv.of_centers(rows)
         own = center.weights.sum(2)
         others = slots.weights.sum(2) * gain
         factor = (1 - self.theta) / (own + others.sum(1, keepdim=True)).clamp(min=1e-9)
@@ -124,7 +139,7 @@ class PoolLayer(Module):
         if isinstance(rows, GridBatch):
             rows = rows.with_center()
         readout = Readout(self.identity, 0.0, weights[:, None], pool=True)
-        return self.conv.read_out(rows, readout)[:, 0]
+        return self.conv.read_out(rows, readout).squeeze(1)
 
 
 class MeansLayer(Module):

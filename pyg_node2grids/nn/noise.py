@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from .. import devices
+from ..data.arrays import distinct
 from ..data.features import concatenate, cost
+from ..data.features.matrix import SparseFeatures
 from ..encoding.batch import GridBatch
-from ..ops import dropout
+from ..ops import drop_rows, dropout, loops_for_rows
 
 
 class Noise(NamedTuple):
@@ -84,16 +86,28 @@ def drop_labels(grids: GridBatch, p: float) -> GridBatch:
 def drop_features(grids: GridBatch, p: float, views: int) -> GridBatch:
     """Dropout on `x`, drawn anew for each of the `views` equal parts of the grids."""
     n, k, _ = grids.shape
-    if cost.copies_for_noise(grids.x, n * (k + 1) // views):
-        if devices.is_gpu(grids.x.device):  # Each view then has rows of its own.
-            grids = grids.compact(distinct=False)
+    x = grids.x
+    view = torch.arange(n, device=grids.slots.device)[:, None] // max(n // views, 1)
+    if (loops := loops_for_rows(x, min(n * (k + 1), views * x.num_rows), p)) is not None:
+        ids, at = distinct(grids.rows_read(), x.num_rows)
+        x = drop_rows(loops, x, ids.repeat(views), p, grids.generator)
+        return grids.over(x, at + view * len(ids))
+
+    def drop(values: Tensor) -> Tensor:
+        return dropout(values, p, grids.generator)
+
+    is_gpu = devices.is_gpu(x.device)
+    if cost.copies_for_noise(x, n * (k + 1) // views):
+        grids = grids.compact(distinct=not is_gpu)
+        x = grids.x
+        if is_gpu:  # Each view now has rows of its own.
             views = 1
-        else:
-            grids = grids.compact(distinct=True)
-    copies = [grids.x.map_values(lambda t: dropout(t, p, grids.generator)) for _ in range(views)]
     if views == 1:
-        return replace(grids, x=copies[0])
-    view = torch.arange(n, device=grids.slots.device) // max(n // views, 1)
-    shift = view * grids.x.num_rows
-    slots = torch.where(grids.slots < 0, grids.slots, grids.slots + shift[:, None].int())
-    return replace(grids, x=concatenate(copies), centers=grids.centers + shift, slots=slots)
+        return replace(grids, x=x.map_values(drop))
+    if is_gpu and isinstance(x, SparseFeatures):
+        copies = x.repeated(views).map_values(drop)
+    else:
+        copies = concatenate([x.map_values(drop) for _ in range(views)])
+    shift = view * x.num_rows
+    slots = torch.where(grids.slots < 0, grids.slots, grids.slots + shift.int())
+    return replace(grids, x=copies, centers=grids.centers + shift[:, 0], slots=slots)

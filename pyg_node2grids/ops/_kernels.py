@@ -1,10 +1,11 @@
 """The Triton kernels of `gather_conv`. Their twin is `plain.py`.
 
-A tile has `ROWS` rows: `ROWS // PP` grids, each with its `P` positions padded to `PP`.
-Upper-case arguments are fixed at compile time, and so is whether a pointer is `None`.
+A tile has `ROWS` rows: `ROWS // PP` grids, each with its `length` positions padded to `PP`. It
+reads `BF` features for `BC` channels at a time. There are `T` taps and `G` groups. `x` stores
+`stride` columns, of which `width` are features, and the cards have `extra` channels.
 
-    K slots, T taps, C channels, G groups, E channels of the cards
-    F features, of which `x` stores STRIDE; a tile reads BF of them for BC channels at a time
+Upper-case arguments are fixed at compile time, and so is whether a pointer is `None`. Widths are
+not, so that graphs with other features or classes share one compiled kernel.
 """
 
 import triton
@@ -22,21 +23,21 @@ def _fused_rows(
     n: tl.tensor,
     tap: tl.tensor,
     columns: tl.tensor,
-    STRIDE: tl.constexpr,
-    K: tl.constexpr,
-    P: tl.constexpr,
+    stride: tl.tensor,
+    k: tl.tensor,
+    length: tl.tensor,
     PP: tl.constexpr,
     OWN_FUSION: tl.constexpr,
 ) -> tl.tensor:
     """Eq. 1 for the slots under one tap: `[len(grid) * PP, len(columns)]` in float32."""
-    position, exists, stored = tl.arange(0, PP)[None, :], grid < n, columns < STRIDE
-    live = exists[:, None] & (position < P)
-    node = tl.load(slots + grid[:, None] * K + position + tap, live, -1).to(tl.int64)
+    position, exists, stored = tl.arange(0, PP)[None, :], grid < n, columns < stride
+    live = exists[:, None] & (position < length)
+    node = tl.load(slots + grid[:, None] * k + position + tap, live, -1).to(tl.int64)
     filled = node >= 0
-    at = x + node[:, :, None] * STRIDE + columns[None, None, :]
+    at = x + node[:, :, None] * stride + columns[None, None, :]
     rows = tl.load(at, filled[:, :, None] & stored[None, None, :], 0.0).to(tl.float32)
     if keep is not None:
-        rows *= tl.load(keep + grid[:, None] * (K + 1) + position + tap + 1, live, 0.0)[:, :, None]
+        rows *= tl.load(keep + grid[:, None] * (k + 1) + position + tap + 1, live, 0.0)[:, :, None]
     if fusion is not None:
         if OWN_FUSION:
             theta = tl.load(fusion + 2 * grid, exists, 0.0)[:, None]
@@ -46,9 +47,9 @@ def _fused_rows(
             own = tl.where(filled, tl.load(fusion), tl.load(fusion + 1))
             rows *= 1 - tl.load(fusion)
         if keep is not None:
-            own *= tl.load(keep + grid * (K + 1), exists, 0.0)[:, None]
+            own *= tl.load(keep + grid * (k + 1), exists, 0.0)[:, None]
         center = tl.load(centers + grid, exists, 0).to(tl.int64)
-        where = x + center[:, None] * STRIDE + columns[None, :]
+        where = x + center[:, None] * stride + columns[None, :]
         center_row = tl.load(where, exists[:, None] & stored[None, :], 0.0).to(tl.float32)
         rows += own[:, :, None] * center_row[:, None, :]
     return tl.reshape(rows, (grid.shape[0] * PP, columns.shape[0]))
@@ -84,10 +85,10 @@ def _activate(z: tl.tensor, ACT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _is_kept(
-    seed: tl.tensor, row: tl.tensor, channel: tl.tensor, dropped: tl.tensor, C: tl.constexpr
+    seed: tl.tensor, row: tl.tensor, channel: tl.tensor, dropped: tl.tensor, channels: tl.tensor
 ) -> tl.tensor:
     """Hashes each element's place to 16 bits. Philox would cost more than the convolution."""
-    z = (row * C).to(tl.uint32)[:, None] + channel.to(tl.uint32)[None, :]
+    z = (row * channels).to(tl.uint32)[:, None] + channel.to(tl.uint32)[None, :]
     z = z * 0x9E3779B1 + tl.load(seed).to(tl.uint32)
     z = (z ^ (z >> 16)) * 0x7FEB352D
     z = (z ^ (z >> 15)) * 0x846CA68B
@@ -101,25 +102,25 @@ def convolve(
     slots: tl.tensor,
     fusion: tl.tensor,
     keep: tl.tensor,
-    weight: tl.tensor,  # [T, F, C], in the type of the products.
+    weight: tl.tensor,  # [T, width, channels], in the type of the products.
     bias: tl.tensor,
     cards: tl.tensor,
-    cards_weight: tl.tensor,  # [E, C]
+    cards_weight: tl.tensor,  # [extra, channels]
     gain: tl.tensor,
     seed: tl.tensor,
     out: tl.tensor,
     grad: tl.tensor,
-    gain_grad: tl.tensor,  # [blocks of channels, n, G, P]
+    gain_grad: tl.tensor,  # [blocks of channels, n, G, length]
     n: tl.tensor,
     dropped: tl.tensor,
     boost: tl.tensor,
-    F: tl.constexpr,
-    STRIDE: tl.constexpr,
-    K: tl.constexpr,
+    width: tl.tensor,
+    stride: tl.tensor,
+    k: tl.tensor,
     T: tl.constexpr,
-    C: tl.constexpr,
+    channels: tl.tensor,
     G: tl.constexpr,
-    E: tl.constexpr,
+    extra: tl.tensor,
     ACT: tl.constexpr,
     POOL: tl.constexpr,
     OWN_FUSION: tl.constexpr,
@@ -132,63 +133,71 @@ def convolve(
     BC: tl.constexpr,
 ) -> None:
     """The whole layer. Given `grad`, it writes the gradient before the activation instead."""
-    P: tl.constexpr = K - T + 1
+    length = k - T + 1
     GRIDS: tl.constexpr = ROWS // PP
     first = tl.program_id(0).to(tl.int64) * GRIDS
     grids, channel = first + tl.arange(0, GRIDS), tl.program_id(1) * BC + tl.arange(0, BC)
     grid, position = first + tl.arange(0, ROWS) // PP, tl.arange(0, ROWS) % PP
-    row, live, wanted = grid * P + position, (grid < n) & (position < P), (channel < C)[None, :]
+    row, live, wanted = (
+        grid * length + position,
+        (grid < n) & (position < length),
+        (channel < channels)[None, :],
+    )
     dtype: tl.constexpr = weight.dtype.element_ty
 
     z = tl.zeros((ROWS, BC), tl.float32)
     PAIR: tl.constexpr = 2 - T % 2  # Taps that share the centre's load. More would overflow.
-    for turn in range((F + BF - 1) // BF * (T // PAIR)):
+    for turn in range((width + BF - 1) // BF * (T // PAIR)):
         columns = turn // (T // PAIR) * BF + tl.arange(0, BF)
         for i in tl.static_range(PAIR):
             tap = turn % (T // PAIR) * PAIR + i
             rows = _fused_rows(
                 x, centers, slots, fusion, keep, grids, n, tap, columns,
-                STRIDE, K, P, PP, OWN_FUSION,
+                stride, k, length, PP, OWN_FUSION,
             )  # fmt: skip
-            at = weight + (tap * F + columns.to(tl.int64))[:, None] * C + channel[None, :]
-            taps = tl.load(at, (columns < F)[:, None] & wanted, 0.0)
+            at = (
+                weight + (tap * width + columns.to(tl.int64))[:, None] * channels + channel[None, :]
+            )
+            taps = tl.load(at, (columns < width)[:, None] & wanted, 0.0)
             z = tl.dot(rows.to(dtype), taps, z, input_precision=PRECISION)
     if cards is not None:
-        for start in range(0, E, 16):
+        for start in range(0, extra, 16):
             column = start + tl.arange(0, 16)
-            on_card = column < E
+            on_card = column < extra
             values = tl.load(
-                cards + row[:, None] * E + column[None, :], live[:, None] & on_card, 0.0
+                cards + row[:, None] * extra + column[None, :], live[:, None] & on_card, 0.0
             )
-            where = cards_weight + column[:, None] * C + channel[None, :]
+            where = cards_weight + column[:, None] * channels + channel[None, :]
             factors = tl.load(where, on_card[:, None] & wanted, 0.0)
             z = tl.dot(values.to(dtype), factors, z, input_precision=PRECISION)
     if OWN_BIAS:
-        z += tl.load(bias + grid[:, None] * C + channel[None, :], live[:, None] & wanted, 0.0)
+        z += tl.load(
+            bias + grid[:, None] * channels + channel[None, :], live[:, None] & wanted, 0.0
+        )
     else:
         z += tl.load(bias + channel[None, :], wanted, 0.0)
 
     h, slope = _activate(z, ACT)
     if seed is not None:
-        noise = tl.where(_is_kept(seed, row, channel, dropped, C), boost, 0.0)
+        noise = tl.where(_is_kept(seed, row, channel, dropped, channels), boost, 0.0)
         h, slope = h * noise, slope * noise
 
-    each, inside = row[:, None] * C + channel[None, :], live[:, None] & wanted
+    each, inside = row[:, None] * channels + channel[None, :], live[:, None] & wanted
     h_grad = tl.zeros((ROWS, BC), tl.float32)
     for group in tl.static_range(G):
-        gains = gain + group * P + position
+        gains = gain + group * length + position
         if OWN_GAIN:
-            gains += grid * (G * P)
+            gains += grid * (G * length)
         factor = tl.load(gains, live, 0.0).to(tl.float32)[:, None]
         if grad is not None:
-            source = (grid * G + group)[:, None] * C + channel[None, :] if POOL else each
+            source = (grid * G + group)[:, None] * channels + channel[None, :] if POOL else each
             incoming = tl.load(grad + source, inside, 0.0).to(tl.float32)
             h_grad += incoming * factor
-            place = ((tl.program_id(1).to(tl.int64) * n + grid) * G + group) * P + position
+            place = ((tl.program_id(1).to(tl.int64) * n + grid) * G + group) * length + position
             tl.store(gain_grad + place, tl.sum(incoming * h, 1), live)
         elif POOL:
             pooled = tl.sum(tl.reshape(h * factor, (GRIDS, PP, BC)), 1)
-            target = out + (grids * G + group)[:, None] * C + channel[None, :]
+            target = out + (grids * G + group)[:, None] * channels + channel[None, :]
             tl.store(target, pooled.to(dtype), (grids < n)[:, None] & wanted)
         else:
             tl.store(out + each, (h * factor).to(dtype), inside)
@@ -203,19 +212,19 @@ def weight_gradient(
     slots: tl.tensor,
     fusion: tl.tensor,
     keep: tl.tensor,
-    grad: tl.tensor,  # [n, P, C], in the type of the products.
+    grad: tl.tensor,  # [n, length, channels], in the type of the products.
     out: tl.tensor,
     gain: tl.tensor,
-    weight_grad: tl.tensor,  # [shares, T, F, C]
-    bias_grad: tl.tensor,  # [shares, C]
-    gain_grad: tl.tensor,  # [shares, blocks of channels, P]
+    weight_grad: tl.tensor,  # [shares, T, width, channels]
+    bias_grad: tl.tensor,  # [shares, channels]
+    gain_grad: tl.tensor,  # [shares, blocks of channels, length]
     n: tl.tensor,
     boost: tl.tensor,
-    F: tl.constexpr,
-    STRIDE: tl.constexpr,
-    K: tl.constexpr,
+    width: tl.tensor,
+    stride: tl.tensor,
+    k: tl.tensor,
     T: tl.constexpr,
-    C: tl.constexpr,
+    channels: tl.tensor,
     OWN_FUSION: tl.constexpr,
     PRECISION: tl.constexpr,
     PP: tl.constexpr,
@@ -228,22 +237,22 @@ def weight_gradient(
     `grad` is the gradient before the activation. Or, given `out`, it is that of the output of a
     ReLU layer, whose zeros show both what was inactive and what was dropped.
     """
-    P: tl.constexpr = K - T + 1
+    length = k - T + 1
     GRIDS: tl.constexpr = ROWS // PP
     tap, columns = tl.program_id(0) % T, tl.program_id(0) // T * BF + tl.arange(0, BF)
     share, channel = tl.program_id(1).to(tl.int64), tl.program_id(2) * BC + tl.arange(0, BC)
-    position, wanted = tl.arange(0, ROWS) % PP, (channel < C)[None, :]
+    position, wanted = tl.arange(0, ROWS) % PP, (channel < channels)[None, :]
     dtype: tl.constexpr = grad.dtype.element_ty
     if out is not None:
-        factor = tl.load(gain + position, position < P, 0.0).to(tl.float32)
+        factor = tl.load(gain + position, position < length, 0.0).to(tl.float32)
 
     total = tl.zeros((BF, BC), tl.float32)
     bias_total, gain_total = tl.zeros((ROWS, BC), tl.float32), tl.zeros((ROWS,), tl.float32)
     for tile in range(tl.program_id(1), tl.cdiv(n, GRIDS), tl.num_programs(1)):
         first = tl.cast(tile, tl.int64) * GRIDS
         grid = first + tl.arange(0, ROWS) // PP
-        each = (grid * P + position)[:, None] * C + channel[None, :]
-        inside = ((grid < n) & (position < P))[:, None] & wanted
+        each = (grid * length + position)[:, None] * channels + channel[None, :]
+        inside = ((grid < n) & (position < length))[:, None] & wanted
         z_grad = tl.load(grad + each, inside, 0.0)
         if out is not None:
             h, incoming = tl.load(out + each, inside, 0.0).to(tl.float32), z_grad.to(tl.float32)
@@ -253,16 +262,31 @@ def weight_gradient(
             z_grad = active.to(dtype)
         grids = first + tl.arange(0, GRIDS)
         rows = _fused_rows(
-            x, centers, slots, fusion, keep, grids, n, tap, columns, STRIDE, K, P, PP, OWN_FUSION
+            x,
+            centers,
+            slots,
+            fusion,
+            keep,
+            grids,
+            n,
+            tap,
+            columns,
+            stride,
+            k,
+            length,
+            PP,
+            OWN_FUSION,
         )
         total = tl.dot(tl.trans(rows.to(dtype)), z_grad, total, input_precision=PRECISION)
 
-    at = weight_grad + ((share * T + tap) * F + columns)[:, None] * C + channel[None, :]
-    tl.store(at, total, (columns < F)[:, None] & wanted)
+    at = weight_grad + ((share * T + tap) * width + columns)[:, None] * channels + channel[None, :]
+    tl.store(at, total, (columns < width)[:, None] & wanted)
     if out is not None:  # noqa: SIM102 (only the outer test is made at compile time)
         if tl.program_id(0) == 0:
-            tl.store(bias_grad + share * C + channel, tl.sum(bias_total, 0), channel < C)
+            tl.store(
+                bias_grad + share * channels + channel, tl.sum(bias_total, 0), channel < channels
+            )
             gain_total = tl.where(factor == 0, 0.0, gain_total / tl.where(factor == 0, 1.0, factor))
-            block, positions = share * tl.num_programs(2) + tl.program_id(2), tl.arange(0, PP)
+            block, spots = share * tl.num_programs(2) + tl.program_id(2), tl.arange(0, PP)
             by_position = tl.sum(tl.reshape(gain_total, (GRIDS, PP)), 0)
-            tl.store(gain_grad + block * P + positions, by_position, positions < P)
+            tl.store(gain_grad + block * length + spots, by_position, spots < length)

@@ -69,7 +69,8 @@ def backward(
     channels, width, taps = weight.shape
     blocks = triton.cdiv(channels, shape['BC'])
     tiles = triton.cdiv(n, shape['ROWS'] // shape['PP'])
-    shares = min(tiles, MAX_SHARES, max(MAX_PARTIAL_ELEMENTS // weight.numel(), 1))
+    # With two tiles for each, the check on a few grids reaches the later rounds of their loop.
+    shares = min(triton.cdiv(tiles, 2), MAX_SHARES, max(MAX_PARTIAL_ELEMENTS // weight.numel(), 1))
 
     def partial(*size: int) -> Tensor:
         return x.new_empty(size, dtype=torch.float32)
@@ -118,11 +119,14 @@ def _convolve(
     taps = weight.permute(2, 1, 0).to(out.dtype, memory_format=torch.contiguous_format).contiguous()
     if cards is not None:
         cards_weight = cards_weight.t().to(out.dtype).contiguous()
-    programs = triton.cdiv(n, shape['ROWS'] // shape['PP']), triton.cdiv(shape['C'], shape['BC'])
+    programs = (
+        triton.cdiv(n, shape['ROWS'] // shape['PP']),
+        triton.cdiv(shape['channels'], shape['BC']),
+    )
     wrap_triton(_kernels.convolve)[programs](
         *(*grids, taps, bias, cards, cards_weight, gain, seed, out, grad, gain_grad, n, *_noise(p)),
         G=gain.size(1),
-        E=0 if cards is None else cards.size(2),
+        extra=0 if cards is None else cards.size(2),
         ACT=act,
         POOL=pool,
         OWN_BIAS=bias.size(0) > 1,
@@ -133,18 +137,18 @@ def _convolve(
 
 
 def _shape(inputs: tuple[Any, ...], dtype: torch.dtype, precision: str) -> dict[str, Any]:
-    """The compile-time arguments that both kernels take."""
+    """The sizes that both kernels take."""
     x, _, slots, fusion, _, weight, *_ = inputs
     channels, width, taps = map(int, weight.shape)
     padded = triton.next_power_of_2(int(slots.size(1)) - taps + 1)
     rows = max(padded, TILE_ROWS)
     most_columns = 256 // dtype.itemsize * TILE_ROWS // rows  # A tile of 16 KB.
     return {
-        'F': width,
-        'STRIDE': int(x.size(1)),
-        'K': int(slots.size(1)),
+        'width': width,
+        'stride': int(x.size(1)),
+        'k': int(slots.size(1)),
         'T': taps,
-        'C': channels,
+        'channels': channels,
         'OWN_FUSION': fusion is not None and fusion.size(0) > 1,
         'PRECISION': precision,
         'PP': padded,

@@ -1,9 +1,11 @@
 """The Triton form of `gather_conv`: when it applies, its gradient, and its check on first use."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor, nn
 
 from .. import devices
@@ -24,7 +26,7 @@ ACTIVATIONS: dict[str, nn.Module] = {
     'tanh': nn.Tanh(),
 }
 MAX_SLOTS = 256  # A tile holds a whole grid.
-CHECKED_GRIDS, CHECKED_ROWS = 13, 29
+CHECKED_TILES, CHECKED_ROWS = 3, 29
 
 
 class Call(NamedTuple):
@@ -53,17 +55,17 @@ NUM_TENSORS = Call._fields.index('act')
 
 
 def try_gather_conv(
-    grids: GridBatch, weight: Tensor, bias: Tensor, readout: Readout | None, cards: Cards | None
+    grids: GridBatch, weight: Tensor, bias: Tensor, readout: Readout | None, cards: Sequence[Cards]
 ) -> Tensor | None:
     """The result, or `None` if the plain form must run."""
     x = grids.x.stored
     k = grids.shape[1]
-    fixed = [x, None if cards is None else cards.values]  # The kernel gives them no gradient.
+    fixed = [x, *(part.values for part in cards)]  # The kernel gives them no gradient.
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in fixed)
     if x is None or needs_grad or k > MAX_SLOTS:
         return None
 
-    act = None if readout is None else _name_of(readout.act)
+    act = None if readout is None else _name_of(readout)
     if readout is not None and act is not None:
         inside, after = readout, None
     else:
@@ -77,9 +79,10 @@ def try_gather_conv(
     dtype = weight.dtype
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
+    joined = [torch.cat(parts, dim=-1) for parts in zip(*cards, strict=True)]
     tensors: Any = (
         *(x, grids.centers, grids.slots, grids.fusion, grids.keep),
-        *(weight, bias.view(-1, len(weight)), *(cards or (None, None)), inside.gain, seed),
+        *(weight, bias.view(-1, len(weight)), *(joined or (None, None)), inside.gain, seed),
     )
     tensors = [None if t is None else t.contiguous() for t in tensors]
     call = Call._make((*tensors, act, inside.dropout, inside.pool, dtype, _precision()))
@@ -91,14 +94,9 @@ def try_gather_conv(
     return out if after is None else after(out, grids.generator)
 
 
-def _name_of(act: nn.Module) -> str | None:
-    """The kernel's name for `act`, unless that has other settings or hooks that must run."""
-    if act._forward_hooks or act._forward_pre_hooks or act._backward_hooks:
-        return None
-    for name, known in ACTIVATIONS.items():
-        if type(act) is type(known) and act.extra_repr() == known.extra_repr():
-            return name
-    return None
+def _name_of(readout: Readout) -> str | None:
+    """The kernel's name for the activation, if it has one."""
+    return next((name for name, known in ACTIVATIONS.items() if readout.acts_as(known)), None)
 
 
 def _precision() -> str:
@@ -140,9 +138,9 @@ def twin(call: Call) -> Tensor:
     x = as_features(call.x[:, : call.weight.size(1)])
     grids = GridBatch(x, call.centers, call.slots, call.fusion, call.keep).compact(False)
     grid = grids.over(grids.x.map_values(Tensor.double)).dense()
-    cards = None
+    cards = []
     if call.cards is not None and call.cards_weight is not None:
-        cards = Cards(call.cards, call.cards_weight.double())
+        cards = [Cards(call.cards, call.cards_weight.double())]
     h = ACTIVATIONS[call.act](convolve(grid, call.weight.double(), call.bias.double(), cards))
     if call.seed is not None:
         h = h * kept(call) * (1 / (1 - call.p) if call.p < 1 else 0)
@@ -166,26 +164,30 @@ def kept(call: Call) -> Tensor:
 
 @torch.compiler.disable
 def _is_sound(call: Call) -> bool:
-    """Each shape is compiled on its own, so each is checked."""
-    case = tuple(
+    """Each shape is checked on its own. Its gradient is compiled only once one is needed."""
+    learns = torch.is_grad_enabled() and len(_learned(call)) > 0
+    shapes = tuple(
         (value.dtype, value.shape[1:], len(value) == 1) if isinstance(value, Tensor) else value
         for value in call
     )
-    return devices.works(KERNEL, call.x.device, lambda: _check(call), (len(call.weight), case))
+    case = len(call.weight), learns, shapes
+    return devices.works(KERNEL, call.x.device, lambda: _check(call, learns), case)
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _check(like: Call) -> None:
+def _check(like: Call, with_gradient: bool) -> None:
     call = _small_call(like)
     with devices.autocast(call.x.device, torch.float32):
         results = [_launch.forward(*call), twin(call)]
-        grad = results[0].detach().flip(0).cos()
-        learned = _learned(call)
-        grads = [torch.autograd.grad(t, list(learned.values()), grad.to(t.dtype)) for t in results]
-    devices.check_agreement('The output', results[0].detach(), results[1].detach(), 0.02)
-    for name, got, expected in zip(learned, *grads, strict=True):
-        devices.check_agreement(f"The gradient of '{name}'", got, expected, 0.05)
+        devices.check_agreement('The output', results[0].detach(), results[1].detach(), 0.02)
+        if with_gradient:
+            grad = results[0].detach().flip(0).cos()
+            learned = _learned(call)
+            inputs = list(learned.values())
+            grads = [torch.autograd.grad(t, inputs, grad.to(t.dtype)) for t in results]
+            for name, got, expected in zip(learned, *grads, strict=True):
+                devices.check_agreement(f"The gradient of '{name}'", got, expected, 0.05)
     if call.seed is not None:
         mask = kept(call)
         if abs(1 - call.p - float(mask.double().mean())) > 3 / math.sqrt(mask.numel()):
@@ -206,7 +208,8 @@ def _small_call(like: Call) -> Call:
         values = torch.randint(low, high + 1, shape, generator=generator, device='cpu')
         return (values * step + shift).to(t.device, t.dtype).requires_grad_(name in LEARNED)
 
-    n = CHECKED_GRIDS
+    padded = triton.next_power_of_2(like.gain.size(2))
+    n = CHECKED_TILES * max(_launch.TILE_ROWS // padded, 1) + 1
     last = min(CHECKED_ROWS, len(like.x)) - 1
     return like._replace(
         x=draw('x', CHECKED_ROWS, -1, 1, 1),

@@ -1,6 +1,7 @@
 """The first layer straight from a table: one function before its plain, CPU and Triton forms."""
 
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from .. import devices
 from ..data.features import cost, weighted_sums
-from ..encoding.batch import GridBatch
+from ..encoding.batch import GridBatch, project_taps
+from ._cpu import try_readout
 from .plain import Cards, Readout, add_terms, convolve
 
 KERNEL = 'The Triton convolution'
@@ -20,7 +22,7 @@ def gather_conv(
     weight: Tensor,
     bias: Tensor,
     readout: Readout | None = None,
-    cards: Cards | None = None,
+    cards: Sequence[Cards] = (),
 ) -> Tensor:
     """`readout(convolve(grids.dense(), weight, bias, cards))`, by the cheapest way."""
     if (kernel := _kernel_for(grids, weight)) is not None:
@@ -28,21 +30,41 @@ def gather_conv(
         if (out := kernel.try_gather_conv(grids, weight, bias, readout, cards)) is not None:
             return out
 
+    is_linear_pool = readout is not None and not cards and readout.is_linear_pool
     grids, projected = _project_if_it_pays(grids, weight)
-    if readout is not None and cards is None and readout.is_linear_pool and weight.size(2) == 1:
+    if readout is not None and is_linear_pool and weight.size(2) == 1:
         return _pool_first(grids, projected, weight, bias, readout.gain)
-    if projected is None:
-        h = convolve(grids.dense(), weight, bias, cards)
+    if projected is not None:
+        z = _gather(grids, projected, weight.size(2))
+    elif grids.x.stored is None and _has_plain_rows(grids) and weight.size(2) == 1:
+        z = grids.x.project_rows(grids.rows_read()[:, 1:].flatten(), weight.squeeze(2))
+        z = z.unflatten(0, grids.slots.shape) * (grids.slots >= 0)[..., None]
     else:
-        h = add_terms(_gather(grids, projected, weight.size(2)), bias, cards).to(weight.dtype)
+        z = convolve(grids.dense(), weight, None)
+    z = add_terms(z, None, cards).to(weight.dtype)
+    if readout is not None and (out := try_readout(z, bias, readout)) is not None:
+        return out
+    h = add_terms(z, bias, ())
     return h if readout is None else readout(h, grids.generator)
+
+
+def project_centers(grids: GridBatch, weight: Tensor) -> Tensor:
+    """`[n, channels]`: the centres' rows of `x` times a `weight` of one tap, on the CPU."""
+    kept = grids.projections
+    if kept is not None and cost.keeps_centers(grids.x, kept.num_grids, len(weight)):
+        return kept.of(grids.x, weight).index_select(0, grids.centers)
+    return grids.x.project_rows(grids.centers, weight.squeeze(2))
+
+
+def _has_plain_rows(grids: GridBatch) -> bool:
+    return grids.fusion is None and grids.keep is None
 
 
 def _kernel_for(grids: GridBatch, weight: Tensor) -> ModuleType | None:
     """The Triton form, unless it has no way or no gradient for this input."""
     x = grids.x
     name = f'{__package__}._triton'
-    if not devices.is_gpu(x.device) or x.is_sparse or len(grids) == 0:
+    if not devices.runs_kernels(x.device) or x.is_sparse or len(grids) == 0:
         return None
     if torch.double in (x.dtype, weight.dtype) or torch._C._are_functorch_transforms_active():
         return None
@@ -56,19 +78,14 @@ def _project_if_it_pays(grids: GridBatch, weight: Tensor) -> tuple[GridBatch, Te
     k = grids.shape[1]
     outputs = len(weight) * weight.size(2)
     kept = grids.projections
-
-    def project() -> Tensor:  # [rows, taps * channels]
-        out = grids.x.project(weight.permute(2, 0, 1).flatten(0, 1))
-        return out.to(torch.promote_types(out.dtype, torch.float32))
-
     if kept is not None and cost.keeps_projection(grids.x, kept.num_grids * k, outputs):
-        if id(weight) not in kept.by_weight:
-            kept.by_weight[id(weight)] = project()
-        return grids, kept.by_weight[id(weight)]
+        return grids, kept.of(grids.x, weight)
     reads = len(grids) * k
     if not grids.is_compact and cost.finds_repeats(grids.x, reads, outputs):
         grids = grids.compact(distinct=True)
-    return grids, project() if cost.projects_first(grids.x, reads, outputs) else None
+    if not cost.projects_first(grids.x, reads, outputs):
+        return grids, None
+    return grids, project_taps(grids.x, weight)
 
 
 def _pool_first(
@@ -82,7 +99,7 @@ def _pool_first(
     index = index.flatten(1)[:, None].expand_as(factor)
     if projected is None:
         h = F.linear(
-            weighted_sums(grids.x.dense(), index, factor).to(weight.dtype), weight[:, :, 0]
+            weighted_sums(grids.x.dense(), index, factor).to(weight.dtype), weight.squeeze(2)
         )
     else:
         h = weighted_sums(projected, index, factor)

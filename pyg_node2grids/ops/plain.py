@@ -1,5 +1,6 @@
 """The plain form of the first layer, which every faster one must equal."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +25,13 @@ class Readout:
     def is_linear_pool(self) -> bool:
         return self.pool and self.dropout == 0 and isinstance(self.act, torch.nn.Identity)
 
+    def acts_as(self, known: Module) -> bool:
+        """Whether a kernel for `known` may replace `act`, which may have hooks that must run."""
+        act = self.act
+        if act._forward_hooks or act._forward_pre_hooks or act._backward_hooks:
+            return False
+        return type(act) is type(known) and act.extra_repr() == known.extra_repr()
+
     def __call__(self, h: Tensor, generator: torch.Generator | None = None) -> Tensor:
         h = dropout(self.act(h), self.dropout, generator)
         gain = self.gain.to(h.dtype)
@@ -31,29 +39,40 @@ class Readout:
 
 
 class Cards(NamedTuple):
-    """The narrow channels of each position, which are no part of `x`, and their weights."""
+    """Some narrow channels of each position, which are no part of `x`, and their weights."""
 
     values: Tensor  # [n, positions, e]
     weight: Tensor  # [channels, e]
 
 
-def convolve(grid: Tensor, weight: Tensor, bias: Tensor, cards: Cards | None = None) -> Tensor:
+def convolve(
+    grid: Tensor, weight: Tensor, bias: Tensor | None, cards: Sequence[Cards] = ()
+) -> Tensor:
     """`Conv1d` with channels last: `[n, k, f]` to `[n, k - kernel_size + 1, channels]`.
 
     `bias` has shape `[channels]`, or `[n, channels]` if each grid has its own.
     """
-    # Seen as [n, f, 1, k], a grid is already in the channels-last layout.
-    image = grid.to(weight.dtype).unsqueeze(1).permute(0, 3, 1, 2)
-    shared = bias if bias.dim() == 1 else None
-    h = F.conv2d(image, weight.unsqueeze(2), shared).squeeze(2).transpose(1, 2)
+    grid = grid.to(weight.dtype)
+    shared = bias if bias is not None and bias.dim() == 1 else None
+    if weight.size(2) == 1:
+        h = F.linear(grid, weight.squeeze(2), shared)
+    else:  # Seen as [n, f, 1, k], a grid is already in the channels-last layout.
+        image = grid.unsqueeze(1).permute(0, 3, 1, 2)
+        h = F.conv2d(image, weight.unsqueeze(2), shared).squeeze(2).transpose(1, 2)
     return add_terms(h, bias if shared is None else None, cards)
 
 
-def add_terms(h: Tensor, bias: Tensor | None, cards: Cards | None) -> Tensor:
-    """May overwrite `h`."""
-    add = Tensor.add if torch.is_grad_enabled() else Tensor.add_  # Autograd would copy a view.
-    if bias is not None:
-        h = add(h, bias.unsqueeze(-2).to(h.dtype))
-    if cards is not None:
-        h = add(h, F.linear(cards.values.to(cards.weight.dtype), cards.weight))
-    return h
+def add_terms(h: Tensor, bias: Tensor | None, cards: Sequence[Cards]) -> Tensor:
+    """Adds the linear map of each of `cards`, and the bias. It may overwrite `h`."""
+    in_place = not torch.is_grad_enabled()  # Autograd would copy a view.
+    if cards:
+        rows = h.flatten(0, 1)
+        for i, (values, weight) in enumerate(cards):
+            values = values.flatten(0, 1).to(rows.dtype)
+            add = Tensor.addmm_ if in_place or i > 0 else Tensor.addmm
+            rows = add(rows, values, weight.t().to(rows.dtype))
+        h = rows.view(h.shape)
+    if bias is None:
+        return h
+    bias = bias.unsqueeze(-2).to(h.dtype)
+    return h.add_(bias) if in_place else h + bias

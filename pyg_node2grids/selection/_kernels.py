@@ -3,32 +3,24 @@
 A node's key is `priority << 32 | LOW - id`: the larger key ranks first, and 0 is an empty slot.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from numpy import ndarray
 
+from ..compiled.jit import jit
 from ..data.edges import LOW
 from .adjacency import ONE
 from .walk import RESTART
 
 
-def _compile(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(nogil=True, cache=True)(function)
-    except RuntimeError:  # No folder is writable, so there can be no cache.
-        return numba.njit(nogil=True)(function)
-
-
-@_compile
+@jit
 def count_buckets(target: ndarray, shift: int, counts: ndarray) -> None:
     for v in target:
         counts[np.uint64(v >> shift)] += 1
 
 
-@_compile
+@jit
 def fill_buckets(
     source: ndarray, target: ndarray, shift: int, cursor: ndarray, sources: ndarray, local: ndarray
 ) -> None:
@@ -41,7 +33,7 @@ def fill_buckets(
         local[at] = target[e] & mask
 
 
-@_compile
+@jit
 def sort_buckets(
     begin: int,
     end: int,
@@ -81,7 +73,7 @@ def sort_buckets(
             start[v], degree[v], read = ptr[bucket] + row_start, write - row_start, cursor[i]
 
 
-@_compile
+@jit
 def mark_neighbors(
     nodes: ndarray, start: ndarray, degree: ndarray, sources: ndarray, marks: ndarray
 ) -> None:
@@ -90,17 +82,17 @@ def mark_neighbors(
             marks[u] = True
 
 
-@_compile
+@jit
 def _key(priority: ndarray, node: int) -> Any:
     return np.int64(priority[np.uint32(node)]) << 32 | LOW - np.int64(node)
 
 
-@_compile
+@jit
 def _node(key: int) -> int:
     return LOW - (key & LOW) if key else -1
 
 
-@_compile
+@jit
 def _insert(best: ndarray, begin: int, key: int) -> None:
     """Adds `key` to the falling keys `best[begin:]`. No branch, so none is mispredicted."""
     for j in range(np.uint64(begin), np.uint64(len(best))):
@@ -109,7 +101,7 @@ def _insert(best: ndarray, begin: int, key: int) -> None:
         key = min(held, key)
 
 
-@_compile
+@jit
 def _holds(best: ndarray, key: int) -> bool:
     found = False
     for j in range(len(best)):
@@ -117,7 +109,7 @@ def _holds(best: ndarray, key: int) -> bool:
     return found
 
 
-@_compile
+@jit
 def first_hop(
     nodes: ndarray,
     start: ndarray,
@@ -144,7 +136,7 @@ def first_hop(
             out[i, j] = _node(best[j])
 
 
-@_compile
+@jit
 def fill_rows(
     nodes: ndarray,
     first: ndarray,
@@ -181,7 +173,7 @@ def fill_rows(
             out[i, j] = _node(best[j])
 
 
-@_compile
+@jit
 def rerank(rows: ndarray, priority: ndarray, ptr: ndarray, offers: ndarray) -> ndarray:
     """Ranks row `i` anew, in place, together with `offers[ptr[i]:ptr[i + 1]]`.
 
@@ -210,7 +202,7 @@ def rerank(rows: ndarray, priority: ndarray, ptr: ndarray, offers: ndarray) -> n
     return top
 
 
-@_compile
+@jit
 def within_reach(table: ndarray, priority: ndarray, rows: ndarray, keys: ndarray) -> ndarray:
     """Whether each of `keys` ranks no lower than the last slot of its row."""
     out = np.empty(len(rows), np.bool_)
@@ -220,7 +212,7 @@ def within_reach(table: ndarray, priority: ndarray, rows: ndarray, keys: ndarray
     return out
 
 
-@_compile
+@jit
 def walk(
     centers: ndarray,
     ptr: ndarray,

@@ -1,17 +1,11 @@
-"""Selection on the CPU, with the compiled loops of `_kernels`.
-
-The loops release the GIL and run on Python threads that live for one call.
-Unlike numba's own thread pools, those are safe in a forked process.
-"""
-
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+"""Selection on the CPU, with the compiled loops of `_kernels`."""
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
+from ..compiled import in_threads, over_rows
 from ..data.edges import Edges
 from . import _kernels as kernels
 from .adjacency import Rows
@@ -33,13 +27,16 @@ def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor |
     ids = np.flatnonzero(needed)
     row_of = np.cumsum(needed, dtype=np.int32) - 1
     first = np.empty((len(ids), k), np.int32)
-    _over_rows(
-        len(ids), lambda s: kernels.first_hop(ids[s], start, degree, sources, priority, first[s])
+    over_rows(
+        len(ids),
+        ROWS_PER_TASK,
+        lambda s: kernels.first_hop(ids[s], start, degree, sources, priority, first[s]),
     )
 
     table = np.empty((len(centers), k), np.int32)
-    _over_rows(
+    over_rows(
         len(centers),
+        ROWS_PER_TASK,
         lambda s: kernels.fill_rows(centers[s], first, row_of, priority, second_hop, table[s]),
     )
     return Slots(torch.from_numpy(table), torch.from_numpy(degree[centers]).clamp_(max=k))
@@ -49,8 +46,7 @@ def walk(rows: Rows, degree: Tensor, centers: Tensor, width: int, steps: int) ->
     arrays = [None if t is None else t.numpy() for t in (*rows, degree)]
     keys, nodes = np.zeros((len(centers), width), np.int64), centers.contiguous().numpy()
     size = min(ROWS_PER_TASK, max(-(-len(nodes) // torch.get_num_threads()), 1))
-    parts = [slice(start, start + size) for start in range(0, len(nodes), size)]
-    _run(len(parts), lambda i: kernels.walk(nodes[parts[i]], *arrays, steps, keys[parts[i]]))
+    over_rows(len(nodes), size, lambda s: kernels.walk(nodes[s], *arrays, steps, keys[s]))
     return torch.from_numpy(keys)
 
 
@@ -67,37 +63,25 @@ def _adjacency(edges: Edges) -> tuple[ndarray, ndarray, ndarray]:
 
     source_parts, target_parts = np.array_split(source, threads), np.array_split(target, threads)
     counts = np.zeros((threads, num_buckets), np.int64)
-    _run(threads, lambda t: kernels.count_buckets(target_parts[t], shift, counts[t]))
+    in_threads(lambda t: kernels.count_buckets(target_parts[t], shift, counts[t]), range(threads))
     ptr = np.concatenate([[0], counts.sum(0).cumsum()])
     cursor = ptr[:-1] + counts.cumsum(0) - counts
 
     sources, local = np.empty(len(source), np.uint32), np.empty(len(source), np.uint16)
-    _run(
-        threads,
+    in_threads(
         lambda t: kernels.fill_buckets(
             source_parts[t], target_parts[t], shift, cursor[t], sources, local
         ),
+        range(threads),
     )
 
     start, degree = np.empty(num_nodes, np.int64), np.empty(num_nodes, np.int32)
     cuts = np.searchsorted(ptr, np.arange(threads + 1) * len(source) // threads)
     cuts[-1] = num_buckets
-    _run(
-        threads,
+    in_threads(
         lambda t: kernels.sort_buckets(
             cuts[t], cuts[t + 1], ptr, shift, sources, local, start, degree
         ),
+        range(threads),
     )
     return start, degree, sources
-
-
-def _over_rows(num_rows: int, task: Callable[[slice], None]) -> None:
-    _run(
-        -(-num_rows // ROWS_PER_TASK),
-        lambda i: task(slice(i * ROWS_PER_TASK, (i + 1) * ROWS_PER_TASK)),
-    )
-
-
-def _run(count: int, task: Callable[[int], None]) -> None:
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(task, range(count)))

@@ -5,9 +5,8 @@ neighbours are a fair sample however the nodes were numbered.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,8 @@ from torch import Tensor
 from torch_geometric.index import ptr2index
 from torch_geometric.utils import cumsum
 
-from ..data.arrays import ranges
+from .. import compiled
+from ..data.arrays import distinct, ranges
 from ..data.edges import LOW, Edges
 
 CAP = 256  # The neighbours of one node that are ever read.
@@ -41,15 +41,10 @@ def sort(keys: Tensor) -> Tensor:
         return keys.sort().values
     parts = [keys.numpy()]
     while 2 * len(parts) <= torch.get_num_threads() and len(parts[0]) > CHUNK_SIZE:
-        _in_threads(lambda part: part.partition(len(part) // 2), parts)
+        compiled.in_threads(lambda part: part.partition(len(part) // 2), parts)
         parts = [half for part in parts for half in np.split(part, [len(part) // 2])]
-    _in_threads(np.ndarray.sort, parts)
+    compiled.in_threads(np.ndarray.sort, parts)
     return keys
-
-
-def _in_threads(work: Callable[[Any], object], parts: list[np.ndarray]) -> None:
-    with ThreadPoolExecutor(len(parts)) as pool:
-        list(pool.map(work, parts) if len(parts) > 1 else map(work, parts))
 
 
 class Rows(NamedTuple):
@@ -68,6 +63,10 @@ class Rows(NamedTuple):
     def take(self, rows: Tensor, limit: int = CAP) -> 'Rows':
         begin = self.ptr[rows]
         count = (self.ptr[rows + 1] - begin).clamp_(max=limit)
+        if len(rows) * limit <= CHUNK_SIZE:
+            ptr, index = ranges(begin, count)
+            return Rows(ptr, *(t.index_select(0, index) for t in self[1:] if t is not None))
+
         ptr = cumsum(count)
         values = [t for t in self[1:] if t is not None]
         out = [t.new_empty(int(ptr[-1])) for t in values]
@@ -111,11 +110,11 @@ class Neighbors(ABC):
         inner = torch.cat([nodes, self.rows(nodes).col])
         if with_rows is not None:  # A hub's row may not reach all of its first-hop slots.
             inner = torch.cat([inner, with_rows])
-        inner = inner.unique()
+        inner, _ = distinct(inner, len(self.degree))
         if self.whole is not None and self.degree[inner].clamp(max=CAP).sum() > len(self.degree):
             return None, self.whole
         ptr, col, share = self.rows(inner)
-        ids, at = torch.cat([inner, col, slots[slots >= 0]]).unique(return_inverse=True)
+        ids, at = distinct(torch.cat([inner, col, slots[slots >= 0]]), len(self.degree))
         count = ptr.new_zeros(len(ids)).index_put_((at[: len(inner)],), ptr.diff())
         return ids, Rows(cumsum(count), at[len(inner) :][: len(col)].int(), share)
 
@@ -126,6 +125,11 @@ class Adjacency(Neighbors):
     whole: Rows
 
     def __init__(self, edges: Edges) -> None:
+        loops = compiled.load('edges', len(edges.source) // compiled.ONCE, edges.source)
+        if loops is not None and edges.weight is None:
+            self.degree, self.whole = _compiled_rows(loops, edges)
+            return
+
         keys, share = _sorted_keys(edges) if edges.weight is None else _weighted_keys(edges)
         found = Rows.of_pairs(keys, edges.num_nodes)
         self.degree = found.ptr.diff().int()
@@ -142,6 +146,20 @@ class Adjacency(Neighbors):
         return self.whole.take(nodes.long(), limit)
 
 
+def _compiled_rows(loops: ModuleType, edges: Edges) -> tuple[Tensor, Rows]:
+    """The degrees, and the rows up to `CAP`, of edges without weights."""
+    source, target = compiled.arrays(edges.source, edges.target)
+    keys = np.empty(len(source), np.int64)
+    compiled.over_rows(
+        len(keys), CHUNK_SIZE, lambda s: loops.write_keys(source[s], target[s], keys[s])
+    )
+    sort(torch.from_numpy(keys))
+    degree = torch.zeros(edges.num_nodes, dtype=torch.int32, device='cpu')
+    col = np.empty(len(keys), np.int32)
+    size = loops.read_keys(keys, degree.numpy(), col)
+    return degree, Rows(cumsum(degree.clamp(max=CAP).long()), torch.from_numpy(col[:size]))
+
+
 def _keys(edges: Edges) -> Tensor:
     """`target << 32 | scrambled source`, or -1 for a loop."""
     keys = torch.empty_like(edges.source, dtype=torch.long, memory_format=torch.contiguous_format)
@@ -155,9 +173,9 @@ def _keys(edges: Edges) -> Tensor:
 def _sorted_keys(edges: Edges) -> tuple[Tensor, None]:
     keys, size, last = sort(_keys(edges)), 0, torch.tensor([-1], device=edges.source.device)
     for part in keys.split(CHUNK_SIZE):  # Drops loops and duplicates in place.
-        distinct = torch.cat([last, part]).unique_consecutive()
-        keys[size : size + len(distinct) - 1], last = distinct[1:], distinct[-1:]
-        size += len(distinct) - 1
+        kept = torch.cat([last, part]).unique_consecutive()
+        keys[size : size + len(kept) - 1], last = kept[1:], kept[-1:]
+        size += len(kept) - 1
     return keys[:size], None
 
 

@@ -1,10 +1,8 @@
 """Which back end selects, and on which device."""
 
-import functools
 import importlib
 import importlib.util
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch_geometric.typing
 from torch import Tensor
 
 from .. import devices
+from ..compiled import has_numba, require_numba
 from ..data.edges import Edges
 from ..memory import free_memory
 from . import _torch, _torch_sparse
@@ -23,6 +22,7 @@ BACKENDS = ('auto', 'torch_sparse', 'triton', 'numba', 'torch')
 LARGE_GRAPH_EDGES = 500_000
 MAX_TRITON_SLOTS = 256
 TRITON_BYTES_PER_EDGE = 32
+TORCH_SPARSE = 'Selection with torch_sparse'
 
 Select = Callable[[Edges, int, Tensor, bool, Tensor | None], Slots]
 
@@ -41,6 +41,8 @@ def selection_device(edges: Edges, gpu: torch.device | None = None) -> torch.dev
 def load_backend(backend: str, device: torch.device, num_edges: int, k: int) -> Select:
     if backend == 'auto':
         backend = choose_backend(device, num_edges, k)
+        if backend == 'torch_sparse':
+            return _torch_sparse_or_plain
     if backend == 'numba':
         return import_numba_backend().select
     if backend == 'torch_sparse':
@@ -59,7 +61,8 @@ def load_backend(backend: str, device: torch.device, num_edges: int, k: int) -> 
                 f"The 'triton' back end runs on a GPU, but selection is on '{device}': move the "
                 "edges there, or pass backend='auto'"
             )
-        if k <= MAX_TRITON_SLOTS and _works('triton', device, k):
+        is_old = devices.is_gpu(device) and not devices.runs_kernels(device)
+        if k <= MAX_TRITON_SLOTS and not is_old and _works('triton', device, k):
             return _import('triton').select
     return _torch.select
 
@@ -67,14 +70,28 @@ def load_backend(backend: str, device: torch.device, num_edges: int, k: int) -> 
 def choose_backend(device: torch.device, num_edges: int, k: int) -> str:
     if not devices.is_gpu(device):
         return 'numba' if num_edges >= LARGE_GRAPH_EDGES and has_numba() else 'torch'
-    if _has_torch_sparse() and _works('torch_sparse', device, k):  # It may be a CPU build.
+    has_failed = (TORCH_SPARSE, device) in devices.fallbacks
+    if _has_torch_sparse() and not has_failed and _works('torch_sparse', device, k):
         return 'torch_sparse'
     # It sorts all edges at once, where plain torch takes them in parts.
     fits = num_edges < 2**31 and TRITON_BYTES_PER_EDGE * num_edges < free_memory(device)
-    return 'triton' if fits and _has_triton() else 'torch'
+    return 'triton' if fits and devices.runs_kernels(device) and _has_triton() else 'torch'
+
+
+def _torch_sparse_or_plain(
+    edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor | None
+) -> Slots:
+    """A product can fail on a large graph, though it passed the check on a small one."""
+    try:
+        return _torch_sparse.select(edges, k, nodes, second_hop, rank)
+    except RuntimeError as error:
+        devices.give_up(TORCH_SPARSE, nodes.device, error)
+    return _torch.select(edges, k, nodes, second_hop, rank)
 
 
 def _works(backend: str, device: torch.device, k: int) -> bool:
+    """Whether it is right on a small graph. torch_sparse may be a build for the CPU alone."""
+
     def check() -> None:
         generator, n = torch.Generator().manual_seed(0), 2 * k + 9
         ends = (torch.rand(2, 3 * n, generator=generator, device='cpu') ** 2 * n).long().to(device)
@@ -99,17 +116,5 @@ def _has_triton() -> bool:
 
 
 def import_numba_backend() -> Any:
-    try:
-        return _import('numba')
-    except (ImportError, OSError) as error:
-        raise ImportError(f"numba does not import ({error}): 'pip install -U numba'") from error
-
-
-@functools.cache
-def has_numba() -> bool:
-    try:
-        import_numba_backend()
-    except ImportError as error:
-        warnings.warn(f'{error}. Selecting with plain torch, which is slower.', stacklevel=2)
-        return False
-    return True
+    require_numba()
+    return _import('numba')

@@ -12,7 +12,7 @@ from ..data.checks import as_node_ids, check_int
 from ..data.edges import LOW, Edges, as_edges
 from ..memory import check_memory
 from ..typing import Matrix, Nodes
-from .adjacency import CAP, Neighbors, Rows, scramble, unscramble
+from .adjacency import CAP, UNMIX, Neighbors, Rows, scramble
 from .backends import import_numba_backend
 from .select import Selection, select_slots
 from .slots import Slots
@@ -193,9 +193,12 @@ class _TableNeighbors(Neighbors):
 
     def rows(self, nodes: Tensor, limit: int = CAP) -> Rows:
         index, scrambled = self.edges.targets_of(nodes.long().numpy(), limit)
-        found = Rows.of_pairs(torch.from_numpy(np.sort(index << 32 | scrambled)), len(nodes))
-        ptr, col, _ = found.take(torch.arange(len(nodes)), limit)
-        return Rows(ptr, unscramble(col, nodes.repeat_interleave(ptr.diff())))
+        keys = np.sort(index << 32 | scrambled)  # Each run of the set gave up to `limit` of a row.
+        starts = keys.searchsorted(np.arange(len(nodes) + 1) << 32)
+        keys = keys[np.arange(len(keys)) - starts[keys >> 32] < limit]
+        col = (keys & LOW) * UNMIX + nodes.numpy()[keys >> 32] & LOW
+        ptr = keys.searchsorted(np.arange(len(nodes) + 1) << 32)
+        return Rows(torch.from_numpy(ptr), torch.from_numpy(col.astype(np.int32)))
 
 
 class _EdgeSet:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..data.edges import Edges
+from ..devices import CPU
 from .adjacency import Adjacency, Neighbors
 from .backends import selection_device
 from .select import Selection, select_slots
@@ -17,6 +18,7 @@ from .walk import walk_slots
 
 class Topology(ABC):
     how: Selection
+    device = CPU  # Where the edges are read.
     is_weighted = False
 
     @cached_property
@@ -41,10 +43,9 @@ class OfEdges(Topology):
         self.is_weighted = edges.weight is not None
         if how.backend != 'triton':
             device = selection_device(edges, device)
-        self.edges, self.how = (
-            edges.to(torch.device('cpu') if how.backend == 'numba' else device),
-            how,
-        )
+        self.device = CPU if how.backend == 'numba' else device
+        self.edges = edges.to(self.device)
+        self.how = how
 
     def _neighbors(self) -> Neighbors:
         return Adjacency(self.edges)

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.index import ptr2index
 
+from ..compiled import has_numba
 from ..data.edges import LOW
 from .adjacency import CAP, CHUNK_SIZE, ONE, Neighbors, Rows
-from .backends import has_numba, import_numba_backend
+from .backends import import_numba_backend
 from .slots import Slots
 
 STEPS = 4

@@ -17,12 +17,12 @@ def best_factor(task: Task, logits: Tensor, targets: Tensor, rates: Tensor | Non
     Those are `rates`, or else the means of `targets`.
     """
     stride = -(-logits.numel() // MAX_ELEMENTS)
-    logits = logits[::stride].cpu()
-    targets = targets[::stride].cpu()
+    logits = logits[::stride]
+    targets = targets[::stride]
     factor = 1.0
     offset = 0 if rates is None else targets.mean(0) - rates
     for steps in SEARCH:
-        factors = factor * 2**steps
+        factors = factor * 2 ** steps.to(logits.device)
         errors = (task.outputs(factors[:, None, None] * logits) - targets).nan_to_num_(0)
         costs = errors.square().mean(1).sum(1) + RATE_WEIGHT * (
             errors.mean(1) + offset

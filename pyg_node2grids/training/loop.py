@@ -17,7 +17,7 @@ from . import calibration
 from .group import Group
 from .replay import Replay
 from .schedule import Schedule
-from .step import Step
+from .step import Step, copy_of_weights
 
 FLUSH_STEPS = 64
 
@@ -50,6 +50,7 @@ class Trainer:
         schedule: Schedule,
         seed: int,
         group: Group,
+        cuda_graph: bool = True,
     ) -> None:
         self.step = step
         self.val = validation
@@ -64,7 +65,7 @@ class Trainer:
         self.is_on_gpu = devices.is_gpu(step.batcher.device)
         self.accumulate: Callable[..., None] = step.accumulate
         self.update: Callable[..., None] = step.update
-        if self.is_on_gpu:
+        if self.is_on_gpu and cuda_graph:
             self.accumulate = Replay(step.accumulate, step.tensors, step.generator)
             self.update = Replay(step.update, step.tensors, step.generator)
 
@@ -91,7 +92,7 @@ class Trainer:
         epoch = len(self.history) + 1
         step = self.step
         self._train(epoch)
-        loss = float(self.group.sum_(step.label_loss)) / self.num_labelled
+        loss = float(self.group.sum_(step.label_loss)) / (self.num_labelled * self.schedule.rounds)
         entry = {'epoch': epoch, 'loss': loss}
         self.group.share_buffers(step.averaged)
 
@@ -109,7 +110,7 @@ class Trainer:
 
         best = self.best
         if logits is None or all(_merit(entry) > _merit(earlier) for earlier in self.history):
-            best = {name: t.clone() for name, t in step.averaged.state_dict().items()}
+            best = copy_of_weights(step.averaged)
             if (factor := self._calibration(logits)) != 1:
                 torch._foreach_mul_([best['lin2.weight'], best['lin2.bias']], factor)
         self.best, self.history = best, [*self.history, entry]  # In one step, for Ctrl-C's sake.
@@ -126,7 +127,7 @@ class Trainer:
             return 1.0
         logits = self._logits(self.step.batcher, self.num_labelled, most=1024)
         targets = calibration.unsmoothed(task, logits, smoothing)
-        return calibration.best_factor(task, logits, targets, torch.tensor(task.prior))
+        return calibration.best_factor(task, logits, targets, logits.new_tensor(task.prior))
 
     def _train(self, epoch: int) -> None:
         step, batcher = self.step, self.step.batcher
@@ -160,13 +161,14 @@ class Trainer:
             'generator': torch.Generator(batcher.home),
         }
         shared['generator'].manual_seed(derive_seed(self.seed, epoch, 0, 1))
-        order = torch.randperm(n, **shared)
+        orders = [torch.randperm(n, **shared) for _ in range(self.schedule.rounds)]
         steps = self.schedule.steps_per_epoch(n)
 
         def padding(*shape: int) -> Tensor:  # Real nodes, for batch normalisation's sake.
-            return ~order[torch.arange(math.prod(shape), device=batcher.home) % n].view(shape)
+            return ~orders[0][torch.arange(math.prod(shape), device=batcher.home) % n].view(shape)
 
-        batches = torch.cat([order, padding(steps * self.batch_size - n)]).view(steps, -1)
+        rest = padding(-n % self.batch_size)
+        batches = torch.cat([part for order in orders for part in (order, rest)]).view(steps, -1)
         if (drawn := self.schedule.consistency_nodes) > 0:
             batches = torch.cat(
                 [torch.randint(n, len(batcher), (steps, drawn), **shared), batches], 1

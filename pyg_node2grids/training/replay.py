@@ -1,5 +1,6 @@
 """Runs a function of tensors as a CUDA graph, once that has been seen to give the same result."""
 
+import functools
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -50,17 +51,20 @@ class Replay:
         self.function(*self.inputs)
         expected = self._snapshot()
         try:
-            replay = capture(lambda: self.function(*self.inputs), self.generator)
+            self.replay = capture(lambda: self.function(*self.inputs), self.generator)
             self._restore(before)
-            replay()
+            self.replay()
             start, want = (_joined(tensors) for tensors, _ in (before, expected))
             change = _joined(self.state()) - start
             if (want - start).isfinite().all():  # The loop reports a loss that has diverged.
                 devices.check_agreement('Its result', change, want - start, TOLERANCE)
-            self.replay = replay
         except Exception as error:  # Drivers raise many kinds.
+            self.replay = None
             devices.give_up(GRAPH, inputs[0].device, error)
         self._restore(expected)
+        if self.replay is None:
+            self.inputs = []
+            torch.cuda.empty_cache()  # Hands back the graph's pool.
 
     def _snapshot(self) -> tuple[list[Tensor], Tensor]:
         return [t.clone() for t in self.state()], self.generator.get_state()
@@ -76,17 +80,29 @@ def _joined(tensors: list[Tensor]) -> Tensor:
     return torch.cat([t.flatten().float() for t in tensors if t.dim() > 0])
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """All captures share one, as libraries keep a workspace for each stream that they have seen."""
+    return torch.cuda.Stream(device)
+
+
 def capture(work: Callable[[], None], generator: torch.Generator) -> Callable[[], None]:
     """Records `work`, which may run while it is recorded."""
-    stream = torch.cuda.Stream()
     current = torch.cuda.current_stream()
+    stream = _side_stream(current.device)
 
     def record(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        graph.register_generator_state(generator)
-        # Other threads go on pinning memory and watching NCCL.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode='thread_local'):
-            work()
+        if torch.__version__ < '2.14.0.dev0':  # Later versions find the generator themselves.
+            graph.register_generator_state(generator)
+        try:
+            # Other threads go on pinning memory and watching NCCL.
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode='thread_local'):
+                work()
+        except Exception:
+            with suppress(Exception):
+                graph.reset()  # The error's traceback would keep the graph, and so its memory.
+            raise
         return graph
 
     stream.wait_stream(current)

@@ -18,9 +18,10 @@ class Schedule(NamedTuple):
     consistency: float = 0.0
     consistency_nodes: int = 0
     consistency_warmup: int = 0
+    rounds: int = 1  # How often an epoch goes through the labelled nodes.
 
     def steps_per_epoch(self, num_labelled: int) -> int:
-        return math.ceil(num_labelled / self.batch_size)
+        return self.rounds * math.ceil(num_labelled / self.batch_size)
 
     def of_epoch(self, epoch: int, num_labelled: int) -> tuple[Tensor, Tensor]:
         """Two tensors of shape `[steps, 2]`, for an `epoch` that counts from 1.
@@ -31,7 +32,8 @@ class Schedule(NamedTuple):
         steps = self.steps_per_epoch(num_labelled)
         within = torch.arange(steps, dtype=torch.double)
         step = within + (epoch - 1) * steps
-        labelled = (num_labelled - within * self.batch_size).clamp(max=self.batch_size)
+        in_round = within % (steps // self.rounds)
+        labelled = (num_labelled - in_round * self.batch_size).clamp(max=self.batch_size)
         ramp = ((step + 1) / max(self.consistency_warmup, 1)).clamp(max=1)
         weights = 1 / labelled, self.consistency * ramp / (labelled + self.consistency_nodes)
 

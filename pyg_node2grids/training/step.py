@@ -15,6 +15,7 @@ from ..nn.noise import Noise
 from ..tasks import Classes, Task
 from ..typing import Stored
 from .balance import BALANCES
+from .flat import FlatLayout
 
 OPTIMIZERS = {
     'adam': torch.optim.Adam,
@@ -71,32 +72,36 @@ class Step:
         self.generator = torch.Generator(device)
         self.label_loss = torch.zeros((), dtype=torch.double, device=device)  # A running sum.
 
-        # One buffer holds all gradients, so that one call clears or exchanges them.
-        self.parameters = [p for p in model.parameters() if p.requires_grad]
-        sizes = [p.numel() + -p.numel() % 4 for p in self.parameters]  # Aligned to 16 bytes.
-        self.gradients = self.parameters[0].new_zeros(sum(sizes) + model.out_channels)
-        *parts, tally = self.gradients.split([*sizes, model.out_channels])
-        self._grads = []
-        for parameter, part in zip(self.parameters, parts, strict=True):
-            parameter.grad = part[: parameter.numel()].view_as(parameter)
-            self._grads.append(parameter.grad)
+        # One vector holds all weights and one all gradients, so that one call serves them all.
+        is_gpu = devices.is_gpu(device)
+        self.layout = FlatLayout(model, by_feature=batcher.source.is_sparse and not is_gpu)
+        self.weights = self.layout.bind(model)
+        self.mean_weights = self.layout.bind(self.averaged) if update.averages else None
+        self.gradients = self.weights.new_zeros(self.layout.size + model.out_channels)
+        gradients, tally = self.gradients.split([self.layout.size, model.out_channels])
+        self.parameters = [model.get_parameter(name) for name in self.layout.shapes]
+        self._grads = list(self.layout.views(gradients).values())
+        for parameter, grad in zip(self.parameters, self._grads, strict=True):
+            parameter.grad = grad
         self.balance = None
         if objective.views > 0 and isinstance(task, Classes):
             self.balance = BALANCES[objective.balance](tally.new_tensor(task.prior), len(y), tally)
 
         self.lr = self.gradients.new_zeros(())
-        weights = [p for p in model.parameters() if p is not model.attention]
-        is_gpu = devices.is_gpu(device)
+        self._groups = self.layout.groups(self.weights)
+        for group, grad in zip(self._groups, self.layout.groups(gradients), strict=True):
+            group.grad = grad if len(group) > 0 else None
+        weights, attention = self._groups
         options = {'fused': True} if update.optimizer.startswith('adam') else {'foreach': is_gpu}
         self.optimizer = OPTIMIZERS[update.optimizer](
-            [{'params': weights}, {'params': [model.attention], 'weight_decay': 0.0}],
+            [{'params': [weights]}, {'params': [attention], 'weight_decay': 0.0}],
             lr=self.lr,
             weight_decay=update.weight_decay,
             capturable=is_gpu,
             **options,
         )
         self.optimizer._warned_capturable_if_run_uncaptured = True  # The first step is eager.
-        self._pairs = list(zip(_floats(self.averaged), _floats(model), strict=True))
+        self._pairs = list(zip(_statistics(self.averaged), _statistics(model), strict=True))
 
     def accumulate(self, weights: Tensor, rows: Tensor, copied: Tensor | None = None) -> None:
         """`rows` are positions in the batcher. A negative one pads: it is read as `~row`, in vain.
@@ -125,7 +130,9 @@ class Step:
             spread = task.disagreement(logits, temperature, bias)
             loss = loss + (spread * is_real).sum() * weights[1]
 
-        found = [grad.contiguous() for grad in torch.autograd.grad(loss, self.parameters)]
+        found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        if not self.layout.by_feature:  # A GPU adds all at once only if they lie alike.
+            found = tuple(grad.contiguous() for grad in found)
         torch._foreach_add_(self._grads, found)
         self.label_loss += label_loss.detach()
 
@@ -140,15 +147,16 @@ class Step:
         if self.balance is not None:
             self.balance.update()
         self.gradients.zero_()
-        if self.averaged is not self.model:
+        if self.mean_weights is not None:
             share = rates[1]
+            self.mean_weights.lerp_(self.weights, share)
             for mean, new in self._pairs:
                 mean.lerp_(new, share)
 
     @torch.no_grad()
     def flush_tiny_values(self) -> None:
         """Weight decay drives unused weights to denormal numbers, on which a CPU can crawl."""
-        for weight in self.parameters:
+        for weight in self._groups:
             weight.copy_(F.hardshrink(weight, 1e-12))
             for moment in self.optimizer.state.get(weight, {}).values():
                 moment.copy_(F.hardshrink(moment, 1e-32))
@@ -160,36 +168,54 @@ class Step:
         shares = [] if self.balance is None else [self.balance.shares]
         return [*nets, *moments, *shares, self.gradients, self.label_loss, self.lr]
 
-    def _optimized(self) -> list[str]:
-        """The names of the parameters, in the optimiser's order."""
-        names = {parameter: name for name, parameter in self.model.named_parameters()}
-        return [names[p] for group in self.optimizer.param_groups for p in group['params']]
-
     def state_dict(self) -> Stored:
-        names = self._optimized()
         return {
-            'model': self.model.state_dict(),
-            'averaged': self.averaged.state_dict(),
-            'moments': {
-                names[i]: state for i, state in self.optimizer.state_dict()['state'].items()
-            },
+            'model': copy_of_weights(self.model),
+            'averaged': copy_of_weights(self.averaged),
+            'moments': self._moments_by_name(),
             'class_shares': None if self.balance is None else self.balance.shares,
         }
+
+    def _moments_by_name(self) -> dict[str, dict[str, Tensor]]:
+        """The optimiser's state, as it would be with each parameter on its own."""
+        states = [self.optimizer.state[g] for g in self._groups if g in self.optimizer.state]
+        found: dict[str, dict[str, Tensor]] = {}
+        for key, value in states[0].items() if states else ():
+            parts = dict.fromkeys(self.layout.shapes, value)  # A counter is the same for all.
+            if value.dim() > 0:
+                parts = self.layout.views(torch.cat([state[key] for state in reversed(states)]))
+            for name, part in parts.items():
+                found.setdefault(name, {})[key] = part.clone(memory_format=torch.contiguous_format)
+        return found
 
     def load_state_dict(self, state: Stored) -> None:
         self.model.load_state_dict(state['model'])
         self.averaged.load_state_dict(state['averaged'])
         if self.balance is not None and state['class_shares'] is not None:
             self.balance.shares.copy_(state['class_shares'])
+
+        moments = state['moments']
+        joined: dict[int, dict[str, Tensor]] = {}
+        for key, value in next(iter(moments.values()), {}).items():
+            parts = [value.clone(), value.clone()]
+            if value.dim() > 0:
+                vector = self.layout.join({name: each[key] for name, each in moments.items()})
+                parts = self.layout.groups(vector)
+            for i, group in enumerate(self._groups):
+                if len(group) > 0:
+                    joined.setdefault(i, {})[key] = parts[i]
         # The optimiser's options are this device's, whichever wrote the file.
-        names = self._optimized()
-        moments = {names.index(name): values for name, values in state['moments'].items()}
-        self.optimizer.load_state_dict(
-            self.optimizer.state_dict() | {'state': dict(sorted(moments.items()))}
-        )
-        for group in self.optimizer.param_groups:
-            group['lr'] = self.lr
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {'state': joined})
+        for options in self.optimizer.param_groups:
+            options['lr'] = self.lr
 
 
-def _floats(model: Net) -> list[Tensor]:
-    return [t for t in model.state_dict().values() if t.is_floating_point()]
+def copy_of_weights(model: Net) -> dict[str, Tensor]:
+    """The `state_dict`, with each tensor on its own and in the usual order."""
+    weights = model.state_dict()
+    return {name: t.clone(memory_format=torch.contiguous_format) for name, t in weights.items()}
+
+
+def _statistics(model: Net) -> list[Tensor]:
+    """Those of batch normalisation, which are averaged as the weights are."""
+    return [t for name, t in model.named_buffers() if 'running_' in name]

@@ -20,9 +20,14 @@ def test_equal_dense_products(is_weighted, device):
         Hops(Adjacency(edges).whole, at.to(device)),
         {'atol': 3e-3, 'rtol': 0, 'check_device': False},
     )
-    assert_close(
-        hops.means(values.to(device)), (step @ values, (step @ step @ values)[at]), **close
-    )
+    one_hop = hops.first_means(values.to(device))
+    ((_, means),) = hops.means(one_hop)
+    assert_close(one_hop, step @ values, **close)
+    assert_close(means.unbind(1), ((step @ values)[at], (step @ step @ values)[at]), **close)
+
+    values[:, -1] = 1  # Every label is known.
+    labels = values.to(device)
     without_returns = (step @ step).fill_diagonal_(0)
     expected = (count * step @ values)[at], (count * without_returns @ values)[at]
-    assert_close(hops.label_sums(values.to(device)), expected, **close)
+    ((_, sums),) = hops.label_sums(labels, hops.returns(labels))
+    assert_close(sums.unbind(1), expected, **close)

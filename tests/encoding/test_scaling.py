@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from pyg_node2grids.data.features import as_features, matrix
+from pyg_node2grids.encoding.placement import ScaledFeatures
 from pyg_node2grids.encoding.scaling import Scaler
 from pyg_node2grids.encoding.statistics import column_statistics
 
@@ -43,3 +44,14 @@ def test_statistics_come_from_every_row(sparse, monkeypatch):
     assert found.num_rows == 101 and found.num_nonzero.tolist() == rows.count_nonzero(0).tolist()
     expected = rows.mean(0), rows.std(0, correction=0), rows.amin(0), rows.amax(0)
     assert_close(found[2:6], expected, atol=0, rtol=1e-8)
+
+
+@pytest.mark.parametrize(('offset', 'folds'), [(3, True), (1e6, False)])
+def test_a_product_scales_the_weights_where_that_is_exact(offset, folds):
+    x = as_features(torch.randn(50, 7) + offset)
+    scaler, weight = Scaler.fit('auto', column_statistics(x)), torch.randn(3, 7)
+    assert (scaler.try_project(x, weight) is not None) == folds
+    scaled, ids = ScaledFeatures(x, scaler, torch.float), torch.arange(0, 50, 2)
+    expected = scaler(x).dense() @ weight.t()
+    torch.testing.assert_close(scaled.project(weight), expected)
+    torch.testing.assert_close(scaled.project_rows(ids, weight), expected[ids])

@@ -91,9 +91,10 @@ def test_autocast_and_reduced_weights(width, device):
     with torch.autocast(device, torch.bfloat16):
         out = model(data.x, data.edge_index)
     out.sum().backward()
-    assert out.dtype == torch.bfloat16 and model.conv.weight.grad.any()
-    assert_close(out.float(), expected, atol=0.05, rtol=0.05)
-    assert_close(model.bfloat16()(data.x, data.edge_index), out, atol=0.05, rtol=0.05)
+    assert model.conv.weight.grad.any()
+    assert (out != out.bfloat16()).float().mean() > 0.9  # The logits keep all digits, so none tie.
+    assert_close(out, expected, atol=0.05, rtol=0.05)
+    assert_close(model.bfloat16()(data.x, data.edge_index).float(), out, atol=0.05, rtol=0.05)
 
 
 def test_attention_penalty():

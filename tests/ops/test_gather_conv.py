@@ -51,10 +51,13 @@ def make(device, act, n=19, f=5, k=6, taps=2, channels=7, p=0.0, **options):
             torch.randn(channels, f, taps) / f**0.5,
             torch.randn((n,) * bool(own) + (channels,)),
         )
-        gain, cards = torch.randn(n if own else 1, options.get('groups', 1), positions), None
+        gain, cards = torch.randn(n if own else 1, options.get('groups', 1), positions), []
         if size := options.get('cards'):
-            cards = Cards(torch.rand(n, positions, size), torch.randn(channels, size) / 4)
-    learned = [t.requires_grad_() for t in (weight, bias, gain, *(cards or ())[1:])]
+            for width in (size - 3, 3):
+                cards.append(
+                    Cards(torch.rand(n, positions, width), torch.randn(channels, width) / 4)
+                )
+    learned = [t.requires_grad_() for t in (weight, bias, gain, *(part.weight for part in cards))]
     return (grids, weight, bias, Readout(act, p, gain, 'groups' in options), cards), learned
 
 
@@ -67,7 +70,7 @@ def written_out(grids, weight, bias, readout, cards, mask=1):
         center = (x[grids.centers] * keep[:, :1])[:, None]
         grid = torch.where(ids[..., None] >= 0, theta * center + (1 - theta) * grid, empty * center)
     h = F.conv1d(grid.transpose(1, 2), weight.double()).transpose(1, 2) + bias.unsqueeze(-2)
-    h = readout.act(h if cards is None else h + cards.values @ cards.weight.t()) * mask
+    h = readout.act(h + sum(part.values @ part.weight.t() for part in cards)) * mask
     h = readout.gain[..., None] * h[:, None]  # [n, groups, positions, channels]
     return h.sum(2) if readout.pool else h[:, 0]
 
@@ -193,3 +196,30 @@ def test_a_faulty_kernel_is_given_up_with_one_warning(gpu, fault, monkeypatch):
         for case in ('relu', 'pooled'):
             check(*make(gpu, **CASES[case]))
     assert len(warned) == 1
+
+
+@pytest.mark.parametrize('case', ['relu', 'pooled by hop', 'more slots than a tile has rows'])
+def test_the_check_reaches_a_second_round_of_the_weight_gradient(gpu, case, monkeypatch):
+    from pyg_node2grids.ops import _kernels, _launch
+
+    rounds, wrap = [], _launch.wrap_triton
+
+    class Spy:
+        def __getitem__(self, programs):
+            def launch(*args, **sizes):
+                tiles = -(-len(args[1]) // (sizes['ROWS'] // sizes['PP']))
+                rounds.append(tiles / programs[1])
+                wrap(_kernels.weight_gradient)[programs](*args, **sizes)
+
+            return launch
+
+    monkeypatch.setattr(devices, '_passed', set())
+    monkeypatch.setattr(
+        _launch, 'wrap_triton', lambda k: Spy() if k is _kernels.weight_gradient else wrap(k)
+    )
+    arguments, _ = make(gpu, **CASES[case])
+    with torch.no_grad():
+        gather_conv(*arguments)
+    assert rounds == []  # A prediction compiles no gradient.
+    gather_conv(*arguments)
+    assert rounds == [2]

@@ -177,7 +177,7 @@ def test_missing_torch_sparse(monkeypatch):
 
 
 def test_broken_numba_warns_once(monkeypatch, recwarn):
-    monkeypatch.setitem(sys.modules, 'pyg_node2grids.selection._numba', None)
+    monkeypatch.setitem(sys.modules, 'numba', None)
     monkeypatch.setattr(backends, 'LARGE_GRAPH_EDGES', 0)
     backends.has_numba.cache_clear()
     try:

@@ -5,11 +5,12 @@ import torch
 from helpers import QUIET, assert_same_weights, classifier, trainer
 from torch.testing import assert_close
 
-from pyg_node2grids import Node2GridsRegressor, devices
-from pyg_node2grids.data.features import cost
+from pyg_node2grids import Node2GridsRegressor, devices, select_neighbors
+from pyg_node2grids.data.features import cost, sums
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.encoding.batch import GridBatch
 from pyg_node2grids.encoding.placement import Streamed
+from pyg_node2grids.selection import backends
 from pyg_node2grids.training import replay
 from pyg_node2grids.training.step import Step
 
@@ -139,3 +140,42 @@ def test_cuda_data_on_the_cpu_while_the_gpu_is_busy(on_the_cpu, data):
         busy @ busy
     clf = classifier(**SMALL | WHOLE | {'epochs': 4}).fit(data)
     assert_close(clf.history, on_the_cpu[0].history, atol=1e-4, rtol=0)
+
+
+def test_the_capture_can_be_turned_off(gpu, data, monkeypatch):
+    options = SMALL | NOISY | {'device': gpu, 'epochs': 1}
+    expected = classifier(**options).fit(data)
+    monkeypatch.delattr(replay, 'capture')
+    assert_same_weights(classifier(cuda_graph=False, **options).fit(data), expected, 1e-4)
+
+
+@pytest.mark.parametrize('views', [1, 2])
+def test_sparse_features_are_sorted_once(gpu, data, views, monkeypatch):
+    prepare_x('sparse', data, monkeypatch)
+    options = SMALL | NOISY | {'scaling': 'l2', 'views': views, 'cuda_graph': False}
+    run, sizes, group = trainer(data, device=gpu, **options), [], sums._group
+    monkeypatch.setattr(sums, '_group', lambda i, size: sizes.append(size) or group(i, size))
+    run.run_epoch()
+    assert sizes.count(data.x.size(1)) == 1  # For three steps of two layers.
+
+
+@pytest.mark.parametrize(('capability', 'runs'), [((7, 5), False), ((8, 0), True)])
+def test_no_kernel_runs_before_ampere(capability, runs, monkeypatch):
+    device = torch.device('cuda', 0)
+    monkeypatch.setattr(torch.cuda, 'get_device_capability', lambda _: capability)
+    monkeypatch.setattr(backends, '_has_torch_sparse', lambda: False)
+    monkeypatch.setattr(backends, '_has_triton', lambda: True)
+    monkeypatch.setattr(backends, 'free_memory', lambda _: 2**40)
+    assert devices.runs_kernels(device) == runs
+    assert backends.choose_backend(device, 100, 4) == ('triton' if runs else 'torch')
+
+
+def test_a_failed_product_of_torch_sparse_falls_back(data, monkeypatch):
+    def fail(*_):
+        raise RuntimeError('insufficient resources')
+
+    expected = select_neighbors(data.edge_index, 3)
+    monkeypatch.setattr(backends, 'choose_backend', lambda *_: 'torch_sparse')
+    monkeypatch.setattr(backends._torch_sparse, 'select', fail)
+    with pytest.warns(UserWarning, match='torch_sparse.*insufficient resources'):
+        assert torch.equal(select_neighbors(data.edge_index, 3), expected)

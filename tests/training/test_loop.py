@@ -11,6 +11,8 @@ from helpers import QUIET, oracle, plain_grid, plain_net, small_task
 from torch.testing import assert_close
 from torch_geometric.data import Data
 
+from pyg_node2grids import Node2GridsClassifier
+from pyg_node2grids.data.features import cost
 from pyg_node2grids.training.loop import Trainer
 from pyg_node2grids.training.schedule import Schedule
 
@@ -133,3 +135,47 @@ def test_padding_counts_for_nothing():
         [p.grad for p in step.parameters], list(torch.autograd.grad(loss, step.parameters))
     )
     assert step.label_loss.item() == pytest.approx(label_loss.item(), rel=1e-5)
+
+
+def test_a_long_epoch_equals_several_short_ones():
+    data, options = small_task(), PLAIN | {'batch_size': 101, 'patience': None}
+    del data.val_mask
+    long = classifier(epochs=2, epoch_steps=3, **options).fit(data)
+    short = classifier(epochs=6, **options).fit(data)
+    helpers.assert_same_weights(long, short, 1e-4)
+    losses = [entry['loss'] for entry in short.history]
+    assert long.history[1]['loss'] == pytest.approx(sum(losses[3:]) / 3, rel=1e-4)
+
+
+def test_each_round_of_an_epoch_has_every_node_once():
+    run, seen = trainer(small_task(), batch_size=60, epoch_steps=3, **PLAIN), []
+    run.accumulate = lambda weights, rows: seen.append((float(weights[0]), rows))
+    run.run_epoch()
+    assert [weight for weight, _ in seen] == pytest.approx([1 / 60, 1 / 41] * 2)
+    first, second = torch.cat([rows for _, rows in seen]).chunk(2)
+    assert sorted(first.tolist()) == sorted(second.tolist()) == list(range(101))
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize(
+    ('given', 'expected'),
+    [({}, (4, 100, 18)), ({'epochs': 7}, (1, 7, 150)), ({'patience': 9}, (1, 400, 9))],
+)
+def test_an_epoch_is_one_round_if_the_call_counts_epochs(given, expected):
+    clf = Node2GridsClassifier(progress=False, **given).fit(small_task(), callback=lambda _: True)
+    assert tuple(clf.settings[key] for key in ('epoch_steps', 'epochs', 'patience')) == expected
+
+
+@pytest.mark.parametrize('name', ['adamw', 'nadam', 'rmsprop'])
+def test_weights_that_lie_by_feature_learn_and_resume_the_same(name, tmp_path, monkeypatch):
+    data = small_task(num_features=200)
+    data.x = (data.x > 1.5).float()
+    options = QUIET | {'optimizer': name, 'consistency': 0, 'lr': 1e-4}
+    assert trainer(data, **options).step.layout.by_feature
+    classifier(epochs=2, **options).fit(data, checkpoint=tmp_path / 'run.pt')
+    monkeypatch.setattr(cost, 'stores_sparse', lambda *_: False)
+    expected = classifier(epochs=4, **options).fit(data)
+    monkeypatch.undo()
+    resumed = classifier(epochs=4, **options).fit(data, checkpoint=tmp_path / 'run.pt')
+    helpers.assert_same_weights(resumed, expected, 1e-4)
+    assert all(weight.is_contiguous() for weight in resumed.model.parameters())

@@ -69,3 +69,9 @@ def keeps_projection(x: Features, reads: int, outputs: int) -> bool:
     """Whether passes that share their weights should share one projection of all of `x`."""
     is_small = 4 * x.num_rows * outputs <= max(LARGE_BYTES, x.num_bytes // 4)
     return is_small and x.num_rows <= reads and projects_first(x, reads, outputs)
+
+
+def keeps_centers(x: Features, num_grids: int, outputs: int) -> bool:
+    """Whether the centres are most of `x`, so that they are best projected all at once."""
+    is_small = 4 * x.num_rows * outputs <= max(LARGE_BYTES, x.num_bytes // 4)
+    return is_small and x.num_rows <= 2 * num_grids

@@ -12,7 +12,7 @@ from torch_geometric.index import index2ptr, ptr2index
 from torch_geometric.utils import cumsum
 
 from ..arrays import ranges
-from .sums import weighted_sums
+from .sums import Bags
 
 LARGE_BYTES = 2**27  # A larger matrix is read in parts, and never copied whole on the host.
 CHUNK_ELEMENTS = {'cpu': 2**19, 'cuda': 2**24}  # A part suits the cache, or fills a GPU.
@@ -44,10 +44,12 @@ class Features(ABC):
         """The rows from `start` to `end`, as a view if possible."""
         return self.take(torch.arange(start, end, device=self.device))
 
-    def chunks(self) -> Iterator[tuple[slice, 'Features']]:
-        """All rows in order, in parts that are small enough to copy."""
+    def chunks(self, device: torch.device | None = None) -> Iterator[tuple[slice, 'Features']]:
+        """All rows in order, in parts that are small enough to copy, and moved to `device`."""
+        device = device or self.device
         per_row = self.num_bytes // (12 * max(self.num_rows, 1)) if self.is_sparse else self.width
-        yield from self.split(max(CHUNK_ELEMENTS[self.device.type] // max(per_row, 1), 1))
+        for rows, part in self.split(max(CHUNK_ELEMENTS[device.type] // max(per_row, 1), 1)):
+            yield rows, part if device == self.device else part.apply(lambda t: t.to(device))
 
     def split(self, size: int) -> Iterator[tuple[slice, 'Features']]:
         for start in range(0, self.num_rows, size):
@@ -65,6 +67,10 @@ class Features(ABC):
     def project(self, weight: Tensor) -> Tensor:
         """`self @ weight.T`."""
         return F.linear(self.dense().to(weight.dtype), weight)
+
+    def project_rows(self, ids: Tensor, weight: Tensor) -> Tensor:
+        """`self[ids] @ weight.T`."""
+        return self.take(ids).project(weight)
 
 
 class DenseFeatures(Features):
@@ -136,8 +142,8 @@ class SparseFeatures(Features):
 
     def take(self, ids: Tensor) -> Features:
         ids = ids.to(self.device, torch.long)
-        begin = self.ptr[ids]
-        ptr, index = ranges(begin, self.ptr[ids + 1] - begin)
+        begin = self.ptr.index_select(0, ids)
+        ptr, index = ranges(begin, self.ptr.index_select(0, ids + 1) - begin)
         col = self.col.index_select(0, index)
         value = self.value.index_select(0, index)
         return SparseFeatures(ptr, col, value, self.width)
@@ -165,10 +171,26 @@ class SparseFeatures(Features):
         return SparseFeatures(ptr, col, value, self.width)
 
     def map_values(self, function: Callable[[Tensor], Tensor]) -> Features:
-        return SparseFeatures(self.ptr, self.col, function(self.value), self.width)
+        mapped = SparseFeatures(self.ptr, self.col, function(self.value), self.width)
+        mapped._bags = self._bags  # So the values are sorted by column once, not in every step.
+        return mapped
+
+    def repeated(self, times: int) -> Features:
+        """The rows `times` over. The result is kept for the next call."""
+        if times not in self._repeated:
+            self._repeated[times] = concatenate([self] * times)
+        return self._repeated[times]
+
+    @functools.cached_property
+    def _repeated(self) -> dict[int, Features]:
+        return {}
+
+    @functools.cached_property
+    def _bags(self) -> Bags:
+        return Bags(self.col, self.ptr, self.width)
 
     def project(self, weight: Tensor) -> Tensor:
-        return weighted_sums(weight.t().contiguous(), self.col, self.value, self.ptr)
+        return self._bags.sums(weight.t().contiguous(), self.value)
 
 
 class StackedFeatures(Features):

@@ -1,5 +1,6 @@
 """Weighted sums of rows: the one sparse product that the package needs."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,26 +9,41 @@ from torch import Tensor
 from torch_geometric.index import ptr2index
 from torch_geometric.utils import cumsum
 
-from ... import devices
+from ... import compiled, devices
+
+SAVING = 16  # A sort is quick enough until there are this many times the usual elements.
 
 
-def weighted_sums(rows: Tensor, index: Tensor, weight: Tensor, ptr: Tensor | None = None) -> Tensor:
-    """Sums `weight * rows[index]` over bags, without writing the gathered rows.
+class Bags:
+    """The rows that each sum reads: `index[ptr[i] : ptr[i + 1]]`, of `num_rows` in all."""
 
-    A bag is the last dimension of `index`, or a segment of it if `ptr` is given.
-    The sums are taken in at least float32.
-    """
-    if ptr is None:
-        size = index.size(-1)
-        ptr = torch.arange(0, index.numel() + 1, size, dtype=index.dtype, device=index.device)
-        out = weighted_sums(rows, index.reshape(-1), weight.reshape(-1), ptr)
-        return out.view(*index.shape[:-1], rows.size(1))
-    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-    weight = weight.to(rows.dtype)
-    is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    if rows.requires_grad and not is_traced:
-        return _WeightedSums.apply(rows, index, weight, ptr)
-    return _embedding_bag(rows, index, weight, ptr)
+    def __init__(self, index: Tensor, ptr: Tensor, num_rows: int) -> None:
+        self.index = index
+        self.ptr = ptr
+        self.num_rows = num_rows
+
+    def sums(self, rows: Tensor, weight: Tensor) -> Tensor:
+        """Sums `weight * rows[index]` over each bag, in at least float32."""
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        weight = weight.to(rows.dtype)
+        if rows.requires_grad and not compiled.is_traced():
+            return _WeightedSums.apply(rows, weight, self)
+        return _embedding_bag(rows, self.index, weight, self.ptr)
+
+    @cached_property
+    def by_row(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The order that sorts the entries by row, their bags then, and where each row starts."""
+        order, starts = _group(self.index, self.num_rows)
+        bags = ptr2index(self.ptr, len(self.index)).index_select(0, order).long()
+        return order, bags, starts
+
+
+def weighted_sums(rows: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    """Sums `weight * rows[index]` over the last dimension of `index`, and writes no copy of it."""
+    size = index.size(-1)
+    ptr = torch.arange(0, index.numel() + 1, size, dtype=index.dtype, device=index.device)
+    out = Bags(index.reshape(-1), ptr, rows.size(0)).sums(rows, weight.reshape(-1))
+    return out.view(*index.shape[:-1], rows.size(1))
 
 
 def _embedding_bag(rows: Tensor, index: Tensor, weight: Tensor, ptr: Tensor) -> Tensor:
@@ -37,27 +53,40 @@ def _embedding_bag(rows: Tensor, index: Tensor, weight: Tensor, ptr: Tensor) -> 
 
 
 class _WeightedSums(torch.autograd.Function):
-    """The backward pass is the transposed sum, by the same vectorised kernel. torch's is not."""
+    """torch's own gradient of `embedding_bag` is not vectorised, and sorts in every call."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, index: Tensor, weight: Tensor, ptr: Tensor) -> Tensor:
-        ctx.save_for_backward(rows if weight.requires_grad else None, index, weight, ptr)
-        ctx.num_rows = len(rows)
-        return _embedding_bag(rows.detach(), index, weight.detach(), ptr)
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bags: Bags) -> Tensor:
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
+        ctx.bags = bags
+        return _embedding_bag(rows.detach(), bags.index, weight.detach(), bags.ptr)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None, None]:
-        rows, index, weight, ptr = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        rows, weight = ctx.saved_tensors  # `rows` only if `weight` needs a gradient.
+        bags = ctx.bags
         grad = grad.contiguous()
-        weight_grad = None
-        if rows is not None:
-            with torch.enable_grad():
-                sums = _embedding_bag(rows.detach(), index, weight, ptr)
-            (weight_grad,) = torch.autograd.grad(sums, weight, grad)
-        order, starts = _group(index, ctx.num_rows)
-        bags = ptr2index(ptr, len(index)).index_select(0, order).long()
-        rows_grad = _embedding_bag(grad, bags, weight.index_select(0, order), starts)
-        return rows_grad, None, weight_grad, None
+        loops = compiled.load('sums', len(weight) * grad.size(1) // SAVING, grad, weight)
+        if loops is not None and not torch.is_grad_enabled():
+            rows_grad = grad.new_zeros(bags.num_rows, grad.size(1))
+            weight_grad = weight.new_empty(0 if rows is None else len(weight))
+            inputs = (
+                grad,
+                bags.ptr.long(),
+                bags.index.long(),
+                weight,
+                grad if rows is None else rows,
+            )
+            loops.gradients(*compiled.arrays(*inputs, rows_grad, weight_grad))
+            return rows_grad, None if rows is None else weight_grad, None
+
+        order, bag_of_entry, starts = bags.by_row
+        rows_grad = _embedding_bag(grad, bag_of_entry, weight.index_select(0, order), starts)
+        if rows is None:
+            return rows_grad, None, None
+        with torch.enable_grad():
+            sums = _embedding_bag(rows.detach(), bags.index, weight, bags.ptr)
+        return rows_grad, torch.autograd.grad(sums, weight, grad)[0], None
 
 
 def _group(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
