@@ -3,6 +3,7 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -167,7 +168,11 @@ class Estimator(Params):
         self, graph: Graph, nodes: Tensor, table: NeighborTable | None, embeds: bool = False
     ) -> Tensor:
         """The logits of `nodes`, or their embeddings."""
-        return self._fitted.infer(self.encoder._encode(graph, nodes, table), self.device, embeds)
+        model = self._fitted.on(self.device)
+        # It saves a tenth of a few nodes' time. Without a table, the graph may keep what is made.
+        with nullcontext() if table is None else torch.inference_mode():
+            out = model.infer(self.encoder._encode(graph, nodes, table), self.device, embeds)
+        return out if table is None else out.clone()
 
     def predict(
         self, data: Graphs, nodes: Nodes | None = None, *, table: NeighborTable | None = None

@@ -81,14 +81,18 @@ class TrainedModel:
         if isinstance(self.task, Regression):
             self.model = InUnits([self.net], self.task).eval()
 
+    def on(self, device: torch.device) -> 'TrainedModel':
+        """Moves the net, unless it is there."""
+        if self.net.lin2.weight.device != device:
+            self.net.to(device)
+        return self
+
     def infer(self, grids: NodeGrids, device: torch.device, embeds: bool = False) -> Tensor:
         """The logits `[n, c]`, or the embeddings, on the device of `x`."""
         with devices.current(device):
             dtype = devices.working_dtype(device, self.settings.autocast)
             batcher = Batcher(grids, device, dtype, len(grids))
-            if self.net.lin2.weight.device != device:
-                self.net.to(device)
-            out = infer(self.net, batcher, torch.arange(len(grids)), embeds)
+            out = infer(self.on(device).net, batcher, torch.arange(len(grids)), embeds)
         is_finite = out.sum(1).isfinite()
         if not is_finite.all():
             node = int(grids.nodes[~is_finite.to(grids.nodes.device)][0])
