@@ -40,6 +40,7 @@ def paper(args: Any) -> dict[str, Any]:
 
 
 def preparation(args: Any) -> dict[str, Any]:
+    prepared_run(stand_in(min(args.scale, 0.1)), args.device, 'default')  # Compiles the loops.
     data = stand_in(args.scale)
     ours = timed(args, {'default': lambda: prepared_run(data, args.device, 'default')}) | peak()
     return ours | timed(args, {'SIGN(3)': lambda: SIGN(3)(data)})

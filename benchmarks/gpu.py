@@ -25,15 +25,16 @@ from common import (
 )
 from selection import against_peers
 from stand_in import CLASSES, FEATURES, stand_in
-from throughput import step
+from throughput import sign, step
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from pyg_node2grids import devices, select_neighbors
+from pyg_node2grids import Node2GridsClassifier, devices, select_neighbors
 from pyg_node2grids.nn.inference import infer
 from pyg_node2grids.training.loop import Trainer
 
 PRESET = 'paper/amazon2m'
+FIT_EPOCHS, FIT_BATCH = 5, 4096
 SIZES = {'conv_channels': 64, 'hidden_channels': 200, 'kernel_size': 2, 'inductive': False}
 
 
@@ -135,6 +136,26 @@ def released_inference(folder: Path, data: Data, nodes: Tensor, table: Tensor) -
     return lambda: sum(1 for _ in old.loop.infer(model, feed, nodes, table))
 
 
+def whole_fit(data: Data, args: Any) -> dict[str, Any]:
+    """Preparation and the same number of epochs, each way in batches of 4,096."""
+    options = {'device': args.device, 'epochs': FIT_EPOCHS, 'batch_size': FIT_BATCH}
+
+    def with_sign() -> None:
+        train, _ = sign(data, args.device, FIT_BATCH)
+        for _ in range(FIT_EPOCHS):
+            train()
+
+    works = {
+        'default': lambda: Node2GridsClassifier(seed=0, progress=False, **options).fit(data),
+        'SIGN(3) and an MLP': with_sign,
+    }
+    trainer = make_trainer(data, args.device, 'default', batch_size=FIT_BATCH)
+    trainer.run_epoch()
+    paths = paths_of(trainer)
+    del trainer
+    return side_by_side(works, args.runs, args.device) | {'paths': paths}
+
+
 def without_fallback(job: Callable[..., dict[str, Any]], data: Data, args: Any) -> dict[str, Any]:
     row = job(data, args)
     if devices.fallbacks or (args.device != 'cpu' and not all(row.get('paths', {}).values())):
@@ -154,6 +175,7 @@ def main() -> None:
         'epoch': partial(epochs, batch_size=80_000, mode='default'),
         'inference': inference,
         'batches of 15': small_batches,
+        'fit': whole_fit,
     }
     for name, job in jobs.items():
         print_times(results.get(without_fallback, job, data, args, work=name, scale=args.scale))

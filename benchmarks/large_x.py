@@ -1,4 +1,4 @@
-"""Features past 128 MB on the CPU: mostly zeros but stored dense, and dense through and through."""
+"""Features past 128 MB on the CPU: fitting on mostly zeros, and predicting all nodes or one."""
 
 import copy
 from pathlib import Path
@@ -9,7 +9,7 @@ from common import Results, make_parser, print_times, side_by_side
 from graphs import load_graph
 from torch_geometric.nn import GCN
 
-from pyg_node2grids import Node2GridsClassifier
+from pyg_node2grids import NeighborTable, Node2GridsClassifier
 from pyg_node2grids.datasets import simulated_graph
 
 
@@ -34,14 +34,30 @@ def predict(args: Any, preset: str) -> dict[str, Any]:
     return side_by_side(works, args.runs)
 
 
+@torch.no_grad()
+def predict_one(args: Any, preset: str) -> dict[str, Any]:
+    """The seconds are for 100 nodes, one at a time."""
+    data = simulated_graph()
+    clf = classifier(preset, epochs=1).fit(data)
+    table = NeighborTable(data.edge_index, clf.settings['k'], data.num_nodes)
+    nodes = [[node] for node in range(100)]
+    grids = [clf.transform(data, nodes=node, table=table).grid for node in nodes]
+    works = {
+        'predict': lambda: [clf.predict(data, node, table=table) for node in nodes],
+        'the net alone': lambda: [clf.model(grid) for grid in grids],
+    }
+    return side_by_side(works, args.runs)
+
+
 def main() -> None:
-    parser = make_parser(__doc__, runs=7)
+    parser = make_parser(__doc__, runs=5)
     parser.add_argument('folder', type=Path, help='the graphs of the suite')
-    parser.add_argument('--presets', nargs='+', default=['default/v1', 'default/v2', 'default'])
+    parser.add_argument('--presets', nargs='+', default=['default', 'default/v1'])
     args = parser.parse_args()
     results = Results(args, 'large_x')
+    jobs = {'fit, mostly zeros': mostly_zeros, 'predict': predict, 'predict one': predict_one}
     for preset in args.presets:
-        for name, job in {'fit, mostly zeros': mostly_zeros, 'predict': predict}.items():
+        for name, job in jobs.items():
             print_times(results.get(job, args, preset, work=name, preset=preset))
 
 

@@ -12,11 +12,10 @@ from baselines import run_baseline
 from common import Results, make_parser, peak_memory, print_times, run_classifier, spread
 from torch_geometric.transforms import ToSparseTensor
 
-from pyg_node2grids import select_neighbors
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.datasets._named import Task
 
-PRESETS = ('default/v1', 'default/v2', 'default')
+PRESETS = ('default', 'default/v1')
 
 
 def summary(run: Any, runs: int, device: str) -> dict[str, Any]:
@@ -30,8 +29,8 @@ def summary(run: Any, runs: int, device: str) -> dict[str, Any]:
 def compare(args: Any, num_nodes: int) -> dict[str, Any]:
     data = simulated_graph(num_nodes)
     data.test_mask[data.test_mask.nonzero()[10_000:]] = False
-    select_neighbors(data.edge_index, 2, nodes=[0])  # The compiler's time is reported on its own.
-    run_classifier(Task(simulated_graph(1000)), args.device, 0, {'epochs': 1})
+    # The compiler's time is reported on its own, by fresh_process.py.
+    run_classifier(Task(data), args.device, 0, {'epochs': 1})
 
     def ours(preset: str, seed: int) -> dict[str, Any]:
         return run_classifier(Task(data), args.device, seed, {'preset': preset})

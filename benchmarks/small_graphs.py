@@ -11,6 +11,7 @@ from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
 from pyg_node2grids import GridDataset, Node2GridsClassifier, Node2GridsNet, Node2GridsTransform
+from pyg_node2grids.datasets import simulated_graph
 
 
 class OneByOne(torch.utils.data.Dataset):
@@ -65,23 +66,28 @@ def inference(args: Any) -> dict[str, Any]:
     return side_by_side(works, 4 * args.runs)
 
 
-def fit(args: Any, name: str) -> dict[str, Any]:
-    data, seeds = load(name, args.root).data, iter(range(100))
+def with_many_labels(num_nodes: int) -> Data:
+    return simulated_graph(num_nodes, num_train=round(0.6 * num_nodes))
 
-    def ours(**options: Any) -> None:
-        Node2GridsClassifier(seed=next(seeds), device='cpu', progress=False, **options).fit(data)
+
+def fit(args: Any, name: str) -> dict[str, Any]:
+    """`name` is that of a citation graph, or a number of nodes."""
+    is_simulated = name.isdigit()
+    data = with_many_labels(int(name)) if is_simulated else load(name, args.root).data
+    seeds = iter(range(100))
+
+    def ours() -> None:
+        Node2GridsClassifier(seed=next(seeds), device='cpu', progress=False).fit(data)
 
     works = {
-        'default/v1': lambda: ours(preset='default/v1'),
-        'default/v2': lambda: ours(preset='default/v2'),
         'default': ours,
-        'GCN, 200 epochs': lambda: run_baseline(data, 'cpu', 0, 'GCN'),
+        'GCN, 200 epochs': lambda: run_baseline(data, 'cpu', 0, 'GCN', not is_simulated),
     }
     return side_by_side(works, args.runs)
 
 
 def main() -> None:
-    args = make_parser(__doc__, runs=5, datasets=PLANETOID).parse_args()
+    args = make_parser(__doc__, runs=3, datasets=[*PLANETOID, '200', '600', '2000']).parse_args()
     results = Results(args, 'small_graphs')
     print_times(results.get(batching, args, work='batching'))
     print_times(results.get(inference, args, work='inference'))

@@ -91,6 +91,12 @@ def train_own_loop(data: Data, seed: int, metric: str, device: str) -> Tensor:
         return model.eval()(encoded).softmax(1)
 
 
+def warm_up_graph(labels: int) -> Data:
+    """Large enough for every compiled loop that the suite's graphs run."""
+    data = simulated_graph(3000, num_train=labels, avg_degree=200)
+    return data.update({'x': (data.x > 1.5).float()})
+
+
 def run(args: Any, name: str, method: str, split: int) -> dict[str, Any]:
     data = cached_graph(args.folder, name, split).to(args.device)
     score, start = partial(percent, metric_of(name, data.y)), time.perf_counter()
@@ -126,6 +132,12 @@ def report(
     table.append(['seconds, last split', *totals])
     print_table([f'test, splits {args.splits}', *columns], table)
 
+    if args.chart is not None:
+        from chart import draw
+
+        points = {method: (sum(times[method]), mean(columns[method])) for method in columns}
+        draw(points, list(PRESETS), f'{len(args.datasets)} graphs, on the CPU', args.chart)
+
 
 def main() -> None:
     parser = make_parser(__doc__, runs=1, datasets=TWELVE)
@@ -138,11 +150,13 @@ def main() -> None:
         choices=[*PRESETS, HIDDEN, OWN_LOOP, *ABLATION, *PEERS, *GROUPS],
     )
     parser.add_argument('--untimed', action='store_true')
+    parser.add_argument('--chart', type=Path, help='an image of score against seconds, to write')
     args = parser.parse_args()
     methods = list({m: 0 for name in args.methods for m in GROUPS.get(name, [name])})
     results, rows = Results(args, 'suite'), {}
     if not args.untimed:  # Imports and compilers are no part of any graph's time.
-        train_ours(simulated_graph(2000, num_train=30), 'default', 0, 'accuracy', args.device)
+        for labels in (30, 1000):
+            train_ours(warm_up_graph(labels), 'default', 0, 'accuracy', args.device)
     for split in args.splits:
         for name in args.datasets:
             for method in methods:

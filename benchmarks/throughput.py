@@ -48,7 +48,7 @@ def graph_sage(data: Data, device: str) -> Work:
     return lambda: train(stream), BATCH
 
 
-def sign(data: Data, device: str) -> Work:
+def sign(data: Data, device: str, batch_size: int = BATCH) -> Work:
     hops, ids = SIGN(3)(data), data.train_mask.nonzero().view(-1)
     x = torch.cat([hops[key][ids] for key in ('x', 'x1', 'x2', 'x3')], dim=1).to(device)
     y = data.y[ids].to(device)
@@ -56,7 +56,7 @@ def sign(data: Data, device: str) -> Work:
     optimizer = torch.optim.Adam(model.parameters())
 
     def train() -> None:
-        for rows in torch.randperm(len(x), device=device).split(BATCH):
+        for rows in torch.randperm(len(x), device=device).split(batch_size):
             step(optimizer, model(x[rows]), y[rows])
 
     return train, len(x)
@@ -67,7 +67,6 @@ def compare(args: Any) -> dict[str, Any]:
     makers = {
         'Node2Grids, default': lambda: node2grids(data, args.device, 'default'),
         'Node2Grids, default/v1': lambda: node2grids(data, args.device, 'default/v1'),
-        'Node2Grids, paper/amazon2m': lambda: node2grids(data, args.device, 'paper/amazon2m'),
         'SIGN(3) and an MLP': lambda: sign(data, args.device),
         'GraphSAGE': lambda: graph_sage(data, args.device),
     }

@@ -65,7 +65,9 @@ class CardSlots:
         if not any(
             t is not None and t.requires_grad for t in (*vars(cards).values(), self.weights)
         ):
-            loops = compiled.load('cards', self.slots.numel() * CARD_COST, cards.columns)
+            loops = compiled.load(
+                'cards', self.slots.numel() * CARD_COST, cards.columns, self.weights
+            )
             if loops is not None:
                 return self._gather_compiled(loops)
 
