@@ -7,14 +7,10 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-import torch
+from boosting import boosted
 from common import Results, make_parser, print_table, recipes_of
 from graphs import load_graph
-from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import average_precision_score, roc_auc_score
-from torch import Tensor
-from torch_geometric.data import Data
-from torch_geometric.utils import degree, to_torch_csr_tensor
 
 from pyg_node2grids import Node2GridsClassifier
 
@@ -23,23 +19,6 @@ METHODS: dict[str, dict[str, Any] | None] = {
     'default, balanced': {'metric': 'roc_auc', 'class_weight': 'balanced'},
     'gradient boosting': None,
 }
-
-
-def boosted(data: Data, seed: int) -> Tensor:
-    x, count = data.x.to_dense(), degree(data.edge_index[1], data.num_nodes)[:, None]
-    sums = to_torch_csr_tensor(data.edge_index, size=data.num_nodes) @ x
-    x, train, val = (
-        torch.cat([x, sums / count.clamp(min=1), count], 1),
-        data.train_mask,
-        data.val_mask,
-    )
-    trees = HistGradientBoostingClassifier(
-        learning_rate=0.05, max_iter=1000, early_stopping=True, scoring='roc_auc', random_state=seed
-    )
-    trees.set_params(n_iter_no_change=30).fit(
-        x[train], data.y[train], X_val=x[val], y_val=data.y[val]
-    )
-    return torch.from_numpy(trees.predict_proba(x))
 
 
 def run(args: Any, name: str, options: dict[str, Any] | None, split: int) -> dict[str, Any]:

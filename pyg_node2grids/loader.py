@@ -10,7 +10,8 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
-from .data.checks import as_graphs, as_node_ids, check_bool
+from .data.checks import as_graphs, check_bool
+from .data.ids import ids_of, read_nodes
 from .data.labels import join_labels, read_labels
 from .encoding.batch import GridBatch
 from .encoding.layout import write_grid
@@ -71,11 +72,13 @@ class GridDataset(Dataset[Data]):
             for graph, size in zip(graphs, sizes, strict=True):
                 if input_nodes not in graph:
                     raise ValueError(f"No attribute '{input_nodes}' among {sorted(graph.keys())}")
-                parts.append(as_node_ids(input_nodes, graph[input_nodes], size, split) + start)
+                parts.append(
+                    read_nodes(input_nodes, graph[input_nodes], graph, size, split) + start
+                )
                 start += size
             nodes = torch.cat(parts)
         else:
-            nodes = as_node_ids('input_nodes', input_nodes, sum(sizes), split)
+            nodes = read_nodes('input_nodes', input_nodes, ids_of(graphs), sum(sizes), split)
         self._nodes = nodes.to(self._device)
 
     def __len__(self) -> int:

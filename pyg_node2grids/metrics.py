@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -11,8 +12,7 @@ from torch import Tensor
 from .tasks import Classes, MultiLabel, Regression, Task
 from .typing import Metric
 
-# What these are for a single column of a multi-label task.
-BINARY = {'f1_macro': 'f1', 'precision_macro': 'precision', 'recall_macro': 'recall'}
+LOWER_IS_BETTER = ('_error', '_loss', '_deviance')  # The ends of such names in scikit-learn.
 
 
 def check_metric(metric: Metric) -> None:
@@ -27,23 +27,40 @@ def check_metric(metric: Metric) -> None:
         )
 
 
-def evaluate(metric: Metric, task: Task, logits: Tensor, y: Tensor) -> float:
-    """`y` is as the task encodes it, and has a label in every row."""
-    if (score := _on_device(metric, task, logits, y)) is not None:
+def warn_if_lower_is_better(metric: Metric) -> None:
+    function = getattr(metric, '_score_func', metric)
+    name = getattr(getattr(function, 'func', function), '__name__', '')
+    is_negated = getattr(metric, '_sign', 1) < 0 or name.startswith(('neg', 'd2_'))
+    if name.endswith(LOWER_IS_BETTER) and not is_negated:
+        warnings.warn(
+            f"The epoch with the highest '{name}' is kept, as a higher 'metric' is better. Pass a "
+            f"name such as 'neg_log_loss', or 'make_scorer({name}, greater_is_better=False)'",
+            stacklevel=2,
+        )
+
+
+def evaluate(
+    metric: Metric, task: Task, logits: Tensor, y: Tensor, weight: Tensor | None = None
+) -> float:
+    """`y` is as the task encodes it, and has a label in every row. Each counts by its `weight`."""
+    if weight is None and (score := _on_device(metric, task, logits, y)) is not None:
         return score
+    from . import scorers  # Importing scikit-learn would slow every start.
+
     logits = logits.cpu()
     y = y.cpu()
     if isinstance(task, Regression):
-        true = task.in_units(y).numpy()
+        true = task.decode(y).numpy()
         outputs = task.in_units(logits).numpy()
     else:
         true = y.long().numpy()
         outputs = task.outputs(logits.double()).numpy()
+    weights = None if weight is None else weight.cpu().numpy()
     try:
-        if isinstance(metric, str) or _is_scorer(metric):
-            score = _by_scorer(metric, task, true, outputs)
+        if isinstance(metric, str) or scorers.is_scikit_learns(metric):
+            score = scorers.score(metric, task, scorers.Samples(true, outputs, weights))
         else:
-            score = _by_function(metric, task, true, outputs)
+            score = _by_function(metric, task, true, outputs, weights)
     except (ValueError, AttributeError) as error:
         if not isinstance(metric, str):
             raise
@@ -73,7 +90,7 @@ def _on_device(metric: Metric, task: Task, logits: Tensor, y: Tensor) -> float |
     elif metric == 'r2' and isinstance(task, Regression):
         true = y.double()
         variation = (true - true.nanmean(0)).square().nansum(0)
-        score = (1 - (true - logits).square().nansum(0) / variation).mean()
+        score = (1 - (true - task.outputs(logits)).square().nansum(0) / variation).mean()
     else:
         return None
     found = float(score)
@@ -90,53 +107,24 @@ def _area_under_curve(scores: Tensor, y: Tensor) -> Tensor:
     return below.sum().double() / (2 * len(zeros) * len(ones))
 
 
-def _is_scorer(metric: Callable[..., float]) -> bool:
-    return hasattr(metric, '_score_func')
-
-
 def _by_function(
-    metric: Callable[..., float], task: Task, true: np.ndarray, outputs: np.ndarray
+    metric: Callable[..., float],
+    task: Task,
+    true: np.ndarray,
+    outputs: np.ndarray,
+    weights: np.ndarray | None,
 ) -> float:
-    """The name of its second parameter says what a function of scikit-learn expects."""
+    """The name of its second parameter says what a function expects, as in scikit-learn."""
+    parameters = list(inspect.signature(metric).parameters)
+    wanted = [*parameters, '', ''][1]
     if isinstance(task, Regression):
-        return metric(true[:, 0], outputs[:, 0]) if task.is_vector else metric(true, outputs)
-    wanted = [*inspect.signature(metric).parameters, '', ''][1]
-    if wanted in ('y_pred', 'y2'):
-        return metric(true, outputs.argmax(1) if true.ndim == 1 else (outputs > 0.5).astype(int))
-    is_binary = isinstance(task, Classes) and task.out_channels == 2
-    return metric(true, outputs[:, 1] if is_binary and wanted == 'y_score' else outputs)
-
-
-def _first_is_positive(task: Classes) -> bool:
-    """The order of two names means nothing, so the rarer is the one that is looked for."""
-    is_named = task.out_channels == 2 and isinstance((task.names or [0])[0], str)
-    return is_named and task.prior[0] < task.prior[1]
-
-
-def _by_scorer(metric: Metric, task: Task, true: np.ndarray, outputs: np.ndarray) -> float:
-    from sklearn.metrics import get_scorer
-
-    from ._echo import EchoClassifier, EchoRegressor
-
-    if isinstance(task, Classes):
-        if metric == 'roc_auc' and task.out_channels > 2:
-            metric = 'roc_auc_ovr'
-        if isinstance(metric, str) and _first_is_positive(task):
-            true = np.where(true < 2, 1 - true, true)
-            outputs = outputs[:, ::-1]
-        return get_scorer(metric)(EchoClassifier(task.out_channels), outputs, true)
-
-    def of_column(metric: Metric, true: np.ndarray, outputs: np.ndarray) -> float:
-        if isinstance(task, Regression):
-            known = ~np.isnan(true)
-            return get_scorer(metric)(EchoRegressor(), outputs[known], true[known])
-        ones = outputs[true >= 0]
-        return get_scorer(metric)(EchoClassifier(2), np.stack([1 - ones, ones], 1), true[true >= 0])
-
-    # Column by column, since any entry may be unknown.
-    if isinstance(metric, str) and metric.endswith('_micro'):
-        return of_column(metric.removesuffix('_micro'), true, outputs)
-    has_labels = (~np.isnan(true) if isinstance(task, Regression) else true >= 0).any(0)
-    columns = zip(true.T[has_labels], outputs.T[has_labels], strict=True)
-    binary = BINARY.get(metric, metric) if isinstance(metric, str) else metric
-    return float(np.mean([of_column(binary, *pair) for pair in columns]))
+        if task.is_vector:
+            true = true[:, 0]
+            outputs = outputs[:, 0]
+    elif wanted in ('y_pred', 'y2'):
+        outputs = outputs.argmax(1) if true.ndim == 1 else (outputs > 0.5).astype(int)
+    elif wanted == 'y_score' and isinstance(task, Classes) and task.out_channels == 2:
+        outputs = outputs[:, 1]
+    if weights is not None and 'sample_weight' in parameters:
+        return metric(true, outputs, sample_weight=weights)
+    return metric(true, outputs)

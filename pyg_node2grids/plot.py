@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch_geometric.data import Data
 
-from .data.checks import check_graph, check_int, node_names
+from .data.checks import check_graph, check_int
 from .data.edges import Edges, edges_of
 from .data.features import features_of
+from .data.ids import node_names
 from .nn import Net
 from .selection.select import Selection, select_slots
 from .transform import Node2GridsTransform, to_grid

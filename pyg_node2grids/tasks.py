@@ -3,9 +3,9 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,22 @@ from .memory import check_memory
 from .typing import ClassWeight, Name, Stored
 
 MANY_CLASSES = 100
+MAX_INPUT = 8  # Spreads, of a value as input.
+MAX_LOG_RATE = 15
+
+
+class Loss(NamedTuple):
+    function: Callable[..., Tensor]
+    metric: str  # The one that it is best for.
+    is_robust: bool
+
+
+LOSSES = {
+    'squared_error': Loss(F.mse_loss, 'r2', False),
+    'absolute_error': Loss(F.l1_loss, 'neg_mean_absolute_error', True),
+    'huber': Loss(F.huber_loss, 'neg_mean_absolute_error', True),
+    'poisson': Loss(F.poisson_nll_loss, 'neg_mean_poisson_deviance', False),
+}
 
 
 @dataclass(frozen=True)
@@ -28,8 +44,12 @@ class Task(ABC):
     prior: tuple[float, ...] = ()  # The mean of each output over the training labels.
 
     unknown: ClassVar[float] = UNKNOWN
-    metric: ClassVar[str]
     kind: ClassVar[str]  # Its name in a file.
+
+    @property
+    @abstractmethod
+    def metric(self) -> str:
+        """What `metric='auto'` means."""
 
     @abstractmethod
     def encode(self, labels: Labels) -> Tensor: ...
@@ -80,13 +100,15 @@ class Task(ABC):
     def _input_values(self, targets: Tensor) -> Tensor:
         return targets
 
-    def with_prior(self, y: Tensor) -> 'Task':
-        sums = sum(
-            torch.stack([t.nansum(0), (~t.isnan()).sum(0)])
-            for t in map(self.targets, y.split(max(2**22 // self.out_channels, 1)))
-        )
-        total, count = torch.as_tensor(sums)
-        return replace(self, prior=tuple((total / count.clamp(min=1)).tolist()))
+    def with_prior(self, y: Tensor, weight: Tensor | None = None) -> 'Task':
+        weight = torch.ones(len(y)) if weight is None else weight
+        size = max(2**22 // self.out_channels, 1)
+        total, count = torch.zeros(2, self.out_channels)
+        for part, part_weight in zip(y.split(size), weight[:, None].split(size), strict=True):
+            targets = self.targets(part)
+            total += (targets * part_weight).nansum(0)
+            count += (~targets.isnan() * part_weight).sum(0)
+        return replace(self, prior=tuple(torch.where(count > 0, total / count, 0).tolist()))
 
     def class_weights(self, class_weight: ClassWeight) -> Tensor:
         """Of 'balanced', or of a mapping from the names or ids of classes."""
@@ -128,6 +150,8 @@ class Classes(Task):
             return labels.renumbered(self.names or range(self.out_channels))
         if _width(labels) != 1:
             raise ValueError(f"'y' must be one column of classes (got {_width(labels)})")
+        if self.names is not None and all(type(name) in (int, float) for name in self.names):
+            return _by_value(labels.values.reshape(-1), self.names)
         return _whole_numbers(labels.values.reshape(-1), labels.nodes, math.inf)
 
     def loss(
@@ -201,16 +225,24 @@ class Regression(Task):
     spread: tuple[float, ...] = ()
     is_vector: bool = True  # Whether the user's `y` is `[N]`,
     is_double: bool = False  # and whether float32 would lose its digits.
+    loss_name: str = 'squared_error'
 
     unknown = math.nan
     kind = 'Regression'
-    metric = 'r2'
+
+    @property
+    def metric(self) -> str:
+        return LOSSES[self.loss_name].metric
 
     def to_dict(self) -> Stored:
         units = {'mean': self.mean, 'spread': self.spread}
-        return (
-            super().to_dict() | units | {'is_vector': self.is_vector, 'is_double': self.is_double}
-        )
+        form = {'is_vector': self.is_vector, 'is_double': self.is_double}
+        return super().to_dict() | units | form | {'loss': self.loss_name}
+
+    def with_prior(self, y: Tensor, weight: Tensor | None = None) -> Task:
+        if LOSSES[self.loss_name].is_robust:
+            y = y.clamp(-MAX_INPUT, MAX_INPUT)
+        return super().with_prior(y, weight)
 
     def values(self, labels: Labels) -> Tensor:
         """`[n, t]` in the user's units."""
@@ -227,7 +259,8 @@ class Regression(Task):
     def loss(
         self, logits: Tensor, y: Tensor, smoothing: float = 0.0, weight: Tensor | None = None
     ) -> Tensor:
-        return ((logits - y.nan_to_num(0)) * ~y.isnan()).square().mean(1)
+        errors = LOSSES[self.loss_name].function(logits, y.nan_to_num(0), reduction='none')
+        return (errors * ~y.isnan()).mean(1)
 
     def targets(self, y: Tensor) -> Tensor:
         return y
@@ -239,7 +272,11 @@ class Regression(Task):
         return outputs
 
     def in_units(self, logits: Tensor) -> Tensor:
-        values = logits.double()
+        return self.decode(self.outputs(logits.double()))
+
+    def decode(self, y: Tensor) -> Tensor:
+        """Undoes `encode`, in float64."""
+        values = y.double()
         return values * values.new_tensor(self.spread) + values.new_tensor(self.mean)
 
     def predict(self, logits: Tensor) -> Tensor:
@@ -250,17 +287,56 @@ class Regression(Task):
         return ~y.isnan().all(1)
 
     def _input_values(self, targets: Tensor) -> Tensor:
-        return (targets.clamp(-8, 8) * 2**10).round() / 2**10
+        return (targets.clamp(-MAX_INPUT, MAX_INPUT) * 2**10).round() / 2**10
 
     def disagreement(self, logits: Tensor, temperature: float, bias: Tensor | float = 0) -> Tensor:
         return super().disagreement(logits, 1.0)
+
+
+class Counts(Regression):
+    """Values of at least 0 under the Poisson loss. A logit is the log of a rate over the mean."""
+
+    def encode(self, labels: Labels) -> Tensor:
+        if (bad := (self.values(labels) < 0).any(1)).any():
+            node = int(labels.nodes[bad][0])
+            raise ValueError(
+                f"loss='poisson' needs a 'y' of at least 0, but that of node {node} is negative"
+            )
+        return super().encode(labels)
+
+    def loss(
+        self, logits: Tensor, y: Tensor, smoothing: float = 0.0, weight: Tensor | None = None
+    ) -> Tensor:
+        rates = (1 + self._times_variation(y.nan_to_num(0), 1)).clamp(min=0)
+        errors = LOSSES[self.loss_name].function(
+            logits.clamp(max=MAX_LOG_RATE), rates, reduction='none'
+        )
+        return (errors * ~y.isnan()).mean(1)
+
+    def outputs(self, logits: Tensor) -> Tensor:
+        return self._times_variation(logits.clamp(-MAX_LOG_RATE, MAX_LOG_RATE).exp() - 1, -1)
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return (1 + self._times_variation(outputs, 1)).clamp(min=math.exp(-MAX_LOG_RATE)).log()
+
+    def decode(self, y: Tensor) -> Tensor:
+        return super().decode(y).clamp(min=0)
+
+    def _times_variation(self, values: Tensor, power: int) -> Tensor:
+        """Column by column, as a CUDA graph cannot copy the factors from the host."""
+        columns = zip(values.unbind(-1), self.spread, self.mean, strict=True)
+        return torch.stack(
+            [column * (spread / mean) ** power for column, spread, mean in columns], -1
+        )
 
 
 def task_from_dict(saved: Stored) -> Task:
     common = saved['out_channels'], saved['names'], saved['prior']
     if saved['kind'] == Regression.kind:
         units = saved['mean'], saved['spread']
-        return Regression(*common, *units, saved['is_vector'], saved['is_double'])
+        loss = saved.get('loss', 'squared_error')  # Format 2 has no other.
+        kind = Counts if loss == 'poisson' else Regression
+        return kind(*common, *units, saved['is_vector'], saved['is_double'], loss)
     return {Classes.kind: Classes, MultiLabel.kind: MultiLabel}[saved['kind']](*common)
 
 
@@ -302,7 +378,7 @@ def _check_classes(y: Tensor) -> None:
         )
 
 
-def regression(parts: Sequence[Labels]) -> Task:
+def regression(parts: Sequence[Labels], loss: str = 'squared_error') -> Task:
     """The units are those of the training labels, which come first."""
     train = parts[0]
     if train.classes is not None:
@@ -316,10 +392,17 @@ def regression(parts: Sequence[Labels]) -> Task:
         column = int(mean.isnan().nonzero()[0])
         raise ValueError(f"Column {column} of 'y' is NaN for every training node")
     spread = (values - mean).square().nanmean(0).sqrt()
+    if LOSSES[loss].is_robust and len(values) > 0:  # A few wild values must not set the units.
+        mean = values.nanmedian(0).values
+        distances = (values - mean).abs()
+        spread = distances.where(distances > 0, torch.nan).nanmedian(0).values.nan_to_num(0)
     spread = torch.where(spread > 1e-14 * mean.abs(), spread, 1e-9 * mean.abs() + 1e-30)
     is_double = train.values.dtype == torch.double or bool((mean.abs() > 1e4 * spread).any())
     units = tuple(mean.tolist()), tuple(spread.tolist())
-    return Regression(len(mean), train.columns, (), *units, train.values.dim() == 1, is_double)
+    kind = Counts if loss == 'poisson' else Regression
+    if kind is Counts and (mean <= 0).any():
+        raise ValueError("loss='poisson' needs a 'y' of at least 0, and not all zeros")
+    return kind(len(mean), train.columns, (), *units, train.values.dim() == 1, is_double, loss)
 
 
 def any_task(parts: Sequence[Labels]) -> Task:
@@ -337,6 +420,16 @@ TASK_FINDERS = {'auto': any_task, 'classification': classification, 'regression'
 
 def _width(labels: Labels) -> int:
     return labels.values.shape[1:].numel()
+
+
+def _by_value(values: Tensor, names: Sequence[Name]) -> Tensor:
+    """Positions among classes that are numbers. Another negative number is unknown."""
+    distinct, at = values.nan_to_num(-math.inf, neginf=-math.inf).unique(return_inverse=True)
+    position = {name: i for i, name in enumerate(names)}
+    found = [
+        position.get(value, UNKNOWN if value < 0 else len(names)) for value in distinct.tolist()
+    ]
+    return torch.tensor(found, dtype=torch.long)[at]
 
 
 def _whole_numbers(y: Tensor, nodes: Tensor, largest: float) -> Tensor:

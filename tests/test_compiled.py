@@ -1,6 +1,8 @@
 """Each compiled loop against the plain form that it stands in for, on odd shapes."""
 
+import errno
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -195,3 +197,26 @@ def test_a_small_job_compiles_nothing(monkeypatch):
     data = simulated_graph(200, num_train=120)
     clf = Node2GridsClassifier(seed=0, device='cpu', progress=False).fit(data)
     assert clf.score(data, 'test_mask') > 0.7
+
+
+@pytest.mark.parametrize('fault', ['empty index', 'full disk'])
+def test_a_loop_runs_without_its_cache(fault, tmp_path, monkeypatch):
+    from numba.core import caching, config
+
+    from pyg_node2grids.compiled.jit import jit
+
+    def add_one(value):
+        return value + 1
+
+    monkeypatch.setattr(config, 'CACHE_DIR', str(tmp_path))
+    if fault == 'full disk':
+        full = mock.Mock(side_effect=OSError(errno.ENOSPC, 'No space left on device'))
+        monkeypatch.setattr(caching.IndexDataCacheFile, '_open_for_write', full)
+    else:
+        jit(add_one)(1)
+        (index,) = tmp_path.rglob('*.nbi')
+        index.write_bytes(b'')
+    assert jit(add_one)(1) == 2
+
+    again = jit(add_one)
+    assert again(1) == 2 and len(again.stats.cache_hits) == (fault == 'empty index')

@@ -213,7 +213,7 @@ def test_a_split_under_another_name_is_refused(key):
         (lambda d: {'test_mask': ~d.val_mask}, "'test_mask' and 'train_mask' overlap in 101"),
         (lambda d: {'y': torch.eye(3)[d.y]}, 'argmax'),
         (lambda d: {'y': torch.arange(300) % 186}, 'Node2GridsRegressor'),
-        (lambda d: {'edge_weight': torch.randn(d.num_edges)}, "rank='walk'"),
+        (lambda d: {'edge_weight': torch.randn(d.num_edges)}, 'must be finite and at least 0'),
         (lambda d: {'x': None, 'age': d.x[:, 0]}, r"\['age'\] are features"),
     ],
 )

@@ -4,13 +4,13 @@ import pytest
 import torch
 from sklearn import metrics as theirs
 
-from pyg_node2grids import metrics
+from pyg_node2grids import metrics, scorers
 from pyg_node2grids.tasks import Classes, MultiLabel, Regression
 
 
 @pytest.fixture(autouse=True)
 def no_scorer(monkeypatch):
-    monkeypatch.delattr(metrics, '_by_scorer')
+    monkeypatch.delattr(scorers, 'score')
 
 
 def test_accuracy():

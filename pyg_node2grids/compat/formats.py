@@ -91,11 +91,13 @@ def _encoder(saved: Stored) -> Stored:
     options['fusion'] = None if _has_blocks(settings) else (settings['theta'], settings['fill'])
     describer = old['describer'] or {'basis': None, 'degree_mean': 0.0, 'degree_spread': 1.0}
     schema = old['schema']
+    inputs = {'gaps': old['gaps'], 'tails': None, 'center': None}
     return {
         'options': options,
         'width': old['width'],
         'schema': None if schema is None else (schema['names'], schema['columns']),
-        'columns': {'gaps': old['gaps'], **old['scaler'], **describer, 'counts_words': False},
+        'vocabularies': [],
+        'columns': {**inputs, **old['scaler'], **describer, 'counts_words': False},
         'task': {'kind': saved['task']['kind'], **saved['task']['fields']},
         'is_weighted': old['is_weighted'],
         'scale_check': old['profile'],

@@ -14,7 +14,7 @@ from torch.nn import Module
 from ..data import schema
 from ..data.edges import Edges
 from ..data.features import as_features, mapped, matrix, views
-from ..encoding import columns, layout, placement, scaling
+from ..encoding import inputs, layout, placement, scaling
 from ..encoding.batch import Fusion, GridBatch
 from ..encoding.blocks import Block
 from ..encoding.scale_check import ScaleCheck
@@ -109,7 +109,7 @@ MODULES: dict[str, dict[str, Any]] = {
     'features.describe': {'Describer': Fields, 'Surroundings': Fields},
     'features.mapped': vars(mapped),
     'features.matrix': vars(matrix),
-    'features.named': vars(schema) | {'Gaps': columns.Gaps, '_fill': columns._fill},
+    'features.named': vars(schema) | {'Gaps': inputs.Gaps, '_fill': inputs._fill},
     'features.placement': vars(placement),
     'features.profile': {'Profile': ScaleCheck},
     'features.scaling': {'Scaler': scaling.Scaler},

@@ -1,18 +1,38 @@
 """How the loops are compiled: once, into numba's cache, and to run without the GIL."""
 
+import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
+
+DAMAGED = (OSError, EOFError, pickle.UnpicklingError)
+
+
+class OptionalCache(FunctionCache):
+    """numba's own cache fails the call if the disk is full, or if a file was cut short."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except DAMAGED:
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(*DAMAGED):
+            super().save_overload(signature, compiled)
 
 
 def exact_jit(function: Callable[..., Any], **options: Any) -> Any:
     """Each operation on floats is done as it is written."""
-    options |= {'nogil': True, 'error_model': 'numpy'}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # No folder is writable, so there can be no cache.
-        return numba.njit(**options)(function)
+    loop = numba.njit(nogil=True, error_model='numpy', **options)(function)
+    with suppress(RuntimeError):  # No folder is writable, so there can be no cache.
+        loop._cache = OptionalCache(function)
+    return loop
 
 
 def jit(function: Callable[..., Any]) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data, HeteroData
 
-from .arrays import as_array, as_tensor
+from .arrays import as_tensor
 
 MAX_NODES = 2**31 - 1  # Tables are stored as int32.
 HETERO = "'HeteroData' is not supported: call 'data.to_homogeneous()' first"
@@ -91,22 +91,6 @@ def as_node_ids(name: str, nodes: Any, num_nodes: int, split: int = 0) -> Tensor
     return nodes.reshape(-1).long()
 
 
-def named_nodes(name: str, nodes: Any, graph: Data, num_nodes: int, split: int = 0) -> Tensor:
-    """As `as_node_ids`. A pandas `Index`, or what is no number, is looked up in `node_names`."""
-    if 'node_names' in graph and not isinstance(nodes, (Tensor, set, frozenset)):
-        wanted = as_array(nodes).reshape(-1)
-        if wanted.dtype.kind not in 'biuf' or hasattr(nodes, 'get_indexer'):
-            nodes = node_names(graph, torch.arange(num_nodes)).get_indexer(wanted)
-            if (nodes < 0).any():
-                raise ValueError(f"'{name}' holds unknown ids: {wanted[nodes < 0][:5].tolist()}")
-    return as_node_ids(name, nodes, num_nodes, split)
-
-
-def node_names(graph: Data, nodes: Tensor) -> Any:
-    """The user's ids, as `from_pandas` keeps them. `node_row` follows the nodes into a subgraph."""
-    return graph.node_names[graph.node_row[nodes.to(graph.node_row.device)].cpu().numpy()]
-
-
 def check_graph(data: object) -> Data:
     if isinstance(data, HeteroData):
         raise TypeError(HETERO)
@@ -120,6 +104,11 @@ def as_graphs(data: Any) -> list[Data]:
     if isinstance(data, DataLoader):
         raise TypeError(
             "Pass the dataset, 'loader.dataset', and not a loader: batches are made here"
+        )
+    if not isinstance(data, (Data, HeteroData)) and hasattr(data, 'shape'):
+        raise TypeError(
+            f"Expected a graph (got '{type(data).__name__}'). 'from_pandas' makes one of tables. "
+            "For scikit-learn's tools, pass them 'estimator.bind(data)', with node ids as 'X'"
         )
     if isinstance(data, (Data, HeteroData, dict)) or not hasattr(data, '__len__'):
         return [check_graph(data)]

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
@@ -16,6 +17,7 @@ from .arrays import as_tensor, is_frame, is_scipy
 from .checks import HETERO, MAX_NODES, check_choice, check_ids, check_int
 
 FLOWS = ('source_to_target', 'target_to_source')
+OTHER_WEIGHT_KEYS = ('weight', 'weights', 'edge_weights')  # `from_networkx` gives the first.
 LOW = 2**32 - 1  # The second id of two that are packed into one int64.
 
 
@@ -36,7 +38,9 @@ class Edges(NamedTuple):
         new = self.source.new_full((self.num_nodes,), -1, dtype=torch.int32)
         new[nodes.to(new.device)] = torch.arange(len(nodes), dtype=new.dtype, device=new.device)
         keep = (new >= 0)[self.source] & (new >= 0)[self.target]
-        weight = self.weight[keep] if self.has_weights() and self.weight is not None else None
+        weight = self.weight
+        if weight is not None and weight.shape == keep.shape:  # Else `ranked_by` names the flaw.
+            weight = weight[keep]
         return Edges(new[self.source[keep]], new[self.target[keep]], len(nodes), weight)
 
     def has_weights(self) -> bool:
@@ -62,11 +66,18 @@ class Edges(NamedTuple):
 
     def ranked_by(self, rank: str) -> 'Edges':
         """With the weights that `rank` reads."""
-        if rank == 'walk' and (flaw := self.flaw_of_weights()):
+        flaw = self.flaw_of_weights()
+        if rank == 'walk' and flaw is not None:
             raise ValueError(f"'edge_weight' {flaw}")
         if rank == 'walk' and self.has_weights():
             return self
-        if self.has_weights():
+        if flaw is not None:
+            warnings.warn(
+                f"The edge weights are ignored, as 'edge_weight' {flaw}. A weight is the strength "
+                "of a link: mend them, or keep signed values in 'edge_attr'",
+                stacklevel=3,
+            )
+        elif self.has_weights():
             warnings.warn(
                 "The edge weights are ignored, as neighbours are ranked by degree. rank='walk' "
                 "reads 'edge_weight'",
@@ -85,7 +96,25 @@ def connectivity(data: Data) -> Any:
 
 
 def edges_of(data: Data, num_nodes: int | None, flow: str) -> Edges:
-    return as_edges(connectivity(data), num_nodes, flow, getattr(data, 'edge_weight', None))
+    edges = as_edges(connectivity(data), num_nodes, flow, getattr(data, 'edge_weight', None))
+    for key in OTHER_WEIGHT_KEYS:
+        if edges.weight is None and key in data and _could_weigh(data[key], edges):
+            warnings.warn(
+                f"'data.{key}' is ignored. If it holds the weights of the edges, pass them as "
+                "'data.edge_weight'. If not, delete or rename it",
+                stacklevel=3,
+            )
+    return edges
+
+
+def _could_weigh(values: object, edges: Edges) -> bool:
+    if not isinstance(values, (Tensor, np.ndarray)):
+        return False
+    return (
+        len(edges.source) > 0
+        and values.shape[:1] == edges.source.shape
+        and bool((values != values[0]).any())
+    )
 
 
 def join_edges(parts: Sequence[Edges]) -> Edges:

@@ -13,24 +13,31 @@ from torch_geometric.utils import index_to_mask
 
 from ..tasks import Classes, Task
 from ..typing import Graphs, Nodes
-from .checks import as_graphs, as_node_ids, named_nodes, node_names
+from .checks import as_graphs
 from .edges import Edges, edges_of, join_edges
 from .features import Features, as_features, concatenate, features_of
 from .features.read import HOMOGENEOUS, lost_features
 from .features.views import subset
+from .ids import aligned, has_ids, ids_of, node_names, read_nodes
 from .labels import Labels, join_labels, read_labels
-from .schema import Schema
+from .schema import Schema, Table
 
 T = TypeVar('T')
 
 MEMO = '_node2grids_memo'  # A dict of this name on a `Data` keeps label-free work between fits.
+SAMPLE_NODES = 256
+UNLIKELY = 0.001
 
 
 class Inputs(NamedTuple):
     """The features that a model was trained on."""
 
-    width: int  # 0 if there were none.
+    width: int  # Of `x`, or 0 without one.
     schema: Schema | None = None
+
+    @property
+    def has_features(self) -> bool:
+        return self.width > 0 or (self.schema is not None and len(self.schema.vocabularies) > 0)
 
 
 class Graph:
@@ -46,7 +53,10 @@ class Graph:
 
     Attributes:
         x: The features, `[N, f]`. A graph without any gets one column of zeros.
+        tokens: The features that a table has beside `x`, for each column that has some.
     """
+
+    origin: Tensor | None = None  # Of a subgraph: each node's id in the whole graph.
 
     def __init__(self, data: Graphs, inputs: Inputs | None = None, num_nodes: int | None = None):
         self.parts = as_graphs(data)
@@ -54,23 +64,22 @@ class Graph:
         self._memo: dict[Hashable, Any] = getattr(self.parts[0], MEMO, {})
         self._edges: dict[str, Edges] = {}
 
-        has_x = self.has('x') if inputs is None else inputs.width > 0
-        if has_x:
-            features = [features_of(part) for part in self.parts]
-        else:
-            features = [_no_features(part, num_nodes) for part in self.parts]
-        self.sizes = [x.num_rows for x in features]
+        has_x = _has_x(self) if inputs is None else inputs.width > 0
+        by_name = inputs is None or inputs.schema is not None
+        tables = []
+        for part in self.parts:
+            # Whether a table has an `x` depends on what its own rows look like.
+            is_read = 'x' in part if by_name and 'column_values' in part else has_x
+            x = features_of(part) if is_read else _no_features(part, num_nodes)
+            tables.append(Table(part, x, Schema.of(part, x.width)))
+        self.sizes = [table.x.num_rows for table in tables]
         self.starts = list(accumulate(self.sizes, initial=0))[:-1]
 
-        schemas = [Schema.of(part, x.width) for part, x in zip(self.parts, features, strict=True)]
-        if inputs is not None:
-            self.inputs = inputs
-        elif has_x:
-            self.inputs = _joint_inputs(features[0].width, schemas)
-        else:
-            self.inputs = Inputs(0)
+        self.inputs = inputs or _joint_inputs(tables, has_x)
+        if inputs is None and not self.inputs.has_features:
             self._check_for_lost_features()
-        self.x = concatenate([self._aligned(*pair) for pair in zip(features, schemas, strict=True)])
+        self.x = concatenate([self._aligned(table) for table in tables])
+        self.tokens = [] if self.inputs.schema is None else self.inputs.schema.tokens(tables)
 
     @property
     def num_nodes(self) -> int:
@@ -79,7 +88,13 @@ class Graph:
     @property
     def is_table(self) -> bool:
         """Whether the features are those of `from_pandas`."""
-        return self.inputs.width > 0 and any('feature_columns' in part for part in self.parts)
+        return self.inputs.width > 0 and any(
+            'feature_columns' in part or 'column_kinds' in part for part in self.parts
+        )
+
+    @property
+    def has_ids(self) -> bool:
+        return all(map(has_ids, self.parts))
 
     def _check_for_lost_features(self) -> None:
         hint = lost_features(self.parts[0], self.sizes[0])
@@ -90,13 +105,11 @@ class Graph:
             raise ValueError(message)
         warnings.warn(message, stacklevel=3)
 
-    def _aligned(self, x: Features, given: Schema | None) -> Features:
+    def _aligned(self, table: Table) -> Features:
         width, schema = self.inputs
-        if width and x.width != width and (schema is None or given is None):
-            raise ValueError(f"'x' has {x.width} features, but training has {width}")
-        if schema is None:
-            return x
-        return schema.align(x, given or schema)
+        if width and table.x.width != width and (schema is None or table.schema is None):
+            raise ValueError(f"'x' has {table.x.width} features, but training has {width}")
+        return table.x if schema is None else schema.align(table)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """The result of `make`, which runs once for each `key`. It must read no label."""
@@ -125,7 +138,7 @@ class Graph:
         if not self.has(key):
             raise ValueError(f"No attribute '{key}' among {sorted(self.parts[0].keys())}")
         found = [
-            as_node_ids(key, part[key], size, split).cpu().unique() + start
+            read_nodes(key, part[key], part, size, split).cpu().unique() + start
             for part, size, start in self._each()
         ]
         return torch.cat(found)
@@ -134,21 +147,21 @@ class Graph:
         """The ids that the argument `nodes` of an estimator stands for."""
         if nodes is None:
             return torch.arange(self.num_nodes)
-        if isinstance(nodes, str) and (self.has(nodes) or not self.has('node_names')):
+        if isinstance(nodes, str) and (self.has(nodes) or not self.has_ids):
             return self.masked(nodes, split)
-        named = self.parts[0] if len(self.parts) == 1 else Data()
-        return named_nodes('nodes', nodes, named, self.num_nodes, split).cpu()
+        return read_nodes('nodes', nodes, ids_of(self.parts), self.num_nodes, split).cpu()
+
+    def aligned(self, name: str, values: Any) -> Any:
+        """A Series in the order of the nodes' ids. Other `values` stay as they are."""
+        return aligned(name, values, ids_of(self.parts))
 
     def names(self, nodes: Tensor) -> Any:
         """The user's names of `nodes`, or else their ids, as a pandas `Index`."""
         import pandas
 
-        if not self.has('node_names'):
+        if not self.has_ids:
             return pandas.Index(nodes.numpy(), name='node')
-        names, *others = (node_names(part, torch.arange(size)) for part, size, _ in self._each())
-        if others:
-            names = names.append(others)
-        return names[nodes.numpy()]
+        return node_names(ids_of(self.parts), nodes)
 
     def labels(self, nodes: Tensor) -> Labels:
         """The labels of the sorted `nodes`. No other label is read."""
@@ -183,10 +196,33 @@ class Graph:
                 stacklevel=2,
             )
             y = y.masked_fill(is_new, task.unknown)
+        if isinstance(task, Classes) and task.prior and len(y[y >= 0].unique()) == 1:
+            self._warn_of_one_class(task, split)
         size = max(2**22 // task.out_channels, 1)
         for rows, part in zip(at.split(size), y.split(size), strict=True):
             known[rows.to(known.device)] = task.as_input(part.to(known.device))
         return known
+
+    def _warn_of_one_class(self, task: Classes, split: int) -> None:
+        """Where only one class is reported, the net takes every label nearby for evidence."""
+        for stride in (max(self.num_nodes // SAMPLE_NODES, 1), 1):  # A sample mostly settles it.
+            nodes = torch.arange(0, self.num_nodes, stride)
+            try:
+                y = task.encode(self.labels(nodes[self._is_training(nodes, split)]))
+            except (ValueError, TypeError):  # Of a label that no prediction here reads.
+                return
+            y = y[(y >= 0) & (y < task.out_channels)]
+            if len(y.unique()) > 1:
+                return
+        only = int(y[0])
+        if task.prior[only] ** len(y) < UNLIKELY:
+            name = only if task.names is None else task.names[only]
+            warnings.warn(
+                f"All {len(y):,} labels under 'train_mask' are of the class {name!r}, unlike in "
+                'training, so predictions lean to it. Give labels of every class, or none, by '
+                "deleting 'train_mask'",
+                stacklevel=2,
+            )
 
     def _is_training(self, nodes: Tensor, split: int) -> Tensor:
         gives_labels = ['train_mask' in part and 'y' in part for part in self.parts]
@@ -197,7 +233,7 @@ class Graph:
             mask = part['train_mask'] if has_mask else []
             # A plain mask is not scanned, so that one node's latency is not the graph's size.
             if not (isinstance(mask, Tensor) and (mask.dtype, mask.shape) == (torch.bool, (size,))):
-                mask = index_to_mask(as_node_ids('train_mask', mask, size, split), size)
+                mask = index_to_mask(read_nodes('train_mask', mask, part, size, split), size)
             masks.append(mask)
         mask = masks[0] if len(masks) == 1 else torch.cat([mask.cpu() for mask in masks])
         return mask[nodes.to(mask.device)].cpu()
@@ -217,11 +253,14 @@ class Graph:
 class Subgraph(Graph):
     """The sorted nodes `origin` of a graph, numbered anew, and the edges among them."""
 
+    origin: Tensor
+
     def __init__(self, whole: Graph, origin: Tensor) -> None:
         self.whole = whole
         self.origin = origin
         self.parts = whole.parts
         self.inputs = whole.inputs
+        self.tokens = whole.tokens
         self.x = subset(whole.x, origin)
         self.is_reused = False
         self._memo = {}
@@ -236,11 +275,16 @@ class Subgraph(Graph):
         return self.whole.not_finite(int(self.origin[row]))
 
 
-def _joint_inputs(width: int, schemas: list[Schema | None]) -> Inputs:
-    named = [schema for schema in schemas if schema is not None]
-    if not named:
-        return Inputs(width)
-    schema = Schema.union(named)
+def _has_x(graph: Graph) -> bool:
+    if all('column_values' in part for part in graph.parts):
+        return any('x' in part for part in graph.parts)
+    return graph.has('x')
+
+
+def _joint_inputs(tables: list[Table], has_x: bool) -> Inputs:
+    if all(table.schema is None for table in tables):
+        return Inputs(tables[0].x.width if has_x else 0)
+    schema = Schema.fit(tables)
     return Inputs(len(schema.names), schema)
 
 

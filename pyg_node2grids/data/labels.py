@@ -11,6 +11,7 @@ from torch_geometric.data import Data
 from ..typing import Name
 from .arrays import as_array, as_tensor, is_frame, is_missing
 from .checks import node_attributes
+from .ids import aligned
 
 UNKNOWN = -1
 
@@ -31,7 +32,7 @@ class Labels(NamedTuple):
 
 def read_labels(graph: Data, num_nodes: int, nodes: Tensor | None = None) -> Labels:
     """The labels of `nodes`, or of all."""
-    y: Any = graph.y
+    y: Any = aligned('y', graph.y, graph)
     if y is None:
         others = node_attributes(graph, num_nodes)
         hint = f". If one of {others} holds them, assign it to 'data.y'" if others else ''

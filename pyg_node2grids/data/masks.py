@@ -6,12 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..tasks import Classes, Task
+from ..tasks import Classes, Regression, Task
 from ..typing import Graphs
+from .copied_target import warn_of_copied_target
 from .graph import Graph, Inputs
 from .labels import Labels
+from .sample_weights import read_weights, relative
 
 SPLIT_KEY = re.compile(
     r'(?:is_|idx_|mask_)?(train|val|dev|test)(?:ing|id|idation)?(?:_?(?:masks?|idx|index|indices|ids?|nodes))?'
@@ -25,6 +28,7 @@ class Labelled(NamedTuple):
     masked: Tensor  # The nodes under the mask, with a label or without.
     nodes: Tensor
     y: Tensor
+    weight: Tensor | None  # Of each of `nodes`, with a mean of one.
 
 
 class Split(NamedTuple):
@@ -39,6 +43,7 @@ def read_split(
     column: int,
     task: Task | Callable[[Sequence[Labels]], Task],
     inputs: Inputs | None = None,
+    sample_weight: ArrayLike | None = None,
 ) -> Split:
     """Reads the labels under the masks, and no other.
 
@@ -46,6 +51,7 @@ def read_split(
         column: Which to take of masks of shape `[N, splits]`.
         task: That of an earlier fit, or a function that finds it from the labels.
         inputs: The features of an earlier fit.
+        sample_weight: One for each node of `data`. A label of weight zero is not read.
     """
     graph = data if isinstance(data, Graph) else Graph(data, inputs)
     train_nodes = _training_nodes(graph, column, is_alone=val_data is None)
@@ -54,29 +60,62 @@ def read_split(
     is_same_graph = val_data is None or val_data is data
     _warn_of_overlaps(graph, train_nodes, val_nodes if is_same_graph else None, column)
 
-    labels = [graph.labels(train_nodes), val_graph.labels(val_nodes)]
+    if sample_weight is not None:
+        sample_weight = graph.aligned('sample_weight', sample_weight)
+    train_labels, train_weights = _weighted_labels(graph, train_nodes, sample_weight)
+    val_labels, val_weights = _weighted_labels(
+        val_graph, val_nodes, sample_weight if is_same_graph else None
+    )
     if not isinstance(task, Task):
-        task = task(labels)
-    train = _labelled(graph, labels[0], task)
-    val = _labelled(val_graph, labels[1], task)
+        task = task([train_labels, val_labels])
+    train = _labelled(graph, train_nodes, train_labels, train_weights, task)
+    val = _labelled(val_graph, val_nodes, val_labels, val_weights, task)
     if len(train.nodes) == 0:
         raise ValueError("No training node has a label: check 'train_mask' and 'y'")
     if len(val.nodes) == 0 < len(val.masked):
         raise ValueError("No validation node has a label: check 'val_mask' and 'y'")
     if not task.prior:
-        task = task.with_prior(train.y)
+        task = task.with_prior(train.y, train.weight)
+    warn_of_copied_target(graph, train.nodes, train.y, task)
     return Split(train, val, task)
 
 
-def _labelled(graph: Graph, labels: Labels, task: Task) -> Labelled:
+def _weighted_labels(
+    graph: Graph, nodes: Tensor, sample_weight: ArrayLike | None
+) -> tuple[Labels, Tensor]:
+    """The labels and the weights of those of `nodes` that weigh anything."""
+    if sample_weight is None:
+        return graph.labels(nodes), torch.ones(len(nodes))
+    weights = read_weights(sample_weight, graph.num_nodes, nodes)[nodes]
+    return graph.labels(nodes[weights > 0]), weights[weights > 0]
+
+
+def _labelled(
+    graph: Graph, masked: Tensor, labels: Labels, weights: Tensor, task: Task
+) -> Labelled:
     y = task.encode(labels)
+    if graph.has_ids and labels.classes is None and not isinstance(task, Regression):
+        _warn_of_negative_classes(labels.values, y)
     if isinstance(task, Classes) and (is_new := y >= task.out_channels).any():
         raise ValueError(
             f'Node {int(labels.nodes[is_new][0])} has a class that the fitted model does not know. '
             "Train anew, without 'warm_start'"
         )
     known = task.is_known(y)
-    return Labelled(graph, labels.nodes, labels.nodes[known], y[known])
+    return Labelled(graph, masked, labels.nodes[known], y[known], relative(weights[known]))
+
+
+def _warn_of_negative_classes(values: Tensor, y: Tensor) -> None:
+    """A table has a missing value for an unknown label, so its -1 is likely a class."""
+    values = values.reshape(y.shape)
+    lost = values[(values < 0) & (y < 0)]
+    if len(lost) > 0:
+        warnings.warn(
+            f'{len(lost):,} labels are {lost.unique()[:5].long().tolist()}, and a negative number '
+            "means unknown. If it is a class, convert the column with .astype('category'). If "
+            'not, replace it with NaN',
+            stacklevel=2,
+        )
 
 
 def _split_keys(graph: Graph, *parts: str | None) -> list[str]:

@@ -1,9 +1,8 @@
 """From a table of nodes and a table of edges to a graph."""
 
-import datetime
 import warnings
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,18 +11,18 @@ from torch_geometric.data import Data
 from torch_geometric.utils import coalesce, to_undirected
 
 from ..devices import CPU
-from ..memory import check_memory
+from ..memory import check_memory, free_memory
 from .arrays import as_array, as_tensor, is_frame
 from .checks import check_bool
+from .columns import Column, read_column
+from .edges import OTHER_WEIGHT_KEYS
+from .ids import EXAMPLES, positions
 from .names import portable
 from .schema import MISSING
+from .table_values import store_values
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Index, Series
-
-MAX_CATEGORIES = 200  # Of a column of strings.
-MIN_ROWS_OF_IDS = 50  # In a smaller table, any column may happen to be unique.
-EXAMPLES = 5
 
 
 def from_pandas(
@@ -38,9 +37,10 @@ def from_pandas(
 ) -> Data:
     r"""Builds a graph from two :class:`pandas.DataFrame` objects.
 
-    Every column of :obj:`nodes` but :obj:`y` becomes features: numbers and booleans as they
-    are, dates as days, and categories or strings one-hot. A missing value is zero, beside an
-    indicator; the estimators fill it with the column's mean in training.
+    Every column of :obj:`nodes` but :obj:`y` becomes features. :obj:`x` has numbers and booleans
+    as they are, dates as days, and categories or strings one-hot. A missing value is zero, beside
+    an indicator. Text, lists of tags and large categories travel beside :obj:`x`, where the
+    estimators and :class:`GridEncoder` read them.
 
     Args:
         nodes: One row a node. Its index holds the ids, of any type.
@@ -53,7 +53,7 @@ def from_pandas(
 
     Returns:
         :obj:`x`, :obj:`edge_index`, and if asked for :obj:`y` and :obj:`edge_weight`, with
-        :obj:`node_names`, :obj:`feature_names` and :obj:`class_names` beside them.
+        :obj:`node_names`, :obj:`feature_names`, :obj:`column_kinds` and :obj:`class_names`.
 
     Example:
         >>> import pandas as pd
@@ -66,14 +66,22 @@ def from_pandas(
     import pandas as pd
 
     targets = [] if y is None else y if isinstance(y, list) else [y]
+    for name, column in {'source': source, 'target': target, 'weight': weight}.items():
+        _check_name(name, column, 'edges')
+    for column in targets:
+        _check_name('y', column, 'nodes')
     _check_table('nodes', nodes, targets)
     _check_table('edges', edges, [source, target] if weight is None else [source, target, weight])
     _check_ids(nodes.index)
-    data = Data(
-        num_nodes=len(nodes), node_names=portable(nodes.index), node_row=torch.arange(len(nodes))
-    )
+    data = Data(num_nodes=len(nodes), node_names=portable(nodes.index))
+    data.node_row = torch.arange(len(nodes))
+    data.node_has_name = torch.ones(len(nodes), dtype=torch.bool)
 
     edge_index = torch.stack([_positions(nodes, edges[column]) for column in (source, target)])
+    features = nodes.drop(columns=targets)  # With all columns under a first level of that name.
+    _warn_of_ids_in_a_column(features, edges[source], edges[target])
+    if weight is None:
+        _warn_of_unused_weights(edges)
     values = None if weight is None else _weights(edges[weight])
     if values is not None or check_bool('directed', directed):
         edge_index, values = coalesce(edge_index, values, len(nodes))
@@ -81,8 +89,9 @@ def from_pandas(
         edge_index, values = to_undirected(edge_index, values, len(nodes), reduce='max')
     data.edge_index, data.edge_weight = edge_index, values
 
-    columns = [_encode(str(name), column) for name, column in nodes.items() if name not in targets]
-    data.x, names, origins = _features([column for column in columns if column], len(nodes))
+    columns = [read_column(str(name), column) for name, column in features.items()]
+    store_values(data, columns)
+    data.x, names, origins = _features(columns, len(nodes))
     if names:
         data.feature_names = portable(pd.Index(names))
         data.feature_columns = portable(pd.Index(origins))
@@ -91,9 +100,19 @@ def from_pandas(
     return data
 
 
+def _check_name(argument: str, name: object, table: str) -> None:
+    if not isinstance(name, Hashable) or isinstance(name, Tensor):
+        raise TypeError(
+            f"'{argument}' must be the name of a column (got '{type(name).__name__}'). Add the "
+            f"values to '{table}' first, as with '{table}.assign(name=values)'"
+        )
+
+
 def _check_table(name: str, table: 'DataFrame', columns: list[Any]) -> None:
     if not is_frame(table):
-        raise TypeError(f"'{name}' must be a pandas DataFrame (got '{type(table).__name__}')")
+        found = f'{type(table).__module__.partition(".")[0]}.{type(table).__name__}'
+        cure = ": pass '.to_pandas()'" if hasattr(table, 'to_pandas') else ''
+        raise TypeError(f"'{name}' must be a pandas DataFrame (got '{found}'){cure}")
     if lacking := [column for column in columns if column not in table.columns]:
         raise ValueError(f"'{name}' has no column {lacking}. It has {list(table.columns[:20])}")
     if (names := table.columns.map(str)).has_duplicates:
@@ -118,7 +137,8 @@ def _positions(nodes: 'DataFrame', ids: 'Series') -> Tensor:
     import pandas as pd
 
     index, name = nodes.index, ids.name
-    found = index.get_indexer(ids)
+    codes, distinct = pd.factorize(ids)  # Arrow's strings are slow to look up one by one.
+    found = np.append(positions(index, pd.Index(distinct, name=name)), -1)[codes]
     if (found >= 0).all():
         return torch.from_numpy(found).long()
     unknown = pd.Index(ids[found < 0])
@@ -143,6 +163,35 @@ def _positions(nodes: 'DataFrame', ids: 'Series') -> Tensor:
     raise ValueError(problem)
 
 
+def _warn_of_ids_in_a_column(nodes: 'DataFrame', *ends: 'Series') -> None:
+    """Edges then attach to rows, if the ids happen to be the numbers of rows too."""
+    index = nodes.index
+    if index.name is not None or index.dtype.kind not in 'iu' or len(ends[0]) == 0:
+        return
+    for name, column in nodes.items():
+        if column.dtype.kind not in 'iuf' or not column.iloc[:1000].is_unique:
+            continue
+        holds_first_ends = all(ids.iloc[:100].isin(column).all() for ids in ends)
+        if not holds_first_ends or column.hasnans or (column == index).all():
+            continue
+        if column.is_unique and all(ids.isin(column).all() for ids in ends):
+            warnings.warn(
+                f"The edges are matched with the index of 'nodes', but the column {name!r} holds "
+                f"all their ids too. If it has the ids, pass 'nodes.set_index({name!r})'. If the "
+                """index has, name it, as with 'nodes.rename_axis("id")'""",
+                stacklevel=3,
+            )
+
+
+def _warn_of_unused_weights(edges: 'DataFrame') -> None:
+    for name, column in edges.items():
+        if str(name).lower() in ('edge_weight', *OTHER_WEIGHT_KEYS) and column.nunique() > 1:
+            warnings.warn(
+                f"The column {name!r} of 'edges' is ignored. Pass weight={name!r}, or drop it",
+                stacklevel=3,
+            )
+
+
 def _weights(column: 'Series') -> Tensor:
     values = as_tensor(str(column.name), column).float()
     if (bad := ~(values.isfinite() & (values >= 0))).any():
@@ -154,76 +203,13 @@ def _weights(column: 'Series') -> Tensor:
     return values.clone()
 
 
-class Column(NamedTuple):
-    name: str
-    values: np.ndarray  # Numbers, or positions in `categories`.
-    categories: list[str] | None
-    is_missing: np.ndarray
-
-
-def _encode(name: str, column: 'Series') -> Column | None:
-    import pandas as pd
-
-    is_missing = column.isna().to_numpy()
-    is_declared = isinstance(column.dtype, pd.CategoricalDtype)
-    if is_missing.all():
-        return Column(name, np.full(len(column), -1), [], is_missing)
-    if not is_declared and (numbers := _numbers(column)) is not None:
-        if (np.abs(numbers) > np.finfo(np.float32).max).any():
-            raise ValueError(
-                f"The column '{name}' has an infinite value, or one too large for float32"
-            )
-        return Column(name, np.where(is_missing, 0, numbers), None, is_missing)
-
-    try:
-        codes, found = pd.factorize(column)
-    except TypeError as error:
-        raise TypeError(f"The column '{name}' must hold single values: {error}") from None
-    count = len(found)
-    known = len(column) - int(is_missing.sum())
-    is_unique = known >= MIN_ROWS_OF_IDS and count > 0.9 * known
-    if is_unique or count > MAX_CATEGORIES:
-        is_kept = is_declared and not is_unique
-        cure = "Drop it, parse its dates or numbers, group rare values, or make it a 'category'"
-        warnings.warn(
-            f"The column '{name}' has {count:,} different values, so "
-            + (f'it becomes {count:,} features' if is_kept else f'it is left out. {cure}'),
-            stacklevel=4,
-        )
-        if not is_kept:
-            return None
-    # Whole numbers turn into floats when a value is missing, and keep their names.
-    texts = [str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in found]
-    categories, position = np.unique(texts, return_inverse=True)
-    return Column(name, np.where(is_missing, -1, position[codes]), categories.tolist(), is_missing)
-
-
-def _numbers(column: 'Series') -> np.ndarray | None:
-    """As float64 with NaN where one is missing, unless the values are no quantities."""
-    import pandas as pd
-
-    first = column.dropna().iloc[0]
-    day = pd.Timedelta(days=1)
-    if isinstance(first, pd.Period):
-        column = column.dt.to_timestamp()
-        first = first.to_timestamp()
-    if isinstance(first, datetime.date):
-        column = pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz='UTC')
-    if isinstance(first, (datetime.date, datetime.timedelta)):
-        return (pd.to_timedelta(column) / day).to_numpy(float, na_value=np.nan)
-    if isinstance(first, str):
-        return None
-    array = as_array(column)
-    return array.astype(float) if array.dtype.kind in 'biuf' else None
-
-
 def _features(columns: list[Column], size: int) -> tuple[Tensor | None, list[str], list[str]]:
     """`x`, the name of each feature, and the column that it comes from."""
-    pairs = [
-        (column.name + suffix, column.name)
-        for column in columns
-        for suffix in ([''] if column.categories is None else [f'={c}' for c in column.categories])
-    ]
+    columns = [column for column in columns if column.is_in_x and _fits(column, size)]
+    pairs = []
+    for column in columns:
+        suffixes = [''] if column.one_hot is None else [f'={c}' for c in column.one_hot.distinct]
+        pairs += [(column.name + suffix, column.name) for suffix in suffixes]
     gappy = [column for column in columns if column.is_missing.any()]
     pairs += [(MISSING.format(column.name), column.name) for column in gappy]
     if not pairs:
@@ -234,15 +220,30 @@ def _features(columns: list[Column], size: int) -> tuple[Tensor | None, list[str
     x = np.zeros((size, len(pairs)), np.float32)
     start = 0
     for column in columns:
-        if column.categories is None:
-            x[:, start] = column.values
+        if column.one_hot is None:
+            x[:, start] = column.numbers
+            start += 1
         else:
             rows = np.flatnonzero(~column.is_missing)
-            x[rows, start + column.values[rows]] = 1
-        start += 1 if column.categories is None else len(column.categories)
+            x[rows, start + column.one_hot.codes[rows]] = 1
+            start += len(column.one_hot.distinct)
     for i, column in enumerate(gappy):
         x[:, start + i] = column.is_missing
     return torch.from_numpy(x), [name for name, _ in pairs], [origin for _, origin in pairs]
+
+
+def _fits(column: Column, size: int) -> bool:
+    """A large category is in `x` only for other models' sake, so it must not fill memory."""
+    if column.kind != 'large category' or column.one_hot is None:
+        return True
+    if 4 * size * len(column.one_hot.distinct) <= free_memory(CPU) // 2:
+        return True
+    warnings.warn(
+        f"The column '{column.name}' has too many categories for 'x', so only this package's "
+        'models read it. Pass it as strings to say so',
+        stacklevel=5,
+    )
+    return False
 
 
 def _labels(labels: Any) -> tuple[Tensor, Any]:

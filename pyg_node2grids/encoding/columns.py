@@ -1,7 +1,6 @@
 """What is learned about the columns of the training graph: gaps, scaling and components."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +8,8 @@ from torch import Tensor
 
 from ..data.features import Features
 from ..data.features.matrix import SparseFeatures
-from ..data.features.views import View
 from ..typing import Stored
+from .inputs import InputSteps
 from .placement import ScaledFeatures
 from .scaling import Scaler
 
@@ -21,39 +20,10 @@ POWER_STEPS = 3
 
 
 @dataclass(frozen=True)
-class Gaps:
-    """Fills NaN with the column's mean. Columns that had gaps in training get an indicator."""
-
-    mean: Tensor  # float64 [f]
-    flagged: Tensor  # The columns with an indicator.
-
-    @classmethod
-    def fit(cls, x: Features) -> 'Gaps':
-        total, count = torch.zeros(2, x.width, dtype=torch.double, device=x.device)
-        for _, part in x.chunks():
-            rows = part.dense().detach().double()
-            total += rows.nan_to_num(0, 0, 0).sum(0)
-            count += (~rows.isnan()).sum(0)
-        flagged = (count < x.num_rows).nonzero().view(-1)
-        return cls((total / count.clamp(min=1)).cpu(), flagged.cpu())
-
-    def __call__(self, x: Features) -> Features:
-        fill = partial(_fill, self.mean.to(x.device), self.flagged.to(x.device))
-        return View(x, None, fill, x.width + len(self.flagged))
-
-
-def _fill(mean: Tensor, flagged: Tensor, rows: Tensor) -> Tensor:
-    if rows.dtype not in (torch.float, torch.double):
-        rows = rows.double()
-    is_gap = rows.isnan()
-    return torch.cat([torch.where(is_gap, mean.to(rows.dtype), rows), is_gap[:, flagged]], dim=1)
-
-
-@dataclass(frozen=True)
 class ColumnTransform:
     """The steps from a row of `x` to a node's columns, in order. No label has a part in them."""
 
-    gaps: Gaps | None
+    inputs: InputSteps
     scaler: Scaler
     basis: Tensor | None = None  # [components, f]. Without it there are no summaries.
     degree_mean: float = 0.0  # Of the log degree.
@@ -88,8 +58,7 @@ class ColumnTransform:
         return ((degree.float().log1p() - self.degree_mean) / self.degree_spread)[:, None]
 
     def to_dict(self) -> Stored:
-        saved = {
-            'gaps': None,
+        return self.inputs.to_dict() | {
             'shift': self.scaler.shift,
             'scale': self.scaler.scale,
             'norm': self.scaler.norm,
@@ -98,18 +67,14 @@ class ColumnTransform:
             'degree_spread': self.degree_spread,
             'counts_words': self.counts_words,
         }
-        if self.gaps is not None:
-            return saved | {'gaps': {'mean': self.gaps.mean, 'flagged': self.gaps.flagged}}
-        return saved
 
     @classmethod
     def from_dict(cls, saved: Stored) -> 'ColumnTransform':
-        gaps = None
-        if saved['gaps'] is not None:
-            gaps = Gaps(saved['gaps']['mean'], saved['gaps']['flagged'])
         scaler = Scaler(saved['shift'], saved['scale'], saved['norm'])
         degree = saved['degree_mean'], saved['degree_spread']
-        return cls(gaps, scaler, saved['basis'], *degree, saved['counts_words'])
+        return cls(
+            InputSteps.from_dict(saved), scaler, saved['basis'], *degree, saved['counts_words']
+        )
 
 
 def _num_words(x: Features) -> Tensor:

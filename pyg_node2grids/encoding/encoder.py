@@ -12,7 +12,7 @@ from torch_geometric.transforms import BaseTransform
 
 from .. import devices, files
 from ..data.checks import as_graphs, as_node_ids, check_choice, check_graph
-from ..data.features import Features, cost
+from ..data.features import cost
 from ..data.graph import Graph
 from ..data.masks import read_split
 from ..selection import NeighborTable
@@ -24,18 +24,17 @@ from .blocks import Channels
 from .columns import (
     MAX_SUMMARIES,
     ColumnTransform,
-    Gaps,
     degree_statistics,
     leading_components,
 )
 from .grids import NodeGrids
+from .inputs import fit_inputs
 from .layout import HOPS
-from .placement import ScaledFeatures, cheaper_form
+from .placement import ScaledFeatures
 from .plain_graph import plain_grids
 from .scale_check import ScaleCheck
-from .scaling import Scaler
 from .state import Options, State
-from .statistics import column_statistics, digest, first_row_not_finite
+from .statistics import digest
 from .storage import store_encoded
 
 SCALE_NODES = 2**16  # The most training nodes that the blocks' scales are taken from.
@@ -226,7 +225,7 @@ class GridEncoder(BaseTransform):
         columns = ColumnTransform.from_dict(learned)
         state = State(options, graph.inputs, columns, task, topology.is_weighted)
         if options.fusion is not None:
-            x = _features(graph, columns.gaps)
+            x = columns.inputs(graph)
             state = replace(state, scale_check=ScaleCheck.fit(x, columns.scaler))
 
         grids = self._of(options, self._device, state)._encode(graph, nodes, k=k, training=True)
@@ -257,7 +256,7 @@ class GridEncoder(BaseTransform):
             )
 
         reads_few = not training and cost.reads_few(graph.x, len(nodes) * (k + 1))
-        x = _features(graph, state.columns.gaps, may_convert=not reads_few)
+        x = state.columns.inputs(graph, may_convert=not reads_few)
         scaled = ScaledFeatures(x, state.columns.scaler, torch.float)
         num_means = len(nodes) * HOPS * (state.layout.labels + state.layout.summaries)
         dtype = torch.float
@@ -275,11 +274,11 @@ class GridEncoder(BaseTransform):
         return graph.once(key, lambda: OfEdges(graph.edges(how.flow), how, self._device))
 
     def _check_finite(self, graph: Graph) -> None:
-        _check_finite(graph, _features(graph, self._state.columns.gaps))
+        self._state.columns.inputs.check_finite(graph)
 
     def _exact_inputs(self, graph: Graph, grids: NodeGrids) -> list[Any]:
         """The values that `grids` follow from. Their sums would differ between devices."""
-        found = [digest(_features(graph, self._state.columns.gaps)), grids.slots]
+        found = [digest(self._state.columns.inputs(graph)), grids.slots]
         if 'slots' not in grids.cards:
             return found
         neighbors = self._topology(graph, self._state.options).neighbors
@@ -292,37 +291,18 @@ def _stride(count: int) -> int:
     return max(-(-count // SCALE_NODES), 1)
 
 
-def _features(graph: Graph, gaps: Gaps | None, may_convert: bool = True) -> Features:
-    """`x` with its gaps filled, and if it `may_convert`, sparse or dense as is cheaper."""
-    x = graph.x if gaps is None else gaps(graph.x)
-    if not may_convert:
-        return x
-    key = 'x', None if gaps is None else files.checksum([gaps.mean, gaps.flagged])
-    return graph.once(key, lambda: cheaper_form(x))
-
-
-def _check_finite(graph: Graph, x: Features) -> None:
-    if (row := first_row_not_finite(x)) is not None:
-        raise graph.not_finite(row)
-
-
 def _fit_columns(graph: Graph, topology: Topology, options: Options) -> ColumnTransform:
-    gaps = None
-    if options.missing == 'mean' or (options.missing == 'auto' and graph.is_table):
-        gaps = Gaps.fit(graph.x)
-    x = _features(graph, gaps)
-    statistics = column_statistics(x, topology.device)
-    if not statistics.is_finite:
-        _check_finite(graph, x)
-    scaler = Scaler.fit(options.scaling, statistics)
+    fills_gaps = options.missing == 'mean' or (options.missing == 'auto' and graph.is_table)
+    adds_ranks = options.fusion is None  # The paper's grid has the features that it is given.
+    inputs, scaler = fit_inputs(graph, options.scaling, fills_gaps, adds_ranks, topology.device)
     if options.fusion is not None:
-        return ColumnTransform(gaps, scaler)
-    columns = ColumnTransform(gaps, scaler, None, *degree_statistics(topology.neighbors.degree))
+        return ColumnTransform(inputs, scaler)
+    columns = ColumnTransform(inputs, scaler, None, *degree_statistics(topology.neighbors.degree))
     if not options.summaries:
         return columns
 
     has_cards = options.card_channels > 0
     columns = replace(columns, counts_words=has_cards and scaler.norm > 0)
     on_cards = max(options.card_channels - columns.num_counts, 0) if has_cards else MAX_SUMMARIES
-    basis = leading_components(x, scaler, MAX_SUMMARIES - columns.num_counts, on_cards)
+    basis = leading_components(inputs(graph), scaler, MAX_SUMMARIES - columns.num_counts, on_cards)
     return replace(columns, basis=basis, counts_words=columns.counts_words and len(basis) > 0)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import devices
 from ..data.features import cost
+from ..data.features.joined import Joined
 from ..data.features.matrix import (
     CHUNK_ELEMENTS,
     LARGE_BYTES,
@@ -84,6 +85,8 @@ class Streamed:
 
 def cheaper_form(x: Features) -> Features:
     """On the host, `x` as sparse if it is mostly zeros, at any size, and else as dense."""
+    if isinstance(x, Joined) and x.num_rows > 0:
+        x = x.whole()
     if x.device.type != 'cpu' or x.num_rows == 0:
         return x
     if isinstance(x, SparseFeatures):

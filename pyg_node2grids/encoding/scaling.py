@@ -13,6 +13,8 @@ from .statistics import ColumnStatistics
 SCALINGS = ('auto', 'none', 'l1', 'l2', 'standard')
 MIN_BAG_WIDTH = 32  # With fewer features, the length of a row is too valuable to lose.
 MAX_TABLE_WIDTH = 4096
+MAX_TABLE_COLUMNS = 24  # The values of a row that are not zero.
+CATEGORY_SCALE = 0.1  # Beside a number's spread. With more, a net learns rows by heart from them.
 MAX_FOLDED_SHIFT = 16  # In lengths of a scaled row. A larger one would cost a product its digits.
 
 
@@ -33,23 +35,35 @@ class Scaler:
         if scaling in ('l1', 'l2'):
             return cls(scale=_unless_ones(_unit(peak).expand_as(peak)), norm=int(scaling[1]))
 
-        width = int(varies.sum())
-        constant = ~varies & (peak > 0)
-        if scaling == 'auto' and _is_bag(columns.num_nonzero[~constant] / columns.num_rows):
-            # Keep the zeros. A stray column in large units must not take over the row.
-            limit = 10 * peak[varies].median() if width else 1
-            scale = torch.where(peak > limit, limit / peak, 1).masked_fill(constant, 0)
-            return cls(scale=_unless_ones(scale * _unit(peak * scale)), norm=2)
+        if scaling == 'standard' or not is_bag(columns):
+            return cls.standard(columns, unit_rows=scaling == 'auto')
 
+        # Keep the zeros. A stray column in large units must not take over the row.
+        limit = 10 * peak[varies].median() if varies.any() else 1
+        scale = torch.where(peak > limit, limit / peak, 1).masked_fill(~varies & (peak > 0), 0)
+        return cls(scale=_unless_ones(scale * _unit(peak * scale)), norm=2)
+
+    @classmethod
+    def standard(cls, columns: ColumnStatistics, unit_rows: bool) -> 'Scaler':
+        """With `unit_rows`, rows have a length of about one, so a bag's learning rate fits too."""
+        varies = columns.low < columns.high
         scale = torch.where(varies, 1 / columns.spread, 0)
         if not (fits := scale.float().isfinite() & (scale.float() > 0) | ~varies).all():
             column = int((~fits).nonzero()[0])
+            peak = max(columns.high[column], -columns.low[column])
             raise ValueError(
-                f"Column {column} of 'x' has values up to {float(peak[column]):.0e}, which are "
+                f"Column {column} of 'x' has values up to {float(peak):.0e}, which are "
                 'too large or too small for float32: change its unit'
             )
-        # 'auto' gives rows a length of about one here too, so that one learning rate fits both.
-        return cls(columns.mean, scale / max(width, 1) ** 0.5 if scaling == 'auto' else scale)
+        return cls(columns.mean, scale / max(int(varies.sum()), 1) ** 0.5 if unit_rows else scale)
+
+    @classmethod
+    def by_kind(cls, columns: ColumnStatistics, is_number: Tensor) -> 'Scaler':
+        """Standardises the numbers. A category or a text counts as one column, however wide."""
+        numbers = cls.standard(columns, unit_rows=False).scale
+        assert numbers is not None
+        scale = torch.where(is_number, numbers, CATEGORY_SCALE * (numbers > 0))
+        return cls(columns.mean, scale / (scale * columns.spread).norm())
 
     def live_columns(self, width: int) -> Tensor:
         """Those that are not ignored."""
@@ -103,9 +117,16 @@ class Scaler:
         return DenseFeatures(out.detach().to(dtype).contiguous())
 
 
-def _is_bag(density: Tensor) -> bool:
+def is_bag(columns: ColumnStatistics) -> bool:
     """Mostly zeros, like words, and not a few measurements beside one-hot categories."""
-    is_table = len(density) <= MAX_TABLE_WIDTH and 5 * (density > 0.9).sum() > density.sum()
+    is_counted = (columns.low < columns.high) | (columns.high == 0)
+    density = columns.num_nonzero[is_counted] / columns.num_rows
+    is_full = density > 0.9
+    is_flag = ((columns.low == 0) & (columns.high == 1))[is_counted]
+    has_measurement = bool((is_full & ~is_flag).any()) and density.sum() <= MAX_TABLE_COLUMNS
+    is_table = len(density) <= MAX_TABLE_WIDTH and (
+        has_measurement or 5 * is_full.sum() > density.sum()
+    )
     return len(density) >= MIN_BAG_WIDTH and bool(density.mean() < 0.5) and not is_table
 
 

@@ -8,6 +8,7 @@ from ..data.checks import check_bool, check_choice, check_int
 from ..data.edges import FLOWS
 from ..data.graph import Graph, Inputs
 from ..data.schema import Schema
+from ..data.tokens import Vocabulary
 from ..selection import Selection
 from ..selection.backends import BACKENDS
 from ..tasks import Task, task_from_dict
@@ -103,20 +104,26 @@ class State:
     def feature_names(self) -> list[str]:
         """The name of each feature that the net reads."""
         width, schema = self.inputs
-        if schema is None:
-            names = [f'x[{i}]' for i in range(max(width, 1))]
-        else:
-            names = [name for name, _ in schema.values()]
-        if self.columns.gaps is None:
-            return names
-        return names + [f'{names[i]} is missing' for i in self.columns.gaps.flagged.tolist()]
+        names = [f'x[{i}]' for i in range(max(width, 1))]
+        if schema is not None:
+            names = [name for name, _ in schema.values()] or names
+        gaps, tails = self.columns.inputs.gaps, self.columns.inputs.tails
+        if gaps is not None:
+            names += [f'{names[i]} is missing' for i in gaps.flagged.tolist()]
+        if tails is not None:
+            names += [f'rank of {names[i]}' for i in tails.columns.tolist()]
+            names += [f'{names[i]} is wild' for i in tails.columns[tails.flagged].tolist()]
+        for vocabulary in () if schema is None else schema.vocabularies:
+            names += vocabulary.names()
+        return names
 
     @property
     def layout(self) -> Layout:
         width, schema = self.inputs
-        features = max(width, 1) if schema is None else len(schema.values())
-        if self.columns.gaps is not None:
-            features += len(self.columns.gaps.flagged)
+        features = max(width if schema is None else len(schema.values()), 1)
+        features += self.columns.inputs.num_added
+        if schema is not None:
+            features += sum(len(vocabulary.tokens) for vocabulary in schema.vocabularies)
         labels = 0
         if self.options.use_labels and self.task is not None:
             labels = self.task.out_channels + 1
@@ -137,6 +144,7 @@ class State:
             'options': self.options.to_dict(),
             'width': width,
             'schema': None if schema is None else (schema.names, schema.columns),
+            'vocabularies': [] if schema is None else list(map(tuple, schema.vocabularies)),
             'columns': self.columns.to_dict(),
             'task': None if self.task is None else self.task.to_dict(),
             'is_weighted': self.is_weighted,
@@ -147,9 +155,13 @@ class State:
     @classmethod
     def from_dict(cls, saved: Stored) -> 'State':
         schema, task, scale_check = saved['schema'], saved['task'], saved['scale_check']
+        vocabularies = tuple(Vocabulary(*each) for each in saved['vocabularies'])
         state = cls(
             Options.from_dict(saved['options']),
-            Inputs(saved['width'], None if schema is None else Schema(*schema)),
+            Inputs(
+                saved['width'],
+                None if schema is None else Schema(schema[0], schema[1], vocabularies),
+            ),
             ColumnTransform.from_dict(saved['columns']),
             None if task is None else task_from_dict(task),
             saved['is_weighted'],

@@ -24,6 +24,9 @@ class ColumnStatistics(NamedTuple):
     low: Tensor
     high: Tensor
 
+    def of(self, columns: Tensor | slice) -> 'ColumnStatistics':
+        return ColumnStatistics(self.num_rows, *(values[columns] for values in self[1:]))
+
     @property
     def is_finite(self) -> bool:
         """Whether all of `x` is. A NaN shows in its column's least and largest value."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import devices
 from ..encoding.batcher import Batcher
+from ..metrics import warn_if_lower_is_better
 from ..nn import Net
 from ..training.group import Group
 from ..training.loop import Trainer, Validation, derive_seed
@@ -62,7 +63,10 @@ def make_trainer(
     validation = None
     if problem.val is not None:
         val = Batcher(problem.val, device, dtype, num_val * s.epochs, like=train)
-        validation = Validation(val, problem.val_y.to(device), s.metric_for(task), s.patience)
+        val_weight = None if problem.val_weight is None else problem.val_weight.to(device)
+        metric = s.metric_for(task)
+        warn_if_lower_is_better(metric)
+        validation = Validation(val, problem.val_y.to(device), metric, s.patience, val_weight)
 
     class_weight = None if s.class_weight is None else task.class_weights(s.class_weight)
     net = new_net(problem, s, seed, class_weight)
@@ -89,5 +93,5 @@ def make_trainer(
         consistency_warmup=s.consistency_warmup,
         rounds=s.rounds(len(problem.y)),
     )
-    step = Step(net.to(device), train, problem.y, s.noise(), objective, update)
+    step = Step(net.to(device), train, problem.y, s.noise(), objective, update, problem.weight)
     return Trainer(step, validation, s.calibrates(task), schedule, seed, group, s.cuda_graph)

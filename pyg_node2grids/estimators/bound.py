@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone
+from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
@@ -15,9 +16,12 @@ from torch_geometric.utils import index_to_mask
 
 from .. import files
 from ..data.arrays import as_array, as_tensor, is_missing
-from ..data.checks import check_ids
+from ..data.edges import OTHER_WEIGHT_KEYS
 from ..data.graph import MEMO, Graph
+from ..data.ids import ID_KEYS, read_nodes
 from ..data.labels import UNKNOWN, Labels, plain_names
+from ..data.sample_weights import read_weights, relative
+from ..data.schema import SCHEMA_KEYS
 from ..data.splitting import held_out
 from ..encoding.encoder import GridEncoder
 from ..metrics import evaluate
@@ -25,7 +29,16 @@ from ..tasks import Regression
 from .presets import for_graph
 
 VALIDATION_SHARE = 0.2
-KEPT = ('x', 'edge_index', 'adj_t', 'adj', 'edge_weight', 'feature_names', 'feature_columns')
+KEPT = (
+    'x',
+    'edge_index',
+    'adj_t',
+    'adj',
+    'edge_weight',
+    *OTHER_WEIGHT_KEYS,
+    *ID_KEYS,
+    *SCHEMA_KEYS,
+)
 
 
 def bind(estimator: Any, data: Data) -> 'Bound':
@@ -83,27 +96,47 @@ class Bound:
         return f'{self.estimator!r}.bind(a graph of {self.graph.num_nodes:,} nodes)'
 
     def _nodes(self, X: ArrayLike) -> Tensor:
-        nodes = as_tensor('X', X)
-        if nodes.shape[1:] not in ((), (1,)):
-            raise ValueError(f"'X' must be [n, 1] node ids (got shape {list(nodes.shape)})")
-        nodes = nodes.long() if nodes.is_floating_point() and not nodes.frac().any() else nodes
-        check_ids('X', nodes, self.graph.num_nodes)
-        return nodes.reshape(-1).long().cpu()
+        """An `Index` holds ids, as does what is no number. Other integers are rows."""
+        nodes: Any = X
+        if not hasattr(X, 'get_indexer'):
+            nodes = X.cpu().numpy() if isinstance(X, Tensor) else as_array(X)
+            if nodes.ndim == 0 or nodes.shape[1:] not in ((), (1,)):
+                raise ValueError(f"'X' must be [n, 1] node ids (got shape {list(nodes.shape)})")
+            nodes = nodes.reshape(-1)
+            if nodes.dtype.kind in 'fu' and (nodes % 1 == 0).all():
+                nodes = nodes.astype(np.int64)
+            if nodes.dtype == bool:
+                raise ValueError("'X' must be [n, 1] node ids, and not a mask")
+        return read_nodes('X', nodes, self.graph, self.graph.num_nodes).cpu()
 
-    def _fit(self, X: ArrayLike, y: Tensor, unknown: float, classes: Any = None) -> 'Bound':
+    def _fit(
+        self,
+        X: ArrayLike,
+        y: Tensor,
+        sample_weight: ArrayLike | None,
+        unknown: float,
+        classes: Any = None,
+    ) -> 'Bound':
         nodes = self._nodes(X)
         graph = copy.copy(self.graph)
         estimator = clone(self.estimator)
         if len(nodes) != len(y):
             raise ValueError(f"'X' has {len(nodes)} nodes, but 'y' has {len(y)} labels")
+        weights = None
+        if sample_weight is not None:  # Those of a node that is listed twice add up.
+            given = read_weights(sample_weight, len(nodes))
+            weights = given.new_zeros(graph.num_nodes).index_add_(0, nodes, given)
+            nodes = nodes[given > 0]
+            y = y[given > 0]
         graph.y = y.new_full((graph.num_nodes, *y.shape[1:]), unknown).index_put_((nodes,), y)
         graph.class_names = classes
+        graph.node_names = None  # From here on, all nodes are rows.
         nodes = nodes.unique()
         strata = torch.zeros_like(nodes) if classes is None else graph.y[nodes]
         (is_held,) = held_out(strata, [VALIDATION_SHARE], estimator.seed)
         graph.train_mask = index_to_mask(nodes[~is_held], graph.num_nodes)
         graph.val_mask = index_to_mask(nodes[is_held], graph.num_nodes)
-        self.estimator_ = estimator.fit(graph)
+        self.estimator_ = estimator.fit(graph, sample_weight=weights)
         self.graph_ = graph
         self.n_features_in_ = 1
         return self
@@ -113,34 +146,43 @@ class Bound:
         nodes, at = self._nodes(X).unique(return_inverse=True)
         return getattr(self.estimator_, method)(self.graph_, nodes).cpu()[at].numpy()
 
-    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: Any = None) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """By the estimator's `metric`."""
         check_is_fitted(self)
-        if sample_weight is not None:
-            raise ValueError("'sample_weight' is not supported: pass a scorer that takes it")
         fitted = self.estimator_._fitted
         nodes = self._nodes(X)
-        logits = self.estimator_._infer(fitted.encoder._read(self.graph_), nodes, None)
+        logits = self.estimator_._infer(fitted.encoder._read(self.graph_), nodes, None).cpu()
         task = fitted.task
         labels = task.encode(self._labels(nodes, y))
-        known = task.is_known(labels)
-        return evaluate(fitted.settings.metric_for(task), task, logits.cpu()[known], labels[known])
+        weights = torch.ones(len(nodes))
+        if sample_weight is not None:
+            weights = read_weights(sample_weight, len(nodes))
+        counts = task.is_known(labels) & (weights > 0)
+        metric = fitted.settings.metric_for(task)
+        return evaluate(metric, task, logits[counts], labels[counts], relative(weights[counts]))
 
     def _labels(self, nodes: Tensor, y: ArrayLike) -> Labels:
         return Labels(nodes, as_tensor('y', y))
 
 
 class BoundClassifier(Bound, ClassifierMixin, BaseEstimator):
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Bound:
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Bound:
         y = as_array(y)
         if y.ndim == 2 and y.shape[1] > 1:
             self.classes_ = np.arange(y.shape[1])
-            return self._fit(X, as_tensor('y', y).float(), UNKNOWN)
+            if y.shape[1] == 2:  # scikit-learn would take `[0, 1]` for two classes of one label.
+                self.classes_ = np.array([[0, 1], [0, 1]])
+            return self._fit(X, as_tensor('y', y).float(), sample_weight, UNKNOWN)
         if is_missing(y).any():
             raise ValueError("'y' has missing labels: leave their nodes out of 'X'")
         check_classification_targets(y)
         self.classes_, codes = np.unique(y.reshape(-1), return_inverse=True)
-        return self._fit(X, torch.from_numpy(codes), UNKNOWN, tuple(self.classes_))
+        return self._fit(X, torch.from_numpy(codes), sample_weight, UNKNOWN, tuple(self.classes_))
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         predicted = self._call('predict', X)
@@ -158,8 +200,13 @@ class BoundClassifier(Bound, ClassifierMixin, BaseEstimator):
 
 
 class BoundRegressor(Bound, RegressorMixin, BaseEstimator):
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Bound:
-        return self._fit(X, as_tensor('y', y).double(), torch.nan)
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Bound:
+        return self._fit(X, as_tensor('y', y).double(), sample_weight, torch.nan)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         return self._call('predict', X)

@@ -1,14 +1,17 @@
 """Node classification in three lines."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from ..data.labels import Labels
 from ..selection import NeighborTable
-from ..tasks import Classes, MultiLabel, classification
+from ..tasks import Classes, MultiLabel, Task, classification
 from ..typing import Graphs, Nodes
 from .estimator import Estimator
+from .settings import Settings
 
 
 class Node2GridsClassifier(Estimator):
@@ -45,7 +48,14 @@ class Node2GridsClassifier(Estimator):
     """
 
     _tasks = Classes, MultiLabel
-    _task_of = staticmethod(classification)
+
+    @staticmethod
+    def _task_of(settings: Settings, parts: Sequence[Labels]) -> Task:
+        return classification(parts)
+
+    def _check(self, settings: Settings) -> None:
+        if settings.loss != Settings.loss:
+            raise ValueError("'loss' is for the regressor: a classifier learns by cross-entropy")
 
     @property
     def classes_(self) -> np.ndarray:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.explain import Explanation
@@ -68,6 +69,9 @@ class Estimator(Params):
             raise NotFittedError("The estimator is not trained yet: call 'fit' or 'load' first")
         return self._result
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._result is not None
+
     def _keep(self, fitted: TrainedModel | None) -> None:
         if fitted is not None:
             self._result, self._chosen = fitted, fitted.settings
@@ -80,6 +84,7 @@ class Estimator(Params):
         checkpoint: files.PathLike | None = None,
         callback: Callback | None = None,
         warm_start: bool = False,
+        sample_weight: ArrayLike | None = None,
     ) -> Self:
         r"""Trains, stops early on validation, and keeps the best weights.
 
@@ -94,13 +99,15 @@ class Estimator(Params):
                 if it exists.
             callback: Gets each new entry of :attr:`history`. A true result stops training.
             warm_start: Whether to go on from the fitted weights, scaling and classes.
+            sample_weight: How much each node of :obj:`data` counts, in training and in
+                validation, of shape :obj:`[N]`. Only their ratios matter.
         """
         if callback is not None and not callable(callback):
             raise TypeError(f"'callback' must be callable (got {callback!r})")
         start = self._result if check_bool('warm_start', warm_start) else None
         group = Group(self.device, self.settings['distributed'])
         with group.naming_failures(), devices.current(self.device), torch.enable_grad():
-            run = self._prepare(data, val_data, group, start, checkpoint)
+            run = self._prepare(data, val_data, sample_weight, group, start, checkpoint)
             if start is not None and run.is_done:
                 warnings.warn(
                     f"The checkpoint '{checkpoint}' is of a finished run, so no epoch is trained. "
@@ -118,13 +125,23 @@ class Estimator(Params):
         self,
         data: Graphs,
         val_data: Graphs | None,
+        sample_weight: ArrayLike | None,
         group: Group,
         start: TrainedModel | None,
         path: files.PathLike | None,
     ) -> Run:
         """Reads and encodes the graph. All ranks end with the same run, or with an error."""
         checkpoint = None if path is None else group.from_first(partial(Checkpoint.read, path))
-        make_run = partial(Run, self, data, val_data, group, start=start, checkpoint=checkpoint)
+        make_run = partial(
+            Run,
+            self,
+            data,
+            val_data,
+            group,
+            start=start,
+            checkpoint=checkpoint,
+            sample_weight=sample_weight,
+        )
         run = group.on_all(partial(make_run, with_fingerprint=path is not None or group.size > 1))
         if group.size > 1:
             group.check_same(run.signature())
@@ -236,7 +253,8 @@ class Estimator(Params):
             target: The class, label or column of :obj:`y` to explain.
                 (default: the most likely class or label, or the first column)
         """
-        graph, ids = self._read(check_graph(data), node if torch.is_tensor(node) else [node], None)
+        is_one = isinstance(node, (str, tuple)) or not hasattr(node, '__len__')
+        graph, ids = self._read(check_graph(data), [node] if is_one else node, None)
         if len(ids) != 1:
             raise ValueError(f"'node' must be one node (got {len(ids)})")
         return explain(self._fitted, graph, ids, target, self.device)

@@ -16,10 +16,13 @@ from ..data.edges import Edges
 from ..data.features import as_features
 from ..data.features.views import subset
 from ..data.graph import Graph
+from ..data.ids import ID_KEYS
+from ..devices import CPU
 from ..encoding.batch import GridBatch
 from ..encoding.blocks import Block
 from ..encoding.layout import HOPS, Layout
 from ..encoding.neighborhood import Neighborhood
+from ..memory import check_memory
 from ..tasks import Classes, Regression, Task
 from .trained import TrainedModel
 
@@ -33,6 +36,14 @@ def explain(
 ) -> Explanation:
     """`node` has shape `[1]`. See `Estimator.explain`."""
     state, task = model.encoder._state, model.task
+    shape = graph.num_nodes, state.layout.features
+    on_path = 4 * STEPS * (1 + state.options.k)  # Rows of inputs and their gradients.
+    check_memory(
+        f"An explanation, with a 'node_mask' of shape {list(shape)},",
+        4 * (shape[0] + on_path) * shape[1],
+        CPU,
+        "Explain the node in a subgraph of three hops around it: see 'k_hop_subgraph'.",
+    )
     grids = model.encoder._encode(graph, node)
     logits = model.infer(grids, device).cpu()
     names = list(task.names or range(task.out_channels))
@@ -81,9 +92,8 @@ def explain(
         feature_names=state.feature_names(),
         num_nodes=graph.num_nodes,
     )
-    if graph.has('node_names'):
-        explanation.node_names = graph.parts[0].node_names
-        explanation.node_row = graph.parts[0].node_row
+    if graph.has_ids:
+        explanation.update({key: graph.parts[0][key] for key in ID_KEYS if key in graph.parts[0]})
     return explanation
 
 
@@ -142,7 +152,7 @@ def _explained(task: Task, logits: Tensor, column: int) -> Tensor:
         others = torch.cat([logits[:, :column], logits[:, column + 1 :]], dim=1)
         return output - others.logsumexp(1)
     if isinstance(task, Regression):
-        return output * task.spread[column]
+        return task.outputs(logits)[:, column] * task.spread[column]
     return output
 
 

@@ -7,6 +7,7 @@ import torch
 from torch_geometric.data import Data
 
 from ..data.features import as_features
+from ..data.schema import SCHEMA_KEYS
 from ..encoding.batch import Fusion
 from ..encoding.grids import NodeGrids
 from ..encoding.layout import write_grid
@@ -31,7 +32,8 @@ def transformed_graph(data: Data, grids: NodeGrids, state: State, materialize: b
     grids = replace(grids.to(x.device), x=as_features(features))
 
     data = copy.copy(data)
-    data.feature_names = data.feature_columns = None  # They named the user's own columns.
+    for key in SCHEMA_KEYS:  # They describe the user's own columns.
+        data[key] = None
     if fusion is None:
         data.x = torch.cat([features, layout.write_nodes(grids)], dim=1)
     else:

@@ -3,17 +3,21 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from .. import devices
 from ..data.checks import check_bool, check_int
 from ..data.labels import Labels
-from ..tasks import Task
+from ..tasks import Regression, Task
 from ..typing import ClassWeight, Metric
 from . import presets
 from .settings import Settings, storable
+
+if TYPE_CHECKING:
+    from sklearn.utils import Tags
 
 Self = TypeVar('Self', bound='Params')
 
@@ -23,7 +27,7 @@ class Params(ABC):
 
     @staticmethod
     @abstractmethod
-    def _task_of(parts: Sequence[Labels]) -> Task:
+    def _task_of(settings: Settings, parts: Sequence[Labels]) -> Task:
         """The task of the training labels and the validation labels."""
 
     def __init__(
@@ -66,7 +70,8 @@ class Params(ABC):
         self.progress = params['progress']
         self._chosen: Settings | None = None  # By the last fit.
 
-    def _check(self, settings: Settings) -> None:  # noqa: B027
+    @abstractmethod
+    def _check(self, settings: Settings) -> None:
         """Refuses what does not suit the task."""
 
     def _overrides(self) -> dict[str, Any]:
@@ -95,6 +100,16 @@ class Params(ABC):
         self._assign(self.get_params() | params)
         return self
 
+    def __sklearn_tags__(self) -> 'Tags':
+        from sklearn.utils import ClassifierTags, InputTags, RegressorTags, Tags, TargetTags
+
+        tags = Tags(None, TargetTags(required=False), input_tags=InputTags(two_d_array=False))
+        if Regression in self._tasks:
+            return replace(tags, estimator_type='regressor', regressor_tags=RegressorTags())
+        return replace(
+            tags, estimator_type='classifier', classifier_tags=ClassifierTags(multi_label=True)
+        )
+
     def __repr__(self) -> str:
         arguments = [f'{key}={value!r}' for key, value in _changed(self.get_params()).items()]
         return f'{type(self).__name__}({", ".join(arguments)})'
@@ -104,7 +119,7 @@ DEFAULTS = {
     name: parameter.default
     for name, parameter in inspect.signature(Params).parameters.items()
     if parameter.default is not parameter.empty
-}
+} | {'loss': Settings.loss}
 
 
 def _changed(params: dict[str, Any]) -> dict[str, Any]:

@@ -182,7 +182,7 @@ def _has_few_labels(split: Split) -> bool:
     """Too few to train the context net, and too thinly spread to be of use as input."""
     graph = split.train.graph
     count = len(split.train.nodes)
-    if not isinstance(split.task, Classes) or graph.inputs.width == 0:
+    if not isinstance(split.task, Classes) or not graph.inputs.has_features:
         return False
     per_class, rate = count / len(split.train.y.unique()), count / graph.num_nodes
     return per_class < 50 and rate < 0.2

@@ -26,6 +26,8 @@ class Problem:
     y: Tensor  # Of the labelled nodes.
     val: NodeGrids | None
     val_y: Tensor
+    weight: Tensor | None  # Of each label in `y`,
+    val_weight: Tensor | None  # and in `val_y`.
     fingerprint: str | None  # Of all that training reads.
 
 
@@ -64,8 +66,20 @@ def prepare(
     fingerprint = None
     if with_fingerprint:  # Checkpoints hold it, so it must not change.
         inputs = [value for pair in encoded for value in encoder._exact_inputs(*pair)]
+        inputs += [part.weight for part in (train, val) if part.weight is not None]
         fingerprint = checksum([inputs, labelled, train.y, val.nodes, val.y, task.names])
-    return Problem(task, encoder, graph, grids[:num_train], train.y, val_grids, val.y, fingerprint)
+    return Problem(
+        task,
+        encoder,
+        graph,
+        grids[:num_train],
+        train.y,
+        val_grids,
+        val.y,
+        train.weight,
+        val.weight,
+        fingerprint,
+    )
 
 
 def _pool(recipes: Sequence[Settings], num_nodes: int, num_labelled: int) -> Tensor:

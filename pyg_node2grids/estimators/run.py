@@ -3,9 +3,11 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 
 from .. import files
 from ..compat import checkpoints as earlier
@@ -43,6 +45,7 @@ class Run:
         *,
         start: TrainedModel | None = None,
         checkpoint: Checkpoint | None = None,
+        sample_weight: ArrayLike | None = None,
         with_fingerprint: bool = False,
     ) -> None:
         self.device = params.device
@@ -56,7 +59,7 @@ class Run:
         saved = None
         if checkpoint is not None:
             saved = TrainedModel.from_dict(checkpoint.content, torch.device('cpu'))
-        split = _read(params, data, val_data, saved or start, checkpoint)
+        split = _read(params, data, val_data, sample_weight, saved or start, checkpoint)
         self.recipes = _recipes(params, split, start, checkpoint)
         lead = self.recipes[0]
         encoder = _encoder(lead, split, saved or start, self.device)
@@ -177,17 +180,19 @@ def _read(
     params: Params,
     data: Graphs,
     val_data: Graphs | None,
+    sample_weight: ArrayLike | None,
     model: TrainedModel | None,
     checkpoint: Checkpoint | None,
 ) -> Split:
     """The graphs and labels, with the features and the classes of `model` if there is one."""
-    column = next(iter(params._candidates.values()))[0].split
+    settings = next(iter(params._candidates.values()))[0]
+    read = partial(read_split, data, val_data, settings.split, sample_weight=sample_weight)
     if model is None:
-        return read_split(data, val_data, column, params._task_of)
+        return read(partial(params._task_of, settings))
     if checkpoint is not None and not isinstance(model.task, params._tasks):
         raise checkpoint.refusal('task')
     try:
-        return read_split(data, val_data, column, model.task, model.encoder._state.inputs)
+        return read(model.task, model.encoder._state.inputs)
     except ValueError as error:
         if checkpoint is None:
             raise
@@ -208,7 +213,7 @@ def _recipes(
 
     # These two raise their errors before any long work.
     graph = split.train.graph
-    if recipes[0].net == 'paper' and graph.inputs.width == 0:
+    if recipes[0].net == 'paper' and not graph.inputs.has_features:
         features_of(graph.parts[0])
     if recipes[0].class_weight is not None:
         split.task.class_weights(recipes[0].class_weight)

@@ -16,7 +16,7 @@ from ..encoding.state import Options
 from ..metrics import check_metric
 from ..nn import GridNet, Net, Node2GridsNet
 from ..nn.noise import Noise
-from ..tasks import Classes, Regression, Task
+from ..tasks import LOSSES, Classes, Regression, Task
 from ..training.balance import BALANCES
 from ..training.step import OPTIMIZERS
 from ..typing import ClassWeight, Metric
@@ -36,6 +36,7 @@ SWITCHES = (
 CHOICES = {
     'net': ('paper', 'context', 'mean'),
     'fill': FILLS,
+    'loss': LOSSES,
     'optimizer': OPTIMIZERS,
     'balance': BALANCES,
     'schedule': ('constant', 'cosine'),
@@ -45,12 +46,13 @@ CHOICES = {
 SHARED = (
     *('k', 'second_hop', 'flow', 'backend', 'rank', 'scaling', 'missing', 'use_labels'),
     *('summaries', 'card_channels', 'neighbor_dropout', 'inductive', 'split', 'metric'),
-    'class_weight',
+    *('class_weight', 'loss'),
 )
 # What fitted weights depend on.
 SHAPING = (
     *('net', 'k', 'hidden_channels', 'conv_channels', 'kernel_size', 'heads', 'depth'),
     *('batch_norm', 'share_slots', 'use_labels', 'summaries', 'card_channels', 'scaling'),
+    'loss',
 )
 
 
@@ -115,6 +117,7 @@ class Settings:
     temperature: float = 0.5
     balance: str = 'limit'
     # The objective.
+    loss: str = 'squared_error'  # Of a regression.
     metric: Metric = 'auto'
     class_weight: ClassWeight | None = None
     calibrate: bool = False

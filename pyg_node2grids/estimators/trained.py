@@ -12,6 +12,7 @@ from ..encoding.batcher import Batcher
 from ..encoding.encoder import GridEncoder
 from ..encoding.grids import NodeGrids
 from ..encoding.state import State
+from ..memory import check_memory
 from ..nn import Net, Node2GridsNet
 from ..nn.inference import infer
 from ..nn.wrappers import Blend, InUnits
@@ -89,6 +90,10 @@ class TrainedModel:
 
     def infer(self, grids: NodeGrids, device: torch.device, embeds: bool = False) -> Tensor:
         """The logits `[n, c]`, or the embeddings, on the device of `x`."""
+        width = self.net.hidden_channels if embeds else self.task.out_channels
+        num_bytes = 8 * len(grids) * width  # Probabilities are made beside the logits.
+        what = f'A result of shape [{len(grids):,}, {width:,}]'
+        check_memory(what, num_bytes, device, "Ask for fewer 'nodes' at a time.")
         with devices.current(device):
             dtype = devices.working_dtype(device, self.settings.autocast)
             batcher = Batcher(grids, device, dtype, len(grids))

@@ -11,22 +11,29 @@ MIN_NODES = 50  # With fewer, chance would set the factor.
 RATE_WEIGHT = 10
 
 
-def best_factor(task: Task, logits: Tensor, targets: Tensor, rates: Tensor | None = None) -> float:
+def best_factor(
+    task: Task,
+    logits: Tensor,
+    targets: Tensor,
+    weight: Tensor | None = None,
+    rates: Tensor | None = None,
+) -> float:
     """The factor on the logits with the least squared error, of each node and of the mean rates.
 
-    Those are `rates`, or else the means of `targets`.
+    Those are `rates`, or else the means of `targets`. Each node counts by its `weight`.
     """
     stride = -(-logits.numel() // MAX_ELEMENTS)
     logits = logits[::stride]
     targets = targets[::stride]
+    share = 1.0 if weight is None else weight[::stride, None] / weight[::stride].mean()
     factor = 1.0
-    offset = 0 if rates is None else targets.mean(0) - rates
+    offset = 0 if rates is None else (share * targets).mean(0) - rates
     for steps in SEARCH:
         factors = factor * 2 ** steps.to(logits.device)
         errors = (task.outputs(factors[:, None, None] * logits) - targets).nan_to_num_(0)
-        costs = errors.square().mean(1).sum(1) + RATE_WEIGHT * (
-            errors.mean(1) + offset
-        ).square().sum(1)
+        of_nodes = (share * errors.square()).mean(1).sum(1)
+        of_rates = ((share * errors).mean(1) + offset).square().sum(1)
+        costs = of_nodes + RATE_WEIGHT * of_rates
         factor = float(factors[costs.argmin()])
     return factor
 

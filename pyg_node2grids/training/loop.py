@@ -20,6 +20,7 @@ from .schedule import Schedule
 from .step import Step, copy_of_weights
 
 FLUSH_STEPS = 64
+CALIBRATION_NODES = 1024
 
 
 def derive_seed(seed: int, epoch: int, rank: int = 0, stream: int = 0) -> int:
@@ -32,6 +33,7 @@ class Validation(NamedTuple):
     y: Tensor
     metric: Metric
     patience: int | None
+    weight: Tensor | None = None  # Of each node, with a mean of one.
 
 
 class Trainer:
@@ -122,12 +124,15 @@ class Trainer:
             return 1.0
         if logits is not None and len(logits) >= calibration.MIN_NODES:
             assert self.val is not None
-            return calibration.best_factor(task, logits, task.targets(self.val.y))
+            return calibration.best_factor(task, logits, task.targets(self.val.y), self.val.weight)
         if smoothing == 0:
             return 1.0
-        logits = self._logits(self.step.batcher, self.num_labelled, most=1024)
+        logits = self._logits(self.step.batcher, self.num_labelled, most=CALIBRATION_NODES)
         targets = calibration.unsmoothed(task, logits, smoothing)
-        return calibration.best_factor(task, logits, targets, logits.new_tensor(task.prior))
+        weight = self.step.sample_weight
+        if weight is not None:
+            weight = weight[: self.num_labelled : math.ceil(self.num_labelled / CALIBRATION_NODES)]
+        return calibration.best_factor(task, logits, targets, weight, logits.new_tensor(task.prior))
 
     def _train(self, epoch: int) -> None:
         step, batcher = self.step, self.step.batcher
@@ -190,8 +195,11 @@ class Trainer:
         """The loss and the score."""
         assert self.val is not None
         objective, y = self.step.objective, self.val.y
-        loss = objective.task.loss(logits, y, weight=objective.class_weight).double().mean()
-        return float(loss), evaluate(self.val.metric, objective.task, logits, y)
+        losses = objective.task.loss(logits, y, weight=objective.class_weight).double()
+        if self.val.weight is not None:
+            losses = losses * self.val.weight
+        score = evaluate(self.val.metric, objective.task, logits, y, self.val.weight)
+        return float(losses.mean()), score
 
 
 def _merit(entry: dict[str, float]) -> tuple[float, float]:

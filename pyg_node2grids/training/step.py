@@ -48,6 +48,7 @@ class Step:
 
     Args:
         y: The labels of the first grids of `batcher`. The others have none.
+        sample_weight: A factor on the loss of each label.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Step:
         noise: Noise,
         objective: Objective,
         update: Update,
+        sample_weight: Tensor | None = None,
     ) -> None:
         device, task = batcher.device, objective.task
         self.model = model
@@ -69,6 +71,9 @@ class Step:
         self.num_labelled = len(y)
         unknown = y.new_full((len(batcher) - len(y), *y.shape[1:]), task.unknown)
         self.y = torch.cat([y, unknown]).to(device)
+        self.sample_weight = None
+        if sample_weight is not None:
+            self.sample_weight = F.pad(sample_weight, (0, len(unknown))).to(device)
         self.generator = torch.Generator(device)
         self.label_loss = torch.zeros((), dtype=torch.double, device=device)  # A running sum.
 
@@ -120,9 +125,10 @@ class Step:
 
         y = self.y.index_select(0, rows)
         y = torch.where(is_real.view(-1, *[1] * (y.dim() - 1)), y, task.unknown)
-        label_loss = (
-            task.loss(logits, torch.cat([y] * copies), smoothing, class_weight).sum() / copies
-        )
+        losses = task.loss(logits, torch.cat([y] * copies), smoothing, class_weight)
+        if self.sample_weight is not None:
+            losses = losses * self.sample_weight.index_select(0, rows).repeat(copies)
+        label_loss = losses.sum() / copies
         loss = label_loss * weights[0]
         if views > 0:
             logits = logits.view(views, len(rows), -1)

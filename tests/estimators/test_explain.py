@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from helpers import classifier, regressor
+from helpers import classifier, regressor, small_task
 from torch_geometric.data import Data
 from torch_geometric.explain import Explanation
 from torch_geometric.utils import to_undirected
@@ -62,3 +62,13 @@ def test_the_plot(planted):
     assert figure.axes[1].get_yticklabels()[0].get_text() == 'x[2]'
     with pytest.raises(ValueError, match=r"'target' must be one of \[0, 1\]"):
         clf.explain(data, 0, target=2)
+
+
+def test_pygs_threshold_keeps_the_largest_sizes():
+    data = small_task()
+    explanation = classifier(epochs=10).fit(data).explain(data, 7, target=int(data.y[7] + 1) % 3)
+    signed = explanation.node_mask
+    explanation.node_mask = signed.abs()
+    kept = explanation.threshold('topk', 5).node_mask > 0
+    assert signed[kept].min() < 0 and signed[kept].abs().min() > signed[~kept].abs().max()
+    assert explanation.get_explanation_subgraph().num_nodes == signed.any(1).sum()

@@ -8,9 +8,12 @@ import pytest
 import torch
 from helpers import classifier, regressor, small_task
 from sklearn import metrics
-from sklearn.base import clone, is_classifier
+from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.utils import estimator_checks
+from sklearn.utils.validation import check_is_fitted
 from torch.testing import assert_close
 
 from pyg_node2grids import Node2GridsClassifier
@@ -205,3 +208,54 @@ def test_optuna_prunes_through_the_callback():
         1,
         2,
     ]
+
+
+def test_the_protocol_without_bind():
+    clf = classifier()
+    assert is_classifier(clf) and is_regressor(regressor()) and not is_regressor(clf)
+    with pytest.raises(NotFittedError):
+        check_is_fitted(clf)
+    check_is_fitted(clf.fit(small_task()))
+    with pytest.raises(ValueError, match=r"'from_pandas'.*estimator\.bind\(data\)"):
+        cross_val_score(clf, X, X[:, 0] % 2, cv=2)
+    frame = pytest.importorskip('pandas').DataFrame({'a': [1, 2]})
+    with pytest.raises(TypeError, match="'from_pandas'"):
+        clf.fit(frame, [0, 1])
+
+
+# The others pass matrices of features, where a bound estimator takes one column of node ids.
+@pytest.mark.parametrize(
+    'check',
+    [
+        'check_estimator_cloneable',
+        'check_estimator_repr',
+        'check_estimator_tags_renamed',
+        'check_valid_tag_types',
+        'check_mixin_order',
+        'check_get_params_invariance',
+        'check_set_params',
+        'check_estimators_unfitted',
+    ],
+)
+@pytest.mark.parametrize('make', [classifier, regressor])
+def test_scikit_learns_own_checks(make, check):
+    getattr(estimator_checks, check)('Bound', make().bind(small_task()))
+
+
+@pytest.mark.parametrize('scoring', ['roc_auc', 'average_precision', 'f1_macro'])
+def test_a_bound_estimator_with_two_labels(scoring):
+    data = small_task()
+    y = (data.x[:, :2] > 0).long().numpy()
+    bound = classifier().bind(data).fit(X, y)
+    scorer = metrics.get_scorer(scoring)
+    outputs = bound.predict(X) if scoring == 'f1_macro' else bound.predict_proba(X)
+    assert scorer(bound, X, y) == scorer._score_func(y, outputs, average='macro')
+
+
+def test_each_inductive_fold_with_gaps_equals_a_fresh_fit():
+    data = small_task()
+    data.x[::3, 0] = torch.nan
+    clf = classifier(inductive=True, missing='mean')
+    bound = clf.bind(data).fit(X[:150], data.y[:150])
+    found = bound.fit(X[150:], data.y[150:]).predict_proba(X)
+    assert (found == clf.bind(data).fit(X[150:], data.y[150:]).predict_proba(X)).all()

@@ -199,9 +199,12 @@ def test_the_keys_of_the_format(path):
         (saved['members'][0], 'settings weights history score'),
         (saved['training'], 'call recipes num_members num_finished seed data step'),
         (saved['training']['step'], 'model averaged moments class_shares'),
-        (parts, 'options width schema columns task is_weighted scale_check block_scales'),
+        (
+            parts,
+            'options width schema vocabularies columns task is_weighted scale_check block_scales',
+        ),
         (parts['columns']['gaps'], 'mean flagged'),
-        (parts['task'], 'kind out_channels names prior mean spread is_vector is_double'),
+        (parts['task'], 'kind out_channels names prior mean spread is_vector is_double loss'),
     ]
     assert [' '.join(part) for part, _ in expected] == [keys for _, keys in expected]
     assert set(GridEncoder().fit(small_task()).state_dict()) == {'version', *parts}

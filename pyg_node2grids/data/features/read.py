@@ -12,6 +12,7 @@ from torch_geometric.typing import SparseTensor
 from ...typing import Matrix
 from ..arrays import as_array, as_tensor, is_frame, is_scipy
 from ..checks import HETERO, node_attributes
+from ..ids import aligned
 from .mapped import of_array
 from .matrix import DenseFeatures, Features, SparseFeatures, concatenate
 
@@ -29,7 +30,7 @@ def features_of(graph: Data) -> Features:
     if graph.x is None:
         hint = lost_features(graph, graph.num_nodes if 'num_nodes' in graph else -1)
         raise ValueError(f"The graph has no node features 'x'. {hint or NO_FEATURES}")
-    x = as_features(graph.x)
+    x = as_features(aligned('x', graph.x, graph))
     if 'num_nodes' in graph and graph.num_nodes != x.num_rows:
         raise ValueError(f"'x' has {x.num_rows} rows, but there are {graph.num_nodes} nodes")
     return x

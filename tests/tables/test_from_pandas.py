@@ -38,6 +38,11 @@ def three(**columns):
         (pd.to_datetime(['1970-01-02T06:00+06:00'] * 3), {'v': [1, 1, 1]}),
         ([datetime.date(1970, 1, day) for day in (1, 2, 3)], {'v': [0, 1, 2]}),
         (pd.to_timedelta([12, 24, 0], 'h'), {'v': [0.5, 1, 0]}),
+        ([datetime.date(9999, 12, 31)] * 3, {'v': [2_932_896] * 3}),
+        (np.array(['9999-12-31'] * 3, 'datetime64[s]'), {'v': [2_932_896] * 3}),
+        (np.array([pd.Period('1970-02', 'M')] * 3, object), {'v': [31] * 3}),
+        (pd.period_range('1970-01', periods=3, freq='M'), {'v': [0, 31, 59]}),
+        ([(1, 2), (1, 2), (3,)], {'v=(1, 2)': [1, 1, 0], 'v=(3,)': [0, 0, 1]}),
         ([None] * 3, {'v is missing': [1, 1, 1]}),
     ],
 )
@@ -91,7 +96,8 @@ def test_ids_of_any_type(ids):
         (three(), LINKS.assign(w=[1, None, 1, 1]), "weights in 'w'.*row 1"),
         (three(), LINKS.drop(columns='target'), r"no column \['target'\]"),
         (three(v=[1, np.inf, 2]), LINKS, "'v' has an infinite"),
-        (three(v=[[1], [2], [3]]), LINKS, "'v' must hold single values"),
+        (three(v=[[1.5], [2], [3]]), LINKS, "'v' must hold single values or tags.*floats"),
+        (three(v=[{}, {}, {}]), LINKS, "'v' must hold single values"),
     ],
 )
 def test_bad_tables(nodes, edges, message):
@@ -100,15 +106,79 @@ def test_bad_tables(nodes, edges, message):
 
 
 @pytest.mark.parametrize(
-    ('count', 'dtype', 'width'),
-    [(3000, str, 1), (300, str, 1), (3000, 'category', 1), (300, 'category', 301)],
+    ('count', 'dtype', 'width', 'kind'),
+    [
+        (3000, str, 1, 'id'),
+        (300, str, 1, 'large category'),
+        (3000, 'category', 1, 'id'),
+        (300, 'category', 301, 'large category'),
+    ],
 )
-def test_many_categories_never_pass_without_a_word(count, dtype, width):
+def test_many_categories(count, dtype, width, kind, recwarn):
     nodes = pd.DataFrame(
-        {'one': 1, 'text': pd.Series([f'n{i % count}' for i in range(3000)], dtype=dtype)}
+        {'one': 1, 'v': pd.Series([f'n{i % count}' for i in range(3000)], dtype=dtype)}
     )
-    with pytest.warns(UserWarning, match=f"'text' has {count:,} different"):
-        assert from_pandas(nodes, LINKS[:0]).x.size(1) == width
+    data = from_pandas(nodes, LINKS[:0])
+    assert data.x.size(1) == width and dict(data.column_kinds.tolist()) == {
+        'one': 'number',
+        'v': kind,
+    }
+    assert ["'v' has 3,000 different" in str(w.message) for w in recwarn] == [True] * (kind == 'id')
+
+
+@pytest.mark.parametrize(
+    ('values', 'message'),
+    [
+        ([*map(str, range(59)), '?'], r"'v' holds numbers, but also \['\?'\].*to_numeric"),
+        ([1.5, 2, 3, 4, 5, 'n/a'] * 10, r"but also \['n/a'\]"),
+        ([str(i / 2) for i in range(6)] * 10, 'numbers as strings'),
+        ([f'2020-01-0{i + 1}' for i in range(6)] * 10, 'dates as strings.*to_datetime'),
+    ],
+)
+def test_quantities_that_were_read_as_strings(values, message):
+    with pytest.warns(UserWarning, match=message):
+        from_pandas(pd.DataFrame({'v': values}), LINKS[:0])
+
+
+def test_a_target_under_a_first_level_is_no_feature():
+    nodes = three(a=[0, 1, 1], b=[1, 1, 0])
+    nodes.columns = pd.MultiIndex.from_tuples([('own', 'one'), ('y', 'a'), ('y', 'b')])
+    data = from_pandas(nodes, LINKS, y='y')
+    assert data.x.tolist() == [[1]] * 3 and data.y.tolist() == [[0, 1], [1, 1], [1, 0]]
+
+
+def test_arguments_of_the_wrong_type_name_the_cure():
+    with pytest.raises(TypeError, match=r"'y' must be the name of a column.*nodes.assign"):
+        from_pandas(three(), LINKS, y=three()['one'])
+    with pytest.raises(TypeError, match=r"'weight' must be the name of a column"):
+        from_pandas(three(), LINKS, weight=LINKS['w'])
+    with pytest.raises(TypeError, match=r'pyarrow.Table.*to_pandas'):
+        from_pandas(pytest.importorskip('pyarrow').table({'a': [1]}), LINKS)
+
+
+def test_arrows_types():
+    pa = pytest.importorskip('pyarrow')
+    table = pa.table(
+        {
+            'f': pa.array([1, np.nan, None]),
+            's': pa.array(['b', None, 'a'], pa.string_view()),
+            'd': pa.array([datetime.date(1970, 1, 2), datetime.date(9999, 12, 31), None]),
+            't': pa.array([86_400, 0, 0], pa.timestamp('s')),
+            'l': pa.array([['p', 'q'], [], None]),
+        }
+    )
+    data = from_pandas(table.to_pandas(types_mapper=pd.ArrowDtype), LINKS[:0])
+    assert dict(zip(data.feature_names, data.x.t().tolist(), strict=True)) == {
+        'f': [1, 0, 0],
+        's=a': [0, 0, 1],
+        's=b': [1, 0, 0],
+        'd': [1, 2_932_896, 0],
+        't': [1, 0, 0],
+        'f is missing': [0, 1, 1],
+        's is missing': [0, 1, 0],
+        'd is missing': [0, 0, 1],
+    }
+    assert [kind for _, kind in data.column_kinds] == ['number', 'category', 'date', 'date', 'tags']
 
 
 @pytest.fixture
@@ -207,7 +277,9 @@ def test_several_targets(tables):
     ],
 )
 def test_a_graph_loads_without_code(ids, tmp_path):
-    nodes = pd.DataFrame({'age': [1.0, 2, 3], 'status': ['bad', 'good', 'bad']}, ids())
+    nodes = pd.DataFrame(
+        {'age': [1.0, 2, 3], 'tags': [['a'], None, []], 'status': ['bad', 'good', 'bad']}, ids()
+    )
     edges = pd.DataFrame({'source': list(nodes.index[:2]), 'target': list(nodes.index[1:])})
     data = from_pandas(nodes, edges, y='status')
     dataset = InMemoryDataset()
@@ -219,6 +291,7 @@ def test_a_graph_loads_without_code(ids, tmp_path):
     pd.testing.assert_index_equal(dataset[0].node_names, nodes.index)
     assert dataset[1].class_names.tolist() == ['bad', 'good']
     assert dataset[1].feature_names.tolist() == ['age']
+    assert dataset[1].column_values.equals(data.column_values)
     assert '__reduce_ex__' not in vars(nodes.index)
 
 

@@ -1,0 +1,104 @@
+"""Labels and edge weights as tables really have them."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import classifier, regressor, small_task
+from torch.testing import assert_close
+from torch_geometric.data import Data
+
+from pyg_node2grids import from_pandas, split_nodes
+
+pd = pytest.importorskip('pandas')
+pytestmark = pytest.mark.filterwarnings('error::UserWarning:pyg_node2grids')
+
+
+def graph(labels, dtype=None, **columns):
+    """With the three classes named `labels`."""
+    data = small_task()
+    y = pd.Series(np.array(labels)[data.y], dtype=dtype)
+    nodes = pd.DataFrame(data.x.numpy()).assign(y=y, **columns)
+    found = from_pandas(
+        nodes, pd.DataFrame(data.edge_index.t(), columns=['source', 'target']), y='y'
+    )
+    return found.update({'train_mask': data.train_mask, 'val_mask': data.val_mask})
+
+
+@pytest.mark.parametrize('labels', [[1, 2, 3], [-1, 0, 1], [404, 200, 7]])
+def test_classes_are_matched_by_value(labels):
+    data = graph(labels, 'category')
+    clf = classifier(epochs=10).fit(data)
+    assert_close(clf.predict_proba(graph(labels)), clf.predict_proba(data))
+    assert clf.score(graph(labels)) == clf.score(data)
+
+
+def test_a_class_of_minus_one():
+    with pytest.warns(UserWarning, match=r"labels are \[-1\].*astype\('category'\)"):
+        classifier(epochs=10).fit(graph([-1, 0, 1]))
+    regressor().fit(graph([-1, 0, 1]))
+
+
+def test_labels_of_one_class_at_prediction():
+    data = small_task()
+    clf = classifier(epochs=10).fit(data)
+    data.train_mask &= data.y == 2
+    with pytest.warns(UserWarning, match="are of the class 2.*deleting 'train_mask'"):
+        clf.predict(data)
+    data.train_mask[data.train_mask.nonzero()[2:]] = False  # Two alike are no surprise.
+    clf.predict(data)
+
+
+@pytest.mark.parametrize(
+    'copy', [lambda y: y * y + 0.5, lambda y: np.array(['low', 'mid', 'top'])[y]]
+)
+def test_a_copy_of_the_classes_is_named(copy):
+    with pytest.warns(UserWarning, match=r"\['leak'\] are a copy of the target"):
+        classifier(epochs=10).fit(graph([0, 1, 2], leak=copy(small_task().y.numpy())))
+
+
+def test_a_copy_of_the_values_is_named():
+    data = small_task()
+    data.y = 5 - 100 * data.x[:, 3]
+    with pytest.warns(UserWarning, match=r"\['x\[3\]'\] are a copy of the target"):
+        regressor().fit(data)
+
+
+@pytest.mark.parametrize('dtype', [torch.float, torch.long])
+def test_a_target_that_is_mostly_zero_is_split_in_shares(dtype):
+    y = torch.cat([torch.zeros(1850), 1 + torch.randperm(150)]).to(dtype)
+    data = split_nodes(Data(y=y, num_nodes=2000), seed=0)
+    parts = [y[data[f'{name}_mask']] for name in ('train', 'val', 'test')]
+    assert [int(part.count_nonzero()) for part in parts] == [90, 30, 30]
+    assert [int((part > 100).sum()) for part in parts] == [30, 10, 10]
+
+
+def test_negative_integers_are_not_left_out_without_a_word():
+    with pytest.warns(UserWarning, match='50 negative integers.*floats'):
+        split_nodes(Data(y=torch.arange(-50, 50), num_nodes=100))
+    split_nodes(Data(y=torch.arange(100) % 3 - 1, num_nodes=100))
+
+
+@pytest.mark.parametrize('inductive', [False, True])
+@pytest.mark.parametrize(
+    ('spoil', 'message'),
+    [
+        (lambda w: w.index_fill(0, torch.arange(0, len(w), 2), -1), r'at least 0 \(got -1.0'),
+        (lambda w: w * torch.nan, r'finite and at least 0 \(got nan'),
+        (lambda w: w[:5], 'must have shape'),
+    ],
+)
+def test_invalid_edge_weights_are_named(spoil, message, inductive):
+    data = small_task()
+    data.edge_weight = spoil(torch.rand(data.num_edges))
+    with pytest.warns(UserWarning, match=f"ignored, as 'edge_weight'.*{message}"):
+        classifier(epochs=10, inductive=inductive).fit(data)
+
+
+def test_weights_under_another_name():
+    data = small_task()
+    data.weight = torch.rand(data.num_edges)
+    with pytest.warns(UserWarning, match=r"'data.weight' is ignored.*'data.edge_weight'"):
+        classifier(epochs=10).fit(data)
+    edges = pd.DataFrame({'source': [0, 1], 'target': [1, 2], 'weight': [1, 2]})
+    with pytest.warns(UserWarning, match="Pass weight='weight'"):
+        from_pandas(pd.DataFrame({'a': [1, 1, 1]}), edges)
