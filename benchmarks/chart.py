@@ -17,7 +17,11 @@ def draw(points: dict[str, tuple[float, float]], ours: list[str], title: str, pa
         ax.scatter(seconds, score, color=color, marker='o' if is_ours else 's')
         weight = 'bold' if name == 'default' else 'normal'
         options = {'textcoords': 'offset points', 'ha': 'center', 'fontsize': 9}
-        ax.annotate(name, (seconds, score), (0, 6), color=color, weight=weight, **options)
+        is_crowded = any(
+            1 < other / seconds < 2 and abs(level - score) < 0.5 for other, level in points.values()
+        )
+        offset = (0, -13 if is_crowded else 6)
+        ax.annotate(name, (seconds, score), offset, color=color, weight=weight, **options)
     ax.set(xscale='log', title=title, ylabel='mean test score, in percent')
     ax.set_xlabel('seconds to fit and predict all graphs, preparation included')
     ax.set_xticks([t for t in (30, 100, 300, 1000, 3000) if t > ax.get_xlim()[0] / 2])
