@@ -20,7 +20,7 @@ def draw(points: dict[str, tuple[float, float]], ours: list[str], title: str, pa
         is_crowded = any(
             1 < other / seconds < 2 and abs(level - score) < 0.5 for other, level in points.values()
         )
-        offset = (0, -13 if is_crowded else 6)
+        offset = (-38, -3) if is_crowded else (0, 6)  # To its left, or above it.
         ax.annotate(name, (seconds, score), offset, color=color, weight=weight, **options)
     ax.set(xscale='log', title=title, ylabel='mean test score, in percent')
     ax.set_xlabel('seconds to fit and predict all graphs, preparation included')

@@ -1,6 +1,7 @@
 """Node2Grids for PyTorch Geometric: node classification without message passing."""
 
 from .compat import pickles
+from .data.linked_tables import from_tables
 from .data.splitting import split_nodes
 from .data.tables import from_pandas
 from .encoding.encoder import GridEncoder
@@ -25,6 +26,7 @@ __all__ = [
     'Node2GridsRegressor',
     'Node2GridsTransform',
     'from_pandas',
+    'from_tables',
     'select_neighbors',
     'split_nodes',
     'to_grid',

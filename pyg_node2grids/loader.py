@@ -13,6 +13,7 @@ from torch_geometric.loader import DataLoader
 from .data.checks import as_graphs, check_bool
 from .data.ids import ids_of, read_nodes
 from .data.labels import join_labels, read_labels
+from .data.stores import encoded_view
 from .encoding.batch import GridBatch
 from .encoding.layout import write_grid
 from .encoding.storage import read_grids
@@ -59,7 +60,7 @@ class GridDataset(Dataset[Data]):
     _is_encoded = False
 
     def __init__(self, data: Graphs, input_nodes: Nodes | None = None, *, split: int = 0) -> None:
-        graphs = as_graphs(data)
+        graphs = [encoded_view(part) for part in as_graphs(data, typed=True)]
         self._grids, sizes = read_grids(graphs)
         self._is_encoded = 'grid_x' in graphs[0]
         self._device = (self._grids if isinstance(self._grids, Tensor) else self._grids.x).device

@@ -12,6 +12,7 @@ from .data.checks import check_graph, check_int
 from .data.edges import Edges, edges_of
 from .data.features import features_of
 from .data.ids import node_names
+from .encoding.layout import PLAIN
 from .nn import Net
 from .selection.select import Selection, select_slots
 from .transform import Node2GridsTransform, to_grid
@@ -58,10 +59,31 @@ def plot_history(history: Sequence[dict[str, float]]) -> 'Figure':
 
 
 def plot_explanation(explanation: Any, top: int = 10) -> 'Figure':
-    """Draws the `top` nodes and features of :meth:`explain`, by the size of their effect."""
+    """Draws the `top` nodes, features and typed blocks of :meth:`explain`, by their effect."""
+    blocks = getattr(explanation, 'block_effects', {})
+    has_nodes = 'node_mask' in explanation
+    has_blocks = not has_nodes or not blocks.keys() <= set(PLAIN)
+    count = 2 * has_nodes + has_blocks
+    size = max(4.5 * count, 7), 1.2 + 0.3 * check_int('top', top, 1)
+    figure, (axes,) = _subplots(1, count, figsize=size, squeeze=False)
+    if has_nodes:
+        _draw_nodes_and_features(explanation, top, *axes[:2])
+    if has_blocks:
+        effects = torch.tensor(list(blocks.values()))
+        shown = _strongest(effects, top)
+        axes[-1].barh(range(len(shown)), effects[shown].numpy(), color=FIRST)
+        axes[-1].set_yticks(range(len(shown)), [list(blocks)[i] for i in shown.tolist()])
+        axes[-1].set(title='Blocks')
+    for ax in axes:
+        ax.axvline(0, color='black', linewidth=0.8)
+        ax.set(xlabel=f'effect on {explanation.target_name}')
+        ax.invert_yaxis()
+    return figure
+
+
+def _draw_nodes_and_features(explanation: Any, top: int, left: 'Axes', right: 'Axes') -> None:
     mask = explanation.node_mask.cpu()
     labels = explanation.label_mask.cpu()
-    figure, (left, right) = _subplots(1, 2, figsize=(9, 1.2 + 0.3 * check_int('top', top, 1)))
     effects = mask.sum(1)
     node = int(explanation.index)
 
@@ -79,11 +101,8 @@ def plot_explanation(explanation: Any, top: int = 10) -> 'Figure':
     columns = _strongest(mask.sum(0), top)
     right.barh(range(len(columns)), mask.sum(0)[columns].numpy(), color=FIRST)
     right.set_yticks(range(len(columns)), [explanation.feature_names[i] for i in columns.tolist()])
-    for ax, title in ((left, 'Nodes'), (right, 'Features')):
-        ax.axvline(0, color='black', linewidth=0.8)
-        ax.set(title=title, xlabel=f'effect on {explanation.target_name}')
-        ax.invert_yaxis()
-    return figure
+    left.set(title='Nodes')
+    right.set(title='Features')
 
 
 def _strongest(effects: torch.Tensor, count: int) -> torch.Tensor:

@@ -6,9 +6,9 @@ from typing import Any
 from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import Dataset
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
-Graphs = Data | Sequence[Data] | Dataset[Data]
+Graphs = Data | HeteroData | Sequence[Data | HeteroData] | Dataset[Data | HeteroData]
 Nodes = Tensor | ArrayLike | Collection[Hashable] | str  # Ids, names, a mask, or a mask's name.
 Matrix = Any  # A dense or sparse matrix of torch, torch_sparse, NumPy, SciPy or pandas.
 Name = str | int | float | bool  # Of a class, or of a column of `y`.

@@ -281,6 +281,8 @@ def test_labels_that_cannot_be_read_do_not_stop_a_prediction():
 @pytest.mark.parametrize('junk', ['no', [1], 2.5j])
 def test_the_type_of_every_setting_is_checked(junk):
     for name in [*Node2GridsClassifier().settings, 'seed', 'progress']:
+        if junk == 'no' and name in ('node_type', 'time_attr'):  # Any name can be right.
+            continue
         with pytest.raises(ValueError, match=f"'{name}' must"):
             Node2GridsClassifier(**{name: junk})
     for make, names in (

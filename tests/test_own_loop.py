@@ -218,7 +218,7 @@ def test_mistakes_are_named(data, encoder, model):
     cases = [
         (lambda: GridEncoder()(data), RuntimeError, "call 'fit'"),
         (lambda: GridEncoder(k=0), ValueError, "'k' must be"),
-        (lambda: GridEncoder().fit(HeteroData()), TypeError, 'HeteroData'),
+        (lambda: GridEncoder().fit(HeteroData()), ValueError, 'No node type'),
         (lambda: GridEncoder().fit(with_nan), ValueError, 'row 7'),
         (lambda: encoder(with_nan), ValueError, 'row 7'),
         (lambda: encoder(small_task(num_features=11)), ValueError, '11 features'),

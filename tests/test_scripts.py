@@ -75,6 +75,15 @@ def test_tables_example():
     assert run_script('examples/tables.py', '--accounts=4000')['test_score'] > 0.85
 
 
+def test_typed_graph_example():
+    assert run_script('examples/typed_graph.py', '--papers=1000')['test_score'] > 0.8
+
+
+def test_shop_example():
+    pytest.importorskip('pandas')
+    assert run_script('examples/shop.py', '--customers=300')['test_score'] > 0.7
+
+
 def test_a_supervised_link_makes_no_slot(root):
     found = run_script('examples/link_prediction.py', f'--root={root}', '--epochs=20')
     assert found['test_score'] > 0.8

@@ -94,6 +94,7 @@ def _encoder(saved: Stored) -> Stored:
     inputs = {'gaps': old['gaps'], 'tails': None, 'center': None}
     return {
         'options': options,
+        'typed': None,
         'width': old['width'],
         'schema': None if schema is None else (schema['names'], schema['columns']),
         'vocabularies': [],

@@ -14,7 +14,10 @@ from torch_geometric.data import Data, HeteroData
 from .arrays import as_tensor
 
 MAX_NODES = 2**31 - 1  # Tables are stored as int32.
-HETERO = "'HeteroData' is not supported: call 'data.to_homogeneous()' first"
+HETERO = (
+    "The paper's grid has one type of node. For 'HeteroData', use 'GridEncoder' and 'GridNet', or "
+    "an estimator, or call 'data.to_homogeneous()' first"
+)
 
 
 def check_int(name: str, value: object, low: int, high: float = math.inf) -> int:
@@ -91,15 +94,16 @@ def as_node_ids(name: str, nodes: Any, num_nodes: int, split: int = 0) -> Tensor
     return nodes.reshape(-1).long()
 
 
-def check_graph(data: object) -> Data:
-    if isinstance(data, HeteroData):
+def check_graph(data: object, typed: bool = False) -> Data:
+    """With `typed`, it may be a `HeteroData`."""
+    if isinstance(data, HeteroData) and not typed:
         raise TypeError(HETERO)
-    if not isinstance(data, Data):
+    if not isinstance(data, (Data, HeteroData)):
         raise TypeError(f"Expected a 'Data' object (got '{type(data).__name__}')")
     return data
 
 
-def as_graphs(data: Any) -> list[Data]:
+def as_graphs(data: Any, typed: bool = False) -> list[Data]:
     """Reads a graph, or each graph of a list or dataset, exactly once."""
     if isinstance(data, DataLoader):
         raise TypeError(
@@ -111,15 +115,15 @@ def as_graphs(data: Any) -> list[Data]:
             "For scikit-learn's tools, pass them 'estimator.bind(data)', with node ids as 'X'"
         )
     if isinstance(data, (Data, HeteroData, dict)) or not hasattr(data, '__len__'):
-        return [check_graph(data)]
+        return [check_graph(data, typed)]
     if len(data) == 0:
         raise ValueError('Expected at least one graph (got an empty list or dataset)')
-    return [check_graph(data[i]) for i in range(len(data))]
+    return [check_graph(data[i], typed) for i in range(len(data))]
 
 
 def node_attributes(graph: Data, num_nodes: int) -> list[str]:
     """Those with a value for each node and no meaning here, as `from_networkx` leaves them."""
-    ours = ('x', 'y', 'batch', 'n_id', 'adj_t', 'adj')
+    ours = ('x', 'y', 'batch', 'n_id', 'adj_t', 'adj', 'time', 'input_time')
     return [
         key
         for key, value in graph.items()

@@ -88,7 +88,7 @@ def _numbers(column: 'Series', first: object) -> np.ndarray | None:
     import pandas as pd
 
     if isinstance(first, (datetime.date, pd.Period)):
-        return _days(column)
+        return days_of(column)
     if isinstance(first, datetime.timedelta):
         return (pd.to_timedelta(column) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
     if isinstance(first, str):
@@ -97,7 +97,7 @@ def _numbers(column: 'Series', first: object) -> np.ndarray | None:
     return array.astype(float) if array.dtype.kind in 'biuf' else None
 
 
-def _days(dates: 'Series') -> np.ndarray:
+def days_of(dates: 'Series') -> np.ndarray:
     """Since 1970, in UTC. Nanoseconds are avoided, as they end before the year 9999."""
     import pandas as pd
 

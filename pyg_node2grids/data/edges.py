@@ -43,6 +43,11 @@ class Edges(NamedTuple):
             weight = weight[keep]
         return Edges(new[self.source[keep]], new[self.target[keep]], len(nodes), weight)
 
+    def both_ways(self) -> 'Edges':
+        ends = torch.cat([self.source, self.target]), torch.cat([self.target, self.source])
+        weight = None if self.weight is None else torch.cat([self.weight, self.weight])
+        return Edges(*ends, self.num_nodes, weight)
+
     def has_weights(self) -> bool:
         """Whether there is one for each edge, and they say more than that each edge exists."""
         weight = self.weight
@@ -143,12 +148,11 @@ def as_edges(
     check_choice('flow', flow, FLOWS)
     if isinstance(edge_index, (dict, HeteroData)):
         raise TypeError(HETERO)
-    is_torch_sparse = isinstance(edge_index, Tensor) and edge_index.layout != torch.strided
-    if is_torch_sparse or isinstance(edge_index, SparseTensor) or is_scipy(edge_index):
-        source, target, values, size = _read_matrix(edge_index)
-        weight = values if weight is None else weight
-    else:
-        source, target, size = _read_pairs(edge_index)
+    source, target, values, (size, width) = read_connectivity(edge_index)
+    if size != width:
+        raise ValueError(f"'adj_t' must be square (got {[size, width]})")
+    if weight is None:
+        weight = values
 
     limit = MAX_NODES if num_nodes is None else check_int('num_nodes', num_nodes, 0, MAX_NODES)
     largest = max(check_ids('edge_index', ids, limit) for ids in (source, target))
@@ -163,6 +167,15 @@ def as_edges(
         weight = as_tensor('edge_weight', weight).detach().to(source.device)
         weight = weight[:, 0] if weight.shape[1:] == (1,) else weight
     return Edges(source, target, limit, weight)
+
+
+def read_connectivity(edge_index: Matrix) -> tuple[Tensor, Tensor, Any, list[int]]:
+    """The unchecked sources and targets, and a sparse matrix's values and shape."""
+    is_torch_sparse = isinstance(edge_index, Tensor) and edge_index.layout != torch.strided
+    if is_torch_sparse or isinstance(edge_index, SparseTensor) or is_scipy(edge_index):
+        return _read_matrix(edge_index)
+    source, target, size = _read_pairs(edge_index)
+    return source, target, None, [size, size]
 
 
 def _read_pairs(edge_index: Matrix) -> tuple[Tensor, Tensor, int]:
@@ -186,7 +199,7 @@ def _read_pairs(edge_index: Matrix) -> tuple[Tensor, Tensor, int]:
     return pairs[0], pairs[1], size
 
 
-def _read_matrix(adj: Matrix) -> tuple[Tensor, Tensor, Any, int]:
+def _read_matrix(adj: Matrix) -> tuple[Tensor, Tensor, Any, list[int]]:
     """As in PyG, the rows of a SciPy matrix are sources, and those of a tensor are targets."""
     # PyG's `to_edge_index` would mark an uncoalesced input as coalesced.
     if is_scipy(adj):
@@ -209,6 +222,4 @@ def _read_matrix(adj: Matrix) -> tuple[Tensor, Tensor, Any, int]:
         (row, col) = adj._indices()
         values = adj._values()
     shape = list(adj.sizes() if isinstance(adj, SparseTensor) else adj.shape)[:2]
-    if shape[0] != shape[1]:
-        raise ValueError(f"'adj_t' must be square (got {shape})")
-    return col, row, None if values is None or values.ndim > 1 else values, shape[0]
+    return col, row, None if values is None or values.ndim > 1 else values, shape

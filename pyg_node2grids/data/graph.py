@@ -12,7 +12,7 @@ from torch_geometric.data import Data
 from torch_geometric.utils import index_to_mask
 
 from ..tasks import Classes, Task
-from ..typing import Graphs, Nodes
+from ..typing import Graphs, Nodes, Stored
 from .checks import as_graphs
 from .edges import Edges, edges_of, join_edges
 from .features import Features, as_features, concatenate, features_of
@@ -21,6 +21,8 @@ from .features.views import subset
 from .ids import aligned, has_ids, ids_of, node_names, read_nodes
 from .labels import Labels, join_labels, read_labels
 from .schema import Schema, Table
+from .stores import node_view, target_type
+from .tokens import Vocabulary
 
 T = TypeVar('T')
 
@@ -39,6 +41,22 @@ class Inputs(NamedTuple):
     def has_features(self) -> bool:
         return self.width > 0 or (self.schema is not None and len(self.schema.vocabularies) > 0)
 
+    def to_dict(self) -> Stored:
+        schema = self.schema
+        return {
+            'width': self.width,
+            'schema': None if schema is None else (schema.names, schema.columns),
+            'vocabularies': [] if schema is None else list(map(tuple, schema.vocabularies)),
+        }
+
+    @classmethod
+    def from_dict(cls, saved: Stored) -> 'Inputs':
+        if saved['schema'] is None:
+            return cls(saved['width'])
+        names, columns = saved['schema']
+        vocabularies = tuple(Vocabulary(*each) for each in saved['vocabularies'])
+        return cls(saved['width'], Schema(names, columns, vocabularies))
+
 
 class Graph:
     """A graph, or the disjoint union of a list or dataset of them.
@@ -50,16 +68,29 @@ class Graph:
         data: What the user gave.
         inputs: The features of an earlier fit, which `x` then has too.
         num_nodes: For a graph that has neither features nor a number of nodes of its own.
+        node_type: Of a `HeteroData`, the type whose nodes this is. (default: the one with labels)
 
     Attributes:
+        wholes: The user's graphs. `TypedGraph` reads their other types, and their times.
+        parts: The same graphs, or of each `HeteroData` the nodes of `node_type` without edges.
         x: The features, `[N, f]`. A graph without any gets one column of zeros.
         tokens: The features that a table has beside `x`, for each column that has some.
     """
 
     origin: Tensor | None = None  # Of a subgraph: each node's id in the whole graph.
 
-    def __init__(self, data: Graphs, inputs: Inputs | None = None, num_nodes: int | None = None):
-        self.parts = as_graphs(data)
+    def __init__(
+        self,
+        data: Graphs,
+        inputs: Inputs | None = None,
+        num_nodes: int | None = None,
+        node_type: str | None = None,
+    ) -> None:
+        self.wholes = as_graphs(data, typed=True)
+        if inputs is not None and node_type is None and not isinstance(self.wholes[0], Data):
+            raise TypeError("The model is trained on 'Data', so it cannot read 'HeteroData'")
+        self.node_type = target_type(self.wholes, node_type)
+        self.parts = [node_view(whole, self.node_type) for whole in self.wholes]
         self.is_reused = hasattr(self.parts[0], MEMO)
         self._memo: dict[Hashable, Any] = getattr(self.parts[0], MEMO, {})
         self._edges: dict[str, Edges] = {}
@@ -72,11 +103,12 @@ class Graph:
             is_read = 'x' in part if by_name and 'column_values' in part else has_x
             x = features_of(part) if is_read else _no_features(part, num_nodes)
             tables.append(Table(part, x, Schema.of(part, x.width)))
+        self.tables = tables
         self.sizes = [table.x.num_rows for table in tables]
         self.starts = list(accumulate(self.sizes, initial=0))[:-1]
 
         self.inputs = inputs or _joint_inputs(tables, has_x)
-        if inputs is None and not self.inputs.has_features:
+        if inputs is None and not self.inputs.has_features and self.node_type is None:
             self._check_for_lost_features()
         self.x = concatenate([self._aligned(table) for table in tables])
         self.tokens = [] if self.inputs.schema is None else self.inputs.schema.tokens(tables)
@@ -128,10 +160,20 @@ class Graph:
         return zip(self.parts, self.sizes, self.starts, strict=True)
 
     def edges(self, flow: str) -> Edges:
+        if flow == 'both':
+            return self.edges('source_to_target').both_ways()
         if flow not in self._edges:
             parts = [edges_of(part, size, flow) for part, size, _ in self._each()]
             self._edges[flow] = join_edges(parts)
         return self._edges[flow]
+
+    def in_whole(self, nodes: Tensor) -> Tensor:
+        """The ids that `nodes` have in the whole graph, if this is a subgraph."""
+        return nodes if self.origin is None else self.origin[nodes]
+
+    def suitable_rank(self, flow: str) -> str:
+        """What `rank='auto'` means."""
+        return self.edges(flow).suitable_rank() if self.node_type is None else 'degree'
 
     def masked(self, key: str, split: int) -> Tensor:
         """The sorted nodes under the attribute `key`."""
@@ -174,15 +216,18 @@ class Graph:
         ]
         return join_labels(found)
 
-    def known_labels(self, nodes: Tensor, task: Task, split: int) -> Tensor:
+    def known_labels(self, nodes: Tensor, task: Task, split: int | None) -> Tensor:
         """`Task.as_input` of the sorted `nodes`, `[n, c + 1]`, with zeros outside `train_mask`.
 
-        It is made on the device of `nodes`.
+        It is made on the device of `nodes`. Without a `split`, labels count whatever the masks.
         """
         known = torch.zeros(len(nodes), task.out_channels + 1, device=nodes.device)
         nodes = nodes.cpu()
         try:
-            at = self._is_training(nodes, split).nonzero().view(-1)
+            if split is None:
+                at = torch.arange(len(nodes) if self.has('y') else 0)
+            else:
+                at = self._is_training(nodes, split).nonzero().view(-1)
             if len(at) == 0:
                 return known
             y = task.encode(self.labels(nodes[at]))
@@ -196,7 +241,7 @@ class Graph:
                 stacklevel=2,
             )
             y = y.masked_fill(is_new, task.unknown)
-        if isinstance(task, Classes) and task.prior and len(y[y >= 0].unique()) == 1:
+        if isinstance(task, Classes) and split is not None and len(y[y >= 0].unique()) == 1:
             self._warn_of_one_class(task, split)
         size = max(2**22 // task.out_channels, 1)
         for rows, part in zip(at.split(size), y.split(size), strict=True):
@@ -205,6 +250,8 @@ class Graph:
 
     def _warn_of_one_class(self, task: Classes, split: int) -> None:
         """Where only one class is reported, the net takes every label nearby for evidence."""
+        if not task.prior:
+            return
         for stride in (max(self.num_nodes // SAMPLE_NODES, 1), 1):  # A sample mostly settles it.
             nodes = torch.arange(0, self.num_nodes, stride)
             try:
@@ -258,6 +305,8 @@ class Subgraph(Graph):
     def __init__(self, whole: Graph, origin: Tensor) -> None:
         self.whole = whole
         self.origin = origin
+        self.wholes = whole.wholes
+        self.node_type = whole.node_type
         self.parts = whole.parts
         self.inputs = whole.inputs
         self.tokens = whole.tokens
@@ -268,7 +317,7 @@ class Subgraph(Graph):
     def edges(self, flow: str) -> Edges:
         return self.whole.edges(flow).among(self.origin)
 
-    def known_labels(self, nodes: Tensor, task: Task, split: int) -> Tensor:
+    def known_labels(self, nodes: Tensor, task: Task, split: int | None) -> Tensor:
         return self.whole.known_labels(self.origin[nodes.cpu()].to(nodes.device), task, split)
 
     def not_finite(self, row: int) -> ValueError:

@@ -44,6 +44,7 @@ def read_split(
     task: Task | Callable[[Sequence[Labels]], Task],
     inputs: Inputs | None = None,
     sample_weight: ArrayLike | None = None,
+    node_type: str | None = None,
 ) -> Split:
     """Reads the labels under the masks, and no other.
 
@@ -52,10 +53,11 @@ def read_split(
         task: That of an earlier fit, or a function that finds it from the labels.
         inputs: The features of an earlier fit.
         sample_weight: One for each node of `data`. A label of weight zero is not read.
+        node_type: The type of a `HeteroData` that has the labels.
     """
-    graph = data if isinstance(data, Graph) else Graph(data, inputs)
+    graph = data if isinstance(data, Graph) else Graph(data, inputs, node_type=node_type)
     train_nodes = _training_nodes(graph, column, is_alone=val_data is None)
-    val_graph = graph if val_data is None else Graph(val_data, graph.inputs)
+    val_graph = graph if val_data is None else Graph(val_data, graph.inputs, None, graph.node_type)
     val_nodes = _validation_nodes(val_graph, column, is_apart=val_data is not None)
     is_same_graph = val_data is None or val_data is data
     _warn_of_overlaps(graph, train_nodes, val_nodes if is_same_graph else None, column)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data
+from torch_geometric.utils import index_to_mask
 
 from ..devices import CPU
 from ..memory import check_memory
@@ -82,6 +83,22 @@ class Schema:
         schemas = [table.schema for table in tables if table.schema is not None]
         pairs = {name: c for schema in schemas for name, c in schema._pairs() if c not in kinds}
         return cls(tuple(pairs), tuple(pairs.values()), tuple(v for v in vocabularies if v.tokens))
+
+    def without(self, columns: Sequence[str]) -> 'Schema':
+        pairs = {name: column for name, column in self._pairs() if column not in columns}
+        return Schema(tuple(pairs), tuple(pairs.values()), self.vocabularies)
+
+    def with_tokens_of(self, tables: Sequence[Table], rows: Tensor) -> 'Schema':
+        """With vocabularies from only some `rows` of the tables, which are numbered through."""
+        sizes = [table.x.num_rows for table in tables]
+        masks = index_to_mask(rows, sum(sizes)).split(sizes)
+        vocabularies = []
+        for column, kind, _ in self.vocabularies:
+            parts = [_strings(table, column) for table in tables]
+            pairs = zip(parts, masks, strict=True)
+            parts = [part._replace(codes=part.codes[mask.numpy()]) for part, mask in pairs]
+            vocabularies.append(Vocabulary.fit(column, kind, parts))
+        return Schema(self.names, self.columns, tuple(v for v in vocabularies if v.tokens))
 
     def _pairs(self) -> list[tuple[str, str]]:
         return list(zip(self.names, self.columns, strict=True))

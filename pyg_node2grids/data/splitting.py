@@ -1,4 +1,4 @@
-"""A random split of the labelled nodes."""
+"""A split of the labelled nodes, at random or by time."""
 
 import copy
 import warnings
@@ -6,29 +6,45 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 from torch_geometric.utils import index_to_mask
 
-from .checks import check_float, check_graph, check_int
-from .labels import read_labels
+from .checks import check_choice, check_float, check_graph, check_int
+from .graph import Graph
+from .labels import Labels, read_labels
+from .stores import NODE, AnyGraph, node_store, node_view, target_type
+from .times import Duration, Times, check_duration, later
 
 MAX_STRATA = 1000
 RARE = 5  # A value with fewer nodes cannot be split in the shares. So many of those are grouped.
 GROUP_SIZE = 50
 
 
-def split_nodes(data: Data, val: float = 0.2, test: float = 0.2, seed: int | None = None) -> Data:
+def split_nodes(
+    data: AnyGraph,
+    val: float = 0.2,
+    test: float = 0.2,
+    seed: int | None = None,
+    *,
+    by: str = 'class',
+    gap: Duration | None = None,
+) -> AnyGraph:
     r"""Returns a copy of the graph with :obj:`train_mask`, :obj:`val_mask` and :obj:`test_mask`.
 
-    A node without a label is in none of them. Each class is split in the same shares, and so
-    are the zeros and the other values of a count or an amount.
+    A node without a label is in none of them. Of a :obj:`HeteroData`, the type with :obj:`y`
+    is split.
 
     Args:
         val: The share of the labelled nodes for validation.
         test: The share for the test.
         seed: The same seed gives the same split. (default: drawn from torch's generator)
+        by: :obj:`'class'` splits each class in the same shares, and so the zeros and the other
+            values of a count or an amount. :obj:`'time'` trains on the earliest nodes and tests
+            on the latest, by :obj:`input_time` or else :obj:`time`. Equal times stay together.
+        gap: For a split by time, how long before the next part a part must end. Pass the time
+            that a label takes to be known, as a number or a :obj:`timedelta`.
 
     Example:
+        >>> from torch_geometric.data import Data
         >>> from pyg_node2grids import split_nodes
         >>> data = split_nodes(Data(y=torch.arange(20) % 2, num_nodes=20), val=0.2, test=0.3)
         >>> [int(mask.sum()) for mask in (data.train_mask, data.val_mask, data.test_mask)]
@@ -37,8 +53,13 @@ def split_nodes(data: Data, val: float = 0.2, test: float = 0.2, seed: int | Non
     shares = [check_float('val', val, 1), check_float('test', test, 1)]
     if sum(shares) >= 1:
         raise ValueError(f"'val' and 'test' must leave nodes to train on (got {val} and {test})")
-    size = check_graph(data).num_nodes if data.y is None else len(data.y)
-    labels = read_labels(data, size)
+    check_choice('by', by, ('class', 'time'))
+    if (gap := check_duration('gap', gap or None)) is not None and by != 'time':
+        raise ValueError("'gap' is for a split with by='time'")
+    node_type = target_type([check_graph(data, typed=True)], None)
+    view = node_view(data, node_type)
+    size = view.num_nodes if view.y is None else len(view.y)
+    labels = read_labels(view, size)
     y = labels.values.cpu().reshape(size, -1)
     if not y.is_floating_point() and len(y[y < 0].unique()) > 1:
         warnings.warn(
@@ -47,17 +68,55 @@ def split_nodes(data: Data, val: float = 0.2, test: float = 0.2, seed: int | Non
             stacklevel=2,
         )
     nodes = (~y.isnan() if y.is_floating_point() else y >= 0).any(1).nonzero().view(-1)
-    values, strata = y[nodes, 0].unique(return_inverse=True)
-    if y.size(1) > 1 or len(values) > min(MAX_STRATA, len(nodes) // 2):
-        strata = torch.zeros_like(nodes)
-    elif labels.classes is None:
-        strata = _rare_ones_grouped(strata)
+    if by == 'time':
+        times = Times(Graph(data), 'time')
+        length = None if gap is None else times.length('gap', gap)
+        parts = by_time(times.examples[nodes], shares, length)
+    else:
+        is_val, is_test = held_out(_strata(y[nodes], labels), shares, seed)
+        parts = [~is_val & ~is_test, is_val, is_test]
 
-    is_val, is_test = held_out(strata, shares, seed)
     data = copy.copy(data)
-    for name, part in {'train': ~is_val & ~is_test, 'val': is_val, 'test': is_test}.items():
-        data[f'{name}_mask'] = index_to_mask(nodes[part], size)
+    for name, part in zip(('train', 'val', 'test'), parts, strict=True):
+        node_store(data, node_type or NODE)[f'{name}_mask'] = index_to_mask(nodes[part], size)
     return data
+
+
+def by_time(times: Tensor, shares: Sequence[float], gap: float | None = None) -> list[Tensor]:
+    """A mask for the earliest `times`, and then one for each share, as nearly as ties allow."""
+    moments, counts = times.unique(return_counts=True)
+    needed = 1 + sum(share > 0 for share in shares)
+    if len(moments) < needed:
+        raise ValueError(
+            f'A split by time into {needed} parts needs as many different times, but the labelled '
+            f'nodes have {len(moments)}'
+        )
+    before = counts.cumsum(0) - counts  # The nodes that are earlier than each moment.
+    part = torch.zeros_like(times, dtype=torch.long)
+    is_clear = torch.ones_like(times, dtype=torch.bool)
+    first = 0
+    for i, share in enumerate(shares):
+        if share == 0:
+            continue
+        needed -= 1
+        nearest = int((before - (1 - sum(shares[i:])) * len(times)).abs().argmin())
+        first = min(max(nearest, first + 1), len(moments) - needed)
+        is_later = times >= moments[first]
+        part[is_later] = i + 1
+        if gap is not None:
+            is_clear &= is_later | (later(times, gap) <= moments[first])
+    masks = [(part == i) & is_clear for i in range(1 + len(shares))]
+    if any(share > 0 and not mask.any() for share, mask in zip([1, *shares], masks, strict=True)):
+        raise ValueError("'gap' is so long that a part of the split has no nodes left")
+    return masks
+
+
+def _strata(y: Tensor, labels: Labels) -> Tensor:
+    """`[n]`: the groups that are split alike, from the known labels `[n, c]`."""
+    values, strata = y[:, 0].unique(return_inverse=True)
+    if y.size(1) > 1 or len(values) > min(MAX_STRATA, len(y) // 2):
+        return torch.zeros_like(strata)
+    return _rare_ones_grouped(strata) if labels.classes is None else strata
 
 
 def _rare_ones_grouped(strata: Tensor) -> Tensor:

@@ -63,23 +63,19 @@ def from_pandas(
         >>> data.feature_names.tolist(), data.x.tolist()
         (['age', 'plan=a', 'plan=b'], [[30.0, 1.0, 0.0], [40.0, 0.0, 1.0]])
     """
-    import pandas as pd
-
     targets = [] if y is None else y if isinstance(y, list) else [y]
     for name, column in {'source': source, 'target': target, 'weight': weight}.items():
-        _check_name(name, column, 'edges')
+        check_name(name, column, 'edges')
     for column in targets:
-        _check_name('y', column, 'nodes')
-    _check_table('nodes', nodes, targets)
-    _check_table('edges', edges, [source, target] if weight is None else [source, target, weight])
-    _check_ids(nodes.index)
-    data = Data(num_nodes=len(nodes), node_names=portable(nodes.index))
-    data.node_row = torch.arange(len(nodes))
-    data.node_has_name = torch.ones(len(nodes), dtype=torch.bool)
+        check_name('y', column, 'nodes')
+    check_table('nodes', nodes, targets)
+    check_table('edges', edges, [source, target] if weight is None else [source, target, weight])
+    check_index('nodes', nodes.index)
+    data = named_nodes(nodes.index)
 
-    edge_index = torch.stack([_positions(nodes, edges[column]) for column in (source, target)])
+    edge_index = torch.stack([rows_of(nodes, edges[column]) for column in (source, target)])
     features = nodes.drop(columns=targets)  # With all columns under a first level of that name.
-    _warn_of_ids_in_a_column(features, edges[source], edges[target])
+    warn_of_ids_in_a_column(features, 'nodes', edges[source], edges[target])
     if weight is None:
         _warn_of_unused_weights(edges)
     values = None if weight is None else _weights(edges[weight])
@@ -89,18 +85,31 @@ def from_pandas(
         edge_index, values = to_undirected(edge_index, values, len(nodes), reduce='max')
     data.edge_index, data.edge_weight = edge_index, values
 
-    columns = [read_column(str(name), column) for name, column in features.items()]
-    store_values(data, columns)
-    data.x, names, origins = _features(columns, len(nodes))
-    if names:
-        data.feature_names = portable(pd.Index(names))
-        data.feature_columns = portable(pd.Index(origins))
+    store_columns(data, [read_column(str(name), column) for name, column in features.items()])
     if y is not None:
-        data.y, data.class_names = _labels(nodes[y])
+        data.y, data.class_names = label_values(nodes[y])
     return data
 
 
-def _check_name(argument: str, name: object, table: str) -> None:
+def named_nodes(ids: 'Index') -> Data:
+    data = Data(num_nodes=len(ids), node_names=portable(ids))
+    data.node_row = torch.arange(len(ids))
+    data.node_has_name = torch.ones(len(ids), dtype=torch.bool)
+    return data
+
+
+def store_columns(data: Data, columns: list[Column]) -> None:
+    """Sets `x`, the names of its features, and the values that travel beside it."""
+    import pandas as pd
+
+    store_values(data, columns)
+    data.x, names, origins = _features(columns, data.num_nodes)
+    if names:
+        data.feature_names = portable(pd.Index(names))
+        data.feature_columns = portable(pd.Index(origins))
+
+
+def check_name(argument: str, name: object, table: str) -> None:
     if not isinstance(name, Hashable) or isinstance(name, Tensor):
         raise TypeError(
             f"'{argument}' must be the name of a column (got '{type(name).__name__}'). Add the "
@@ -108,7 +117,7 @@ def _check_name(argument: str, name: object, table: str) -> None:
         )
 
 
-def _check_table(name: str, table: 'DataFrame', columns: list[Any]) -> None:
+def check_table(name: str, table: 'DataFrame', columns: list[Any]) -> None:
     if not is_frame(table):
         found = f'{type(table).__module__.partition(".")[0]}.{type(table).__name__}'
         cure = ": pass '.to_pandas()'" if hasattr(table, 'to_pandas') else ''
@@ -125,15 +134,16 @@ def _examples(values: 'Index') -> list[Any]:
     return values.drop_duplicates()[:EXAMPLES].tolist()
 
 
-def _check_ids(index: 'Index') -> None:
+def check_index(name: str, index: 'Index') -> None:
     if index.has_duplicates:
         examples = _examples(index[index.duplicated()])
-        raise ValueError(f"The index of 'nodes' has duplicate ids, such as {examples}")
+        raise ValueError(f"The index of '{name}' has duplicate ids, such as {examples}")
     if index.nlevels == 1 and index.hasnans:
-        raise ValueError("The index of 'nodes' has a missing id")
+        raise ValueError(f"The index of '{name}' has a missing id")
 
 
-def _positions(nodes: 'DataFrame', ids: 'Series') -> Tensor:
+def rows_of(nodes: 'DataFrame', ids: 'Series', table: str = 'nodes', what: str = 'edges') -> Tensor:
+    """The row of each of `ids`. An error calls `nodes` by `table`, and the ids' rows `what`."""
     import pandas as pd
 
     index, name = nodes.index, ids.name
@@ -143,7 +153,7 @@ def _positions(nodes: 'DataFrame', ids: 'Series') -> Tensor:
         return torch.from_numpy(found).long()
     unknown = pd.Index(ids[found < 0])
     problem = (
-        f"{len(unknown):,} edges have a '{name}' that is not in the index of 'nodes', such as "
+        f"{len(unknown):,} {what} have a '{name}' that is not in the index of '{table}', such as "
         f'{_examples(unknown)}. The index holds ids such as {_examples(index)}.'
     )
     is_text = [isinstance(next(iter(values.dropna()), None), str) for values in (unknown, index)]
@@ -154,7 +164,7 @@ def _positions(nodes: 'DataFrame', ids: 'Series') -> Tensor:
     ]
     if holders and isinstance(index, pd.RangeIndex):
         problem += (
-            f" If the column {holders[0]!r} holds them, pass 'nodes.set_index({holders[0]!r})'"
+            f" If the column {holders[0]!r} holds them, pass '{table}.set_index({holders[0]!r})'"
         )
     elif is_text[0] != is_text[1] and not unknown.isna().all():
         problem += (
@@ -163,7 +173,7 @@ def _positions(nodes: 'DataFrame', ids: 'Series') -> Tensor:
     raise ValueError(problem)
 
 
-def _warn_of_ids_in_a_column(nodes: 'DataFrame', *ends: 'Series') -> None:
+def warn_of_ids_in_a_column(nodes: 'DataFrame', table: str, *ends: 'Series') -> None:
     """Edges then attach to rows, if the ids happen to be the numbers of rows too."""
     index = nodes.index
     if index.name is not None or index.dtype.kind not in 'iu' or len(ends[0]) == 0:
@@ -176,9 +186,9 @@ def _warn_of_ids_in_a_column(nodes: 'DataFrame', *ends: 'Series') -> None:
             continue
         if column.is_unique and all(ids.isin(column).all() for ids in ends):
             warnings.warn(
-                f"The edges are matched with the index of 'nodes', but the column {name!r} holds "
-                f"all their ids too. If it has the ids, pass 'nodes.set_index({name!r})'. If the "
-                """index has, name it, as with 'nodes.rename_axis("id")'""",
+                f"The edges are matched with the index of '{table}', but the column {name!r} holds "
+                f"all their ids too. If it has the ids, pass '{table}.set_index({name!r})'. If the "
+                f"""index has, name it, as with '{table}.rename_axis("id")'""",
                 stacklevel=3,
             )
 
@@ -246,7 +256,7 @@ def _fits(column: Column, size: int) -> bool:
     return False
 
 
-def _labels(labels: Any) -> tuple[Tensor, Any]:
+def label_values(labels: Any) -> tuple[Tensor, Any]:
     """Numbers stay as they are, with NaN where unknown. Names become ids, with -1."""
     import pandas as pd
 

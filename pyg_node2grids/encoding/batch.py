@@ -132,7 +132,7 @@ class GridBatch:
 
     def narrow(self, k: int) -> 'GridBatch':
         """The first `k` slots."""
-        if k == self.shape[1]:
+        if k >= self.shape[1]:
             return self
         blocks = dict(self.blocks)
         if 'slots' in blocks:

@@ -95,7 +95,9 @@ class Batcher:
                 width = max(channels, x.width // 4)
         elif copies_rows and (is_streamed or (x.is_large and not x.is_sparse)):
             width = max(channels, x.width)
-        return max(elements // (self._grids.slots.size(1) * width), MIN_PASS_GRIDS)
+        num_slots = sum(each.slots.size(1) for each in self._grids.cards.values())
+        num_slots = max(num_slots, self._grids.slots.size(1), 1)
+        return max(elements // (num_slots * width), MIN_PASS_GRIDS)
 
 
 def prefetch(items: Iterator[T]) -> Iterator[T]:

@@ -14,7 +14,8 @@ class Channels:
     """All that a net knows of a block.
 
     Attributes:
-        kind: `'center'`, `'slots'`, `'means'` of columns, or means of `'labels'`.
+        kind: `'center'`, `'slots'` with features, slots of `'cards'` alone, `'means'` of columns,
+            or means of `'labels'`.
         rows: 1 for the centre, `k` for slots, and one for each hop of means.
         features: The width of the rows of `x` that the block reads, if it does.
         columns: The width of `Block.columns`.
@@ -23,6 +24,7 @@ class Channels:
         shift, scale: `(values - shift) * scale` is of the size that a layer learns well from.
             Each has a number for each of `Block.values`, row after row, or one row for all rows,
             or is empty for no change.
+        relevance: Of a typed block, a factor on each of those values, once they are bounded.
     """
 
     kind: str
@@ -33,6 +35,7 @@ class Channels:
     is_bag: bool = field(default=False, repr=False)
     shift: tuple[float, ...] = field(default=(), repr=False)
     scale: tuple[float, ...] = field(default=(), repr=False)
+    relevance: tuple[float, ...] = field(default=(), repr=False)
 
     @property
     def width(self) -> int:
@@ -60,6 +63,27 @@ class Block:
         """`[n, rows, labels + columns]`."""
         parts = [part for part in (self.labels, self.columns) if part is not None]
         return torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]
+
+    @property
+    def whole(self) -> Tensor:
+        """`values`, and then any weights."""
+        return self.values if self.weights is None else torch.cat([self.values, self.weights], 2)
+
+    @classmethod
+    def of(cls, whole: Tensor, channels: Channels) -> 'Block':
+        """The inverse of `whole`."""
+        parts = whole.tensor_split([channels.labels, channels.width], dim=2)
+        labels, columns, weights = (part if part.size(2) > 0 else None for part in parts)
+        return cls(columns, labels, weights)
+
+    def channels(self, features: int = 0) -> Channels:
+        """Its widths, without scales. Its kind is that of a typed block."""
+        columns = 0 if self.columns is None else self.columns.size(2)
+        labels = 0 if self.labels is None else self.labels.size(2)
+        kind = 'means' if self.labels is None else 'labels'
+        if self.weights is not None:
+            kind = 'cards'
+        return Channels(kind, self.rows, features, columns, labels)
 
     def apply(self, function: Callable[[Tensor], Tensor]) -> 'Block':
         """Maps `function` over the tensors."""

@@ -11,10 +11,12 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.transforms import BaseTransform
 
 from .. import devices, files
-from ..data.checks import as_graphs, as_node_ids, check_choice, check_graph
+from ..data.checks import as_graphs, as_node_ids, check_choice
 from ..data.features import cost
 from ..data.graph import Graph
 from ..data.masks import read_split
+from ..data.times import Duration, check_duration
+from ..data.typed_graph import TypedGraph
 from ..selection import NeighborTable
 from ..selection.topology import OfEdges, OfTable, Topology
 from ..tasks import TASK_FINDERS, Task
@@ -35,7 +37,12 @@ from .plain_graph import plain_grids
 from .scale_check import ScaleCheck
 from .state import Options, State
 from .statistics import digest
-from .storage import store_encoded
+from .storage import GRAPH_KEYS, NODE_KEYS, store_encoded
+from .typed.fit import fit_typed
+from .typed.grids import centers_only, exact_inputs, with_typed_blocks
+from .typed.indexes import Indexes
+from .typed.reading import how_to_read, warn_of_unused_times
+from .typed.scales import with_typed_scales
 
 SCALE_NODES = 2**16  # The most training nodes that the blocks' scales are taken from.
 HALF_PRECISION_ELEMENTS = 2**26  # Training keeps more means than this in float16.
@@ -52,13 +59,16 @@ class GridEncoder(BaseTransform):
     * :obj:`'labels'`: the means of the known labels one hop away and two;
     * :obj:`'summaries'`: the same means of the degrees and of the features' components.
 
+    With edge features, edge types or :obj:`flow='both'`, each relation adds blocks of its own.
+    A :obj:`HeteroData` or a graph with times has only those, beside the centre.
+
     The known labels are those under :obj:`train_mask`, and a node's own never reaches its grid.
 
     Args:
         k: The number of slots.
         rank: :obj:`'degree'` or :obj:`'walk'`. :obj:`'auto'` walks if the edges have weights.
         second_hop: Whether neighbours' neighbours fill the free slots.
-        flow: :obj:`'source_to_target'` or :obj:`'target_to_source'`.
+        flow: :obj:`'source_to_target'`, :obj:`'target_to_source'` or :obj:`'both'`.
         backend: The back end of :func:`select_neighbors`.
         scaling: :obj:`'auto'`, :obj:`'none'`, :obj:`'l1'`, :obj:`'l2'` or :obj:`'standard'`.
         missing: :obj:`'mean'` fills NaN in :obj:`x`, and :obj:`'error'` refuses it.
@@ -68,6 +78,12 @@ class GridEncoder(BaseTransform):
         card_channels: The columns on a card: the log degree, and then components. With
             :obj:`0`, a slot has only its node's degree and label.
         split: The column to take from masks of shape :obj:`[N, splits]`.
+        node_type: The type of a :obj:`HeteroData` to encode. (default: the one with :obj:`y`)
+        use_edge_attr: Whether :obj:`edge_attr` is read.
+        use_edge_type: Whether :obj:`edge_type` and :obj:`node_type` of a :obj:`Data` are.
+        time_attr: The attribute with the times of nodes or edges. A node then reads nothing that
+            is later than itself. :obj:`'auto'` takes the times of :func:`from_tables` only.
+        label_delay: With times, how long a label takes to be known. Without it, no label is input.
         task: :obj:`'classification'` or :obj:`'regression'`. :obj:`'auto'` takes floats for
             quantities, unless all are 0 or 1.
         device: Where a large graph's edges are read. (default: the GPU, if there is one)
@@ -98,13 +114,34 @@ class GridEncoder(BaseTransform):
         summaries: bool = True,
         card_channels: int = 8,
         split: int = 0,
+        node_type: str | None = None,
+        use_edge_attr: bool = True,
+        use_edge_type: bool = True,
+        time_attr: str | None = 'auto',
+        label_delay: Duration | None = None,
         task: str = 'auto',
         device: torch.device | str | None = None,
     ) -> None:
         check_choice('task', task, TASK_FINDERS)
-        selection = k, rank, second_hop, flow, backend
-        blocks = use_labels, summaries, card_channels
-        self._options = Options(*selection, scaling, missing, *blocks, split)
+        self._options = Options(
+            k=k,
+            rank=rank,
+            second_hop=second_hop,
+            flow=flow,
+            backend=backend,
+            scaling=scaling,
+            missing=missing,
+            use_labels=use_labels,
+            summaries=summaries,
+            card_channels=card_channels,
+            split=split,
+            node_type=node_type,
+            use_edge_attr=use_edge_attr,
+            use_edge_type=use_edge_type,
+            time_attr=time_attr,
+            label_delay=check_duration('label_delay', label_delay),
+        )
+        self._progress = False
         self._task_name = task
         self._device = devices.resolve(device)
         self._fitted: State | None = None
@@ -115,14 +152,19 @@ class GridEncoder(BaseTransform):
         Labels are read under :obj:`train_mask`, and under :obj:`val_mask` to count the classes.
         If there is no :obj:`train_mask` or no :obj:`y`, the grids get no labels.
         """
-        graph = Graph(data)
-        task = None
+        options = self._options
+        graph = Graph(data, node_type=options.node_type)
+        task = y = None
         nodes = torch.arange(graph.num_nodes)
-        if self._options.use_labels and graph.has('train_mask') and graph.has('y'):
-            split = read_split(graph, None, self._options.split, TASK_FINDERS[self._task_name])
-            nodes, task = split.train.nodes, split.task
-        nodes = nodes[:: _stride(len(nodes))]
-        self._fit(graph, task, nodes, len(nodes))
+        is_typed = how_to_read(graph, options).is_typed
+        if (options.use_labels or is_typed) and graph.has('train_mask') and graph.has('y'):
+            split = read_split(graph, None, options.split, TASK_FINDERS[self._task_name])
+            nodes, y, task = split.train.nodes, split.train.y, split.task
+        elif is_typed and graph.has('train_mask'):
+            nodes = graph.masked('train_mask', options.split)
+        stride = _stride(len(nodes))
+        nodes = nodes[::stride]
+        self._fit(graph, task, nodes, len(nodes), y=None if y is None else y[::stride])
         return self
 
     def forward(self, data: Graphs) -> Any:
@@ -133,11 +175,16 @@ class GridEncoder(BaseTransform):
         A list or dataset of graphs gives a list.
         """
         if not isinstance(data, (Data, HeteroData)):
-            return [self(part) for part in as_graphs(data)]
-        graph = self._read(check_graph(data))
+            return [self(part) for part in as_graphs(data, typed=True)]
+        graph = self._read(data)
         self._check_finite(graph)
         grids = self._encode(graph, torch.arange(graph.num_nodes))
-        return store_encoded(data, grids, self._state.layout, self._state.options.fusion)
+        nodes = store_encoded(graph.parts[0], grids, self._state.layout, self._state.options.fusion)
+        if graph.node_type is None:
+            return nodes
+        for key in NODE_KEYS + GRAPH_KEYS:
+            data[graph.node_type][key] = getattr(nodes, key, None)
+        return data
 
     @property
     def channels(self) -> dict[str, Channels]:
@@ -205,7 +252,13 @@ class GridEncoder(BaseTransform):
 
     def _read(self, data: Graphs, table: NeighborTable | None = None) -> Graph:
         """The graph, with the features that the encoder was fitted on."""
-        graph = Graph(data, self._state.inputs, getattr(table, 'num_nodes', None))
+        state = self._state
+        if table is not None and (not state.is_plain or state.options.flow == 'both'):
+            raise ValueError(
+                "A 'NeighborTable' has no types, times or directions, so this model cannot use "
+                "one. Leave out 'table': only the graph near 'nodes' is encoded"
+            )
+        graph = Graph(data, state.inputs, getattr(table, 'num_nodes', None), state.node_type)
         graph.is_reused &= table is None  # What was kept follows from the graph's own edges.
         return graph
 
@@ -216,22 +269,46 @@ class GridEncoder(BaseTransform):
         nodes: Tensor,
         num_training: int,
         k: int | None = None,
+        y: Tensor | None = None,
+        may_tie: bool = True,
     ) -> NodeGrids:
-        """Fits, and returns the grids of `nodes`, of which the first `num_training` set scales."""
+        """Fits, and returns the grids of `nodes`, of which the first `num_training` set scales.
+
+        Args:
+            y: The labels of those.
+            may_tie: Whether the model may know nodes of this graph by their identity.
+        """
         options = self._options.for_graph(graph, task)
+        reading = how_to_read(graph, options)
+        warn_of_unused_times(graph, options.time_attr)
+        state = None if reading.is_alone else self._fit_plain(graph, options, task)
+        indexes = None
+        if reading.is_typed:
+            indexes = Indexes(TypedGraph(graph, reading.time_attr))
+            training = graph.in_whole(nodes[:num_training])
+            typed, inputs, columns = fit_typed(indexes, reading, options, training, may_tie)
+            state = replace(state or State(options, inputs, columns, task, False), typed=typed)
+        assert state is not None
+
+        encoder = self._of(options, self._device, state)
+        encoder._progress = self._progress
+        if reading.is_alone:
+            encoder._check_finite(graph)
+        grids = encoder._encode(graph, nodes, k=k, training=True, indexes=indexes)
+        sample = grids[: num_training : _stride(num_training)]
+        state = replace(state, block_scales=block_scales(sample, state))
+        self._fitted = with_typed_scales(state, grids[:num_training], y)
+        return grids
+
+    def _fit_plain(self, graph: Graph, options: Options, task: Task | None) -> State:
         topology = self._topology(graph, options)
         key = 'columns', files.checksum(replace(options, use_labels=False).to_dict())
         learned = graph.once(key, lambda: _fit_columns(graph, topology, options).to_dict())
         columns = ColumnTransform.from_dict(learned)
         state = State(options, graph.inputs, columns, task, topology.is_weighted)
-        if options.fusion is not None:
-            x = columns.inputs(graph)
-            state = replace(state, scale_check=ScaleCheck.fit(x, columns.scaler))
-
-        grids = self._of(options, self._device, state)._encode(graph, nodes, k=k, training=True)
-        sample = grids[: num_training : _stride(num_training)]
-        self._fitted = replace(state, block_scales=block_scales(sample, state))
-        return grids
+        if options.fusion is None:
+            return state
+        return replace(state, scale_check=ScaleCheck.fit(columns.inputs(graph), columns.scaler))
 
     def _encode(
         self,
@@ -241,8 +318,33 @@ class GridEncoder(BaseTransform):
         *,
         k: int | None = None,
         training: bool = False,
+        indexes: Indexes | None = None,
     ) -> NodeGrids:
         """The grids of `nodes`, with `k` slots if that is given. A `table` supplies the edges."""
+        state = self._state
+        if state.typed is None:
+            return self._encode_plain(graph, nodes, table, k, training)
+        if table is None:
+            indexes = indexes or self._indexes(graph)
+        ids = graph.in_whole(nodes)
+        if indexes is None or state.is_plain:
+            grids = self._encode_plain(graph, nodes, table, k, training)
+        else:
+            grids = centers_only(state, indexes, ids)
+        return with_typed_blocks(grids, state, indexes, ids, self._progress)
+
+    def _indexes(self, graph: Graph) -> Indexes:
+        assert self._state.typed is not None
+        return Indexes(TypedGraph(graph, self._state.typed.time_attr))
+
+    def _encode_plain(
+        self,
+        graph: Graph,
+        nodes: Tensor,
+        table: NeighborTable | None,
+        k: int | None,
+        training: bool,
+    ) -> NodeGrids:
         state = self._state
         k = k or state.options.k
         topology = self._topology(graph, state.options, table)
@@ -274,15 +376,25 @@ class GridEncoder(BaseTransform):
         return graph.once(key, lambda: OfEdges(graph.edges(how.flow), how, self._device))
 
     def _check_finite(self, graph: Graph) -> None:
-        self._state.columns.inputs.check_finite(graph)
+        if self._state.is_plain:
+            self._state.columns.inputs.check_finite(graph)
+            return
+        typed = TypedGraph(graph, None)
+        with typed.naming(typed.target):
+            self._state.columns.inputs.check_finite(typed.table(typed.target, self._state.inputs))
 
     def _exact_inputs(self, graph: Graph, grids: NodeGrids) -> list[Any]:
         """The values that `grids` follow from. Their sums would differ between devices."""
-        found = [digest(self._state.columns.inputs(graph)), grids.slots]
+        typed = []
+        if self._state.typed is not None:
+            typed = exact_inputs(self._state, self._indexes(graph))
+        if not self._state.is_plain:
+            return typed
+        found = [digest(self._state.columns.inputs(graph)), grids.slots, *typed]
         if 'slots' not in grids.cards:
             return found
         neighbors = self._topology(graph, self._state.options).neighbors
-        cards = grids.cards['slots'].cards
+        cards = grids.plain_slots.cards
         labels = cards.columns[:, :0] if cards.labels is None else cards.labels
         return [*found, neighbors.whole, neighbors.degree, labels]
 

@@ -11,6 +11,7 @@ from ..data.features import Features
 from .batch import GridBatch
 from .blocks import Block
 from .cards import CardSlots
+from .typed.slots import RelationSlots
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,13 @@ class NodeGrids:
     slots: Tensor  # int32 [n, k], rows of `x`, with -1 for an empty slot.
     fusion: Tensor | None = None  # [1, 2] or [n, 2]. Only the paper's grid has one.
     blocks: dict[str, Block] = field(default_factory=dict)  # Those with a row for each grid,
-    cards: dict[str, CardSlots] = field(default_factory=dict)  # and those that are gathered.
+    cards: dict[str, CardSlots | RelationSlots] = field(default_factory=dict)  # and the gathered.
+
+    @property
+    def plain_slots(self) -> CardSlots:
+        slots = self.cards['slots']
+        assert isinstance(slots, CardSlots)
+        return slots
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -38,7 +45,7 @@ class NodeGrids:
 
     def narrow(self, k: int) -> 'NodeGrids':
         """The first `k` slots of each grid."""
-        if k == self.slots.size(1):
+        if k >= self.slots.size(1):
             return self
         cards = {name: slots.narrow(k) for name, slots in self.cards.items()}
         return replace(self, slots=self.slots[:, :k], cards=cards)

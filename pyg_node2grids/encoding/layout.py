@@ -3,6 +3,7 @@
 A node's row is its features, its known label, its log degree, its means hop by hop, and the rest of
 its card. A dense grid has such a row for the centre and for each slot, with two pool weights at the
 end. Only the centre's row has means there, and it has no label, nor the means of a card.
+Typed blocks are packed into one vector, which is the last part of the centre's row.
 
 Users keep nets that were exported for this order, so it must not change.
 """
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ..data.edges import Edges
 from ..data.features import Features, as_features
+from ..memory import check_memory
 from ..selection import Slots
 from ..selection.adjacency import Adjacency
 from .batch import GridBatch, check_grid_memory
@@ -22,6 +24,8 @@ from .cards import Cards, CardSlots, center_weights, label_weights
 from .grids import NodeGrids
 
 HOPS = 2
+PLAIN = ('center', 'slots', 'labels', 'summaries')
+PACKED = 'packed'  # The block that stands for all typed ones, until a net unpacks it.
 
 
 class Parts(NamedTuple):
@@ -34,6 +38,7 @@ class Parts(NamedTuple):
     card_labels: Tensor
     card_components: Tensor
     card_means: Tensor
+    packed: Tensor
 
 
 class Layout(NamedTuple):
@@ -44,14 +49,16 @@ class Layout(NamedTuple):
     summaries: int = 0
     card_labels: int = 0
     card_means: int = 0
+    packed: int = 0
 
     @classmethod
     def of(cls, channels: dict[str, Channels]) -> 'Layout':
         """The inverse of `channels`."""
-        slots = channels['slots']
+        slots = channels.get('slots', Channels('slots', 0, channels['center'].features))
         labels = channels['labels'].labels if 'labels' in channels else 0
         summaries = channels['summaries'].columns if 'summaries' in channels else 0
-        return cls(slots.features, labels, summaries, slots.labels - labels, slots.columns // 2)
+        cards = slots.labels - labels, slots.columns // 2
+        return cls(slots.features, labels, summaries, *cards, packed_width(channels))
 
     def channels(self, k: int, is_bag: bool = False) -> dict[str, Channels]:
         own_columns = 1 + self.card_components
@@ -79,7 +86,8 @@ class Layout(NamedTuple):
 
     def _sizes(self) -> list[int]:
         means = HOPS * (self.labels + self.summaries)
-        return [self.labels, 1, means, self.card_labels, self.card_components, self.card_means]
+        card = self.card_labels, self.card_components, self.card_means
+        return [self.labels, 1, means, *card, self.packed]
 
     def split(self, rows: Tensor) -> Parts:
         """The parts of `[..., width - features]`."""
@@ -98,10 +106,10 @@ class Layout(NamedTuple):
         grid = slots.columns.new_zeros(n, 1 + k, self.width + 2)
         grid[..., : self.features] = grids.with_center().dense()
         parts = self.split(grid[..., self.features : self.width])
-        self._write_means(grids.blocks, parts.label_means[:, 0], parts.summaries[:, 0])
+        self._write_means(grids.blocks, Parts(*(part[:, 0] for part in parts)))
         parts.degree[:, :1] = center.columns[..., :1]
         parts.card_components[:, :1] = center.columns[..., 1:]
-        degree, components, means = slots.columns.split([1, *self._sizes()[-2:]], dim=2)
+        degree, components, means = slots.columns.tensor_split([1, 1 + self.card_components], dim=2)
         parts.degree[:, 1:] = degree
         parts.card_components[:, 1:] = components
         parts.card_means[:, 1:] = means
@@ -124,15 +132,24 @@ class Layout(NamedTuple):
             'center': Block(columns[:, :1, : 1 + self.card_components], weights=weights[:, :1, :1]),
             'slots': Block(columns[:, 1:], labels, weights[:, 1:]),
         }
-        means = self._read_means(parts.label_means[:, 0], parts.summaries[:, 0])
+        means = self._read_means(Parts(*(part[:, 0] for part in parts)))
         return grid[..., : self.features], blocks | means
 
     def write_nodes(self, grids: NodeGrids) -> Tensor:
         """`[N, width - features]`: the row of each node, from the grids of all nodes in order."""
-        cards = grids.cards['slots'].cards
-        rows = cards.columns.new_zeros(len(grids), self.width - self.features)
+        cards = grids.plain_slots.cards
+        shape = len(grids), self.width - self.features
+        cure = 'Use an estimator, which stores each card once.'
+        check_memory(
+            'The blocks of all nodes',
+            4 * len(grids) * (shape[1] + 2 * self.packed),
+            cards.columns.device,
+            cure,
+        )
+        rows = cards.columns.new_zeros(shape)
         parts = self.split(rows)
-        self._write_means(grids.blocks, parts.label_means, parts.summaries)
+        gathered = {name: each.gather() for name, each in grids.cards.items() if name not in PLAIN}
+        self._write_means(grids.blocks | gathered, parts)
         parts.degree[:] = cards.columns[:, :1]
         parts.card_components[:] = cards.columns[:, 1:]
         if cards.labels is not None:
@@ -161,7 +178,7 @@ class Layout(NamedTuple):
             parts.card_labels.contiguous() if self.card_labels else None,
         )
         blocks = {'center': Block(cards.columns[:, None], weights=weights[:, :1, :1])}
-        blocks |= self._read_means(parts.label_means, parts.summaries)
+        blocks |= self._read_means(parts)
         card_slots = CardSlots(cards, nodes, slots, weights[:, 1:], own_weights)
         return NodeGrids(x, nodes, slots, None, blocks, {'slots': card_slots})
 
@@ -176,19 +193,45 @@ class Layout(NamedTuple):
             own_weights = center_weights(graph, nodes, slots.ids, self.split(rest).label)
         return self.read_nodes(as_features(x), rest, slots.ids, slots.pool_weights(), own_weights)
 
-    def _write_means(self, blocks: dict[str, Block], labels: Tensor, summaries: Tensor) -> None:
+    def _write_means(self, blocks: dict[str, Block], parts: Parts) -> None:
         if self.labels:
-            labels.copy_(blocks['labels'].values)
+            parts.label_means.copy_(blocks['labels'].values)
         if self.summaries:
-            summaries.copy_(blocks['summaries'].values)
+            parts.summaries.copy_(blocks['summaries'].values)
+        if self.packed:
+            typed = [block.whole.flatten(1) for name, block in blocks.items() if name not in PLAIN]
+            parts.packed.copy_(torch.cat(typed, dim=1))
 
-    def _read_means(self, labels: Tensor, summaries: Tensor) -> dict[str, Block]:
+    def _read_means(self, parts: Parts) -> dict[str, Block]:
         blocks = {}
         if self.labels:
-            blocks['labels'] = Block(labels=labels)
+            blocks['labels'] = Block(labels=parts.label_means)
         if self.summaries:
-            blocks['summaries'] = Block(columns=summaries)
+            blocks['summaries'] = Block(columns=parts.summaries)
+        if self.packed:
+            blocks[PACKED] = Block(columns=parts.packed[:, None])
         return blocks
+
+
+def _packed_sizes(channels: dict[str, Channels]) -> dict[str, int]:
+    typed = {name: block for name, block in channels.items() if name not in PLAIN}
+    return {name: c.rows * (c.width + (c.kind == 'cards')) for name, c in typed.items()}
+
+
+def packed_width(channels: dict[str, Channels]) -> int:
+    return sum(_packed_sizes(channels).values())
+
+
+def unpack(blocks: dict[str, Block], channels: dict[str, Channels]) -> dict[str, Block]:
+    """Puts the typed blocks of `channels` in the place of the packed one, if that has them."""
+    sizes = _packed_sizes(channels)
+    if PACKED not in blocks or blocks[PACKED].values.size(2) != sum(sizes.values()):
+        return blocks
+    found = {name: block for name, block in blocks.items() if name != PACKED}
+    parts = blocks[PACKED].values[:, 0].split(list(sizes.values()), dim=1)
+    for name, part in zip(sizes, parts, strict=True):
+        found[name] = Block.of(part.unflatten(1, (channels[name].rows, -1)), channels[name])
+    return found
 
 
 def write_grid(grids: GridBatch) -> Tensor:
@@ -199,10 +242,5 @@ def write_grid(grids: GridBatch) -> Tensor:
 
 
 def channels_of(grids: GridBatch) -> dict[str, Channels]:
-    """The widths of the blocks that a batch holds. Their kinds are left empty."""
-    found = {}
-    for name, block in grids.blocks.items():
-        columns = 0 if block.columns is None else block.columns.size(2)
-        labels = 0 if block.labels is None else block.labels.size(2)
-        found[name] = Channels('', block.rows, grids.x.width, columns, labels)
-    return found
+    """The widths of the blocks that a batch holds."""
+    return {name: block.channels(grids.x.width) for name, block in grids.blocks.items()}

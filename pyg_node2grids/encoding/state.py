@@ -7,8 +7,7 @@ import torch
 from ..data.checks import check_bool, check_choice, check_int
 from ..data.edges import FLOWS
 from ..data.graph import Graph, Inputs
-from ..data.schema import Schema
-from ..data.tokens import Vocabulary
+from ..data.times import check_duration, find_time_attr
 from ..selection import Selection
 from ..selection.backends import BACKENDS
 from ..tasks import Task, task_from_dict
@@ -16,9 +15,10 @@ from ..typing import Stored
 from .batch import Fusion
 from .blocks import Channels, Scale
 from .columns import ColumnTransform
-from .layout import Layout
+from .layout import Layout, packed_width
 from .scale_check import ScaleCheck
 from .scaling import SCALINGS
+from .typed.state import TypedState
 
 MAX_LABEL_OUTPUTS = 256  # Each takes four numbers a node.
 
@@ -38,15 +38,26 @@ class Options:
     summaries: bool
     card_channels: int
     split: int
+    node_type: str | None = None
+    use_edge_attr: bool = False
+    use_edge_type: bool = False
+    time_attr: str | None = 'auto'
+    label_delay: float | str | None = None
     fusion: Fusion | None = None
 
     def __post_init__(self) -> None:
         for name, least in (('k', 1), ('card_channels', 0), ('split', 0)):
             object.__setattr__(self, name, check_int(name, getattr(self, name), least))
-        for name in ('second_hop', 'use_labels', 'summaries'):
+        for name in ('second_hop', 'use_labels', 'summaries', 'use_edge_attr', 'use_edge_type'):
             object.__setattr__(self, name, check_bool(name, getattr(self, name)))
+        object.__setattr__(self, 'label_delay', check_duration('label_delay', self.label_delay))
+        for name in ('node_type', 'time_attr'):
+            if not isinstance(getattr(self, name), (str, type(None))):
+                raise ValueError(
+                    f"'{name}' must be a name or None (got {getattr(self, name)!r:.60})"
+                )
         check_choice('rank', self.rank, ('auto', 'degree', 'walk'))
-        check_choice('flow', self.flow, FLOWS)
+        check_choice('flow', self.flow, (*FLOWS, 'both'))
         check_choice('backend', self.backend, BACKENDS)
         check_choice('scaling', self.scaling, SCALINGS)
         check_choice('missing', self.missing, ('auto', 'mean', 'error'))
@@ -57,8 +68,18 @@ class Options:
 
     def for_graph(self, graph: Graph, task: Task | None) -> 'Options':
         """Decides the ranking, and whether there are labels to use."""
-        rank = graph.edges(self.flow).suitable_rank() if self.rank == 'auto' else self.rank
-        return replace(self, rank=rank, use_labels=self.use_labels and gives_labels(graph, task))
+        rank = graph.suitable_rank(self.flow) if self.rank == 'auto' else self.rank
+        return replace(
+            self, rank=rank, use_labels=self.use_labels and self.gives_labels(graph, task)
+        )
+
+    def gives_labels(self, graph: Graph, task: Task | None) -> bool:
+        """Whether the labels of a training graph can be input."""
+        if task is None or task.out_channels > MAX_LABEL_OUTPUTS:
+            return False
+        if find_time_attr(graph, self.time_attr) is not None:
+            return self.label_delay is not None
+        return graph.has('train_mask')
 
     def to_dict(self) -> Stored:
         """Without the back end: it changes no result, and may be missing on another machine."""
@@ -73,6 +94,11 @@ class Options:
             'summaries': self.summaries,
             'card_channels': self.card_channels,
             'split': self.split,
+            'node_type': self.node_type,
+            'use_edge_attr': self.use_edge_attr,
+            'use_edge_type': self.use_edge_type,
+            'time_attr': self.time_attr,
+            'label_delay': self.label_delay,
             'fusion': None if self.fusion is None else (self.fusion.theta, self.fusion.fill),
         }
 
@@ -84,14 +110,9 @@ class Options:
         )
 
 
-def gives_labels(graph: Graph, task: Task | None) -> bool:
-    """Whether the labels of a training graph can be input."""
-    return task is not None and graph.has('train_mask') and task.out_channels <= MAX_LABEL_OUTPUTS
-
-
 @dataclass(frozen=True)
 class State:
-    """A fitted encoder. It holds no label and no node."""
+    """A fitted encoder. It holds no label."""
 
     options: Options  # With none left to decide.
     inputs: Inputs
@@ -100,6 +121,16 @@ class State:
     is_weighted: bool  # Whether training read edge weights.
     scale_check: ScaleCheck | None = None  # Only the paper's net needs one.
     block_scales: dict[str, Scale] = field(default_factory=dict)
+    typed: TypedState | None = None
+
+    @property
+    def node_type(self) -> str | None:
+        return None if self.typed is None else self.typed.node_type
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has the blocks of a plain graph. Typed ones may stand beside them."""
+        return self.typed is None or not self.typed.is_alone
 
     def feature_names(self) -> list[str]:
         """The name of each feature that the net reads."""
@@ -124,49 +155,52 @@ class State:
         features += self.columns.inputs.num_added
         if schema is not None:
             features += sum(len(vocabulary.tokens) for vocabulary in schema.vocabularies)
+        packed = 0 if self.typed is None else packed_width(self.typed.channels)
+        if not self.is_plain:
+            return Layout(features, packed=packed)
         labels = 0
         if self.options.use_labels and self.task is not None:
             labels = self.task.out_channels + 1
         summaries, cards = self.columns.num_summaries, self.options.card_channels
-        return Layout(features, labels, summaries, labels if cards else 0, min(cards, summaries))
+        card_labels = labels if cards else 0
+        return Layout(features, labels, summaries, card_labels, min(cards, summaries), packed)
 
     @property
     def channels(self) -> dict[str, Channels]:
         found = self.layout.channels(self.options.k, is_bag=self.columns.scaler.norm > 0)
+        if not self.is_plain:
+            del found['slots']
+        if self.typed is not None:
+            found |= self.typed.channels
         for name, (shift, scale) in self.block_scales.items():
             found[name] = replace(found[name], shift=shift, scale=scale)
         return found
 
     def to_dict(self) -> Stored:
         """Plain values and tensors. The keys are part of the file format."""
-        width, schema = self.inputs
         return {
             'options': self.options.to_dict(),
-            'width': width,
-            'schema': None if schema is None else (schema.names, schema.columns),
-            'vocabularies': [] if schema is None else list(map(tuple, schema.vocabularies)),
+            **self.inputs.to_dict(),
             'columns': self.columns.to_dict(),
             'task': None if self.task is None else self.task.to_dict(),
             'is_weighted': self.is_weighted,
             'scale_check': None if self.scale_check is None else tuple(self.scale_check),
             'block_scales': dict(self.block_scales),
+            'typed': None if self.typed is None else self.typed.to_dict(),
         }
 
     @classmethod
     def from_dict(cls, saved: Stored) -> 'State':
-        schema, task, scale_check = saved['schema'], saved['task'], saved['scale_check']
-        vocabularies = tuple(Vocabulary(*each) for each in saved['vocabularies'])
+        typed, task, scale_check = saved['typed'], saved['task'], saved['scale_check']
         state = cls(
             Options.from_dict(saved['options']),
-            Inputs(
-                saved['width'],
-                None if schema is None else Schema(schema[0], schema[1], vocabularies),
-            ),
+            Inputs.from_dict(saved),
             ColumnTransform.from_dict(saved['columns']),
             None if task is None else task_from_dict(task),
             saved['is_weighted'],
             None if scale_check is None else ScaleCheck(*scale_check),
             dict(saved['block_scales']),
+            None if typed is None else TypedState.from_dict(typed),
         )
         width = state.layout.features
         for vector in (state.columns.scaler.shift, state.columns.scaler.scale):

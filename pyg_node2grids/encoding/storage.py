@@ -70,7 +70,7 @@ def store_encoded(data: Data, grids: NodeGrids, layout: Layout, fusion: Fusion |
 def block_attributes(data: Data, grids: NodeGrids, layout: Layout) -> dict[str, Tensor]:
     """`grid_layout` and `grid_share`, of the grids of all nodes."""
     center = grids.blocks['center'].weights
-    slots = grids.cards['slots']
+    slots = grids.plain_slots
     assert center is not None
     weights = slots.weights
     if slots.center_weights is not None:

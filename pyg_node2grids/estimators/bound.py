@@ -22,7 +22,9 @@ from ..data.ids import ID_KEYS, read_nodes
 from ..data.labels import UNKNOWN, Labels, plain_names
 from ..data.sample_weights import read_weights, relative
 from ..data.schema import SCHEMA_KEYS
-from ..data.splitting import held_out
+from ..data.splitting import by_time, held_out
+from ..data.stores import NODE, AnyGraph, node_store, node_view
+from ..data.times import TIME_KEYS, Times, find_time_attr
 from ..encoding.encoder import GridEncoder
 from ..metrics import evaluate
 from ..tasks import Regression
@@ -34,28 +36,39 @@ KEPT = (
     'edge_index',
     'adj_t',
     'adj',
-    'edge_weight',
+    *('edge_weight', 'edge_attr', 'edge_type', 'node_type', 'input_time', *TIME_KEYS),
     *OTHER_WEIGHT_KEYS,
     *ID_KEYS,
     *SCHEMA_KEYS,
 )
+LABEL_KEYS = ('y', 'class_names', 'train_mask', 'val_mask', 'test_mask')
 
 
-def bind(estimator: Any, data: Data) -> 'Bound':
-    kept = {key: data[key] for key in KEPT if key in data}
-    data = _with_memo(Data(**kept, num_nodes=Graph(data).num_nodes), {})
+def bind(estimator: Any, data: AnyGraph) -> 'Bound':
+    kind = BoundRegressor if Regression in estimator._tasks else BoundClassifier
+    settings = estimator.settings
+    graph = Graph(data, node_type=settings['node_type'])
+    if graph.node_type is not None:
+        data = _with_memo(data, {})
+        data[graph.node_type].num_nodes = graph.num_nodes
+        for store in data.node_stores:
+            for key in LABEL_KEYS:
+                store[key] = None
+        return kind(clone(estimator), data, graph.node_type)
+
+    kept = {key: data[key] for key in (*KEPT, settings['time_attr']) if key in data}
+    data = _with_memo(Data(**kept, num_nodes=graph.num_nodes), {})
     # Done now, this work travels with the graph to the workers of a parallel search.
     graph = Graph(data)
     options = estimator._candidates
     lead = for_graph(options.get('context') or next(iter(options.values())), graph)[0]
-    if not lead.inductive:
+    if not lead.inductive and find_time_attr(graph, lead.time_attr) is None:
         encoder = GridEncoder._of(lead.encoder_options(), estimator.device)
         encoder._fit(graph, None, torch.arange(1), 1, lead.training_slots)
-    kind = BoundRegressor if Regression in estimator._tasks else BoundClassifier
     return kind(clone(estimator), data)
 
 
-def _with_memo(data: Data, memo: dict[Any, Any]) -> Data:
+def _with_memo(data: AnyGraph, memo: dict[Any, Any]) -> AnyGraph:
     data = copy.copy(data)
     setattr(data, MEMO, memo)
     return data
@@ -64,9 +77,21 @@ def _with_memo(data: Data, memo: dict[Any, Any]) -> Data:
 class Bound:
     """Its parameters are those of the estimator. Its clones share the graph."""
 
-    def __init__(self, estimator: Any, graph: Data) -> None:
+    node_type: str | None = None  # Earlier pickles have none.
+
+    def __init__(self, estimator: Any, graph: AnyGraph, node_type: str | None = None) -> None:
         self.estimator = estimator
         self.graph = graph
+        self.node_type = node_type
+
+    @property
+    def _samples(self) -> Data:
+        """The nodes that `X` names."""
+        return node_view(self.graph, self.node_type)
+
+    @property
+    def _is_multi_label(self) -> bool:
+        return node_store(self.graph_, self.node_type or NODE).y.dim() == 2
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return self.estimator.get_params()
@@ -76,7 +101,7 @@ class Bound:
         return self
 
     def __sklearn_clone__(self) -> 'Bound':
-        return type(self)(clone(self.estimator), self.graph)
+        return type(self)(clone(self.estimator), self.graph, self.node_type)
 
     def __getstate__(self) -> dict[str, Any]:
         """Of the kept work, only dicts of tensors travel, and only to the same format version."""
@@ -93,7 +118,7 @@ class Bound:
         vars(self).update(state)
 
     def __repr__(self, N_CHAR_MAX: int = 0) -> str:
-        return f'{self.estimator!r}.bind(a graph of {self.graph.num_nodes:,} nodes)'
+        return f'{self.estimator!r}.bind(a graph of {self._samples.num_nodes:,} nodes)'
 
     def _nodes(self, X: ArrayLike) -> Tensor:
         """An `Index` holds ids, as does what is no number. Other integers are rows."""
@@ -107,7 +132,7 @@ class Bound:
                 nodes = nodes.astype(np.int64)
             if nodes.dtype == bool:
                 raise ValueError("'X' must be [n, 1] node ids, and not a mask")
-        return read_nodes('X', nodes, self.graph, self.graph.num_nodes).cpu()
+        return read_nodes('X', nodes, self._samples, self._samples.num_nodes).cpu()
 
     def _fit(
         self,
@@ -119,27 +144,41 @@ class Bound:
     ) -> 'Bound':
         nodes = self._nodes(X)
         graph = copy.copy(self.graph)
+        store = node_store(graph, self.node_type or NODE)
+        size = self._samples.num_nodes
         estimator = clone(self.estimator)
         if len(nodes) != len(y):
             raise ValueError(f"'X' has {len(nodes)} nodes, but 'y' has {len(y)} labels")
         weights = None
         if sample_weight is not None:  # Those of a node that is listed twice add up.
             given = read_weights(sample_weight, len(nodes))
-            weights = given.new_zeros(graph.num_nodes).index_add_(0, nodes, given)
+            weights = given.new_zeros(size).index_add_(0, nodes, given)
             nodes = nodes[given > 0]
             y = y[given > 0]
-        graph.y = y.new_full((graph.num_nodes, *y.shape[1:]), unknown).index_put_((nodes,), y)
-        graph.class_names = classes
-        graph.node_names = None  # From here on, all nodes are rows.
+        store.y = y.new_full((size, *y.shape[1:]), unknown).index_put_((nodes,), y)
+        store.class_names = classes
         nodes = nodes.unique()
-        strata = torch.zeros_like(nodes) if classes is None else graph.y[nodes]
-        (is_held,) = held_out(strata, [VALIDATION_SHARE], estimator.seed)
-        graph.train_mask = index_to_mask(nodes[~is_held], graph.num_nodes)
-        graph.val_mask = index_to_mask(nodes[is_held], graph.num_nodes)
+        is_held = self._held_out(
+            graph, nodes, torch.zeros_like(nodes) if classes is None else store.y[nodes]
+        )
+        store.node_names = None  # From here on, all nodes are rows.
+        store.train_mask = index_to_mask(nodes[~is_held], size)
+        store.val_mask = index_to_mask(nodes[is_held], size)
         self.estimator_ = estimator.fit(graph, sample_weight=weights)
         self.graph_ = graph
         self.n_features_in_ = 1
         return self
+
+    def _held_out(self, data: AnyGraph, nodes: Tensor, strata: Tensor) -> Tensor:
+        """`[n]`: the nodes to validate on. With times, they are the latest."""
+        time_attr = self.estimator.settings['time_attr']
+        if self.node_type is not None or time_attr not in ('auto', None):
+            graph = Graph(data)
+            if (time_attr := find_time_attr(graph, time_attr)) is not None:
+                times = Times(graph, time_attr).examples[nodes]
+                if len(times.unique()) > 1:
+                    return by_time(times, [VALIDATION_SHARE])[1]
+        return held_out(strata, [VALIDATION_SHARE], self.estimator.seed)[0]
 
     def _call(self, method: str, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
@@ -190,10 +229,10 @@ class BoundClassifier(Bound, ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         proba = self._call('predict_proba', X).astype(float)
-        return proba / proba.sum(1, keepdims=True) if self.graph_.y.dim() == 1 else proba
+        return proba if self._is_multi_label else proba / proba.sum(1, keepdims=True)
 
     def _labels(self, nodes: Tensor, y: ArrayLike) -> Labels:
-        if self.graph_.y.dim() == 2:
+        if self._is_multi_label:
             return super()._labels(nodes, y)
         names, codes = np.unique(as_array(y).reshape(-1), return_inverse=True)
         return Labels(nodes, torch.from_numpy(codes), plain_names(names))

@@ -33,6 +33,13 @@ class Node2GridsClassifier(Estimator):
         class_weight: :obj:`'balanced'`, or a mapping from classes to weights.
         missing: :obj:`'mean'` fills NaN in :obj:`x`, and :obj:`'error'` refuses it.
             :obj:`'auto'` fills the gaps of :func:`from_pandas` only.
+        node_type: The type of a :obj:`HeteroData` to predict. (default: the one with :obj:`y`)
+        use_edge_attr: Whether :obj:`edge_attr` may be read.
+        use_edge_type: Whether :obj:`edge_type` and :obj:`node_type` of a :obj:`Data` may be.
+        time_attr: The attribute with the times of nodes or edges. A node then reads nothing that
+            is later than itself. :obj:`'auto'` takes the times of :func:`from_tables` only.
+        label_delay: With times, how long a label takes to be known, as a number or a
+            :obj:`timedelta`. Without it, no label is input.
         **overrides: Settings that replace the preset's, such as :obj:`k`,
             :obj:`hidden_channels`, :obj:`epochs` or :obj:`inductive`.
 

@@ -22,7 +22,7 @@ def edges_look_random(grids: NodeGrids) -> bool:
     It is `False` if there are too few grids to tell, or if no feature varies.
     """
     sample = grids[:: math.ceil(len(grids) / MAX_GRIDS)]
-    cards = sample.cards['slots']
+    cards = sample.plain_slots
     if cards.cards.labels is not None:
         labels = cards.cards.labels.cpu()
         centers, slots = labels[cards.centers.cpu()], labels[cards.slots.cpu()]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.explain import Explanation
 from tqdm.auto import tqdm
 
@@ -26,7 +26,7 @@ from ..training.group import Group, current_rank
 from ..typing import Graphs, Metric, Nodes
 from .checkpoint import Checkpoint, read_model
 from .explain import explain
-from .export import grids_of_nodes, transformed_graph
+from .export import grids_by_block, grids_of_nodes, transformed_graph
 from .params import Params
 from .run import Run
 from .trained import TrainedModel
@@ -242,26 +242,28 @@ class Estimator(Params):
             raise ValueError("None of 'nodes' has a label to score")
         return evaluate(metric, task, self._infer(graph, ids[known], None), y[known])
 
-    def explain(self, data: Data, node: Any, *, target: Any = None) -> Explanation:
+    def explain(self, data: Data | HeteroData, node: Any, *, target: Any = None) -> Explanation:
         r"""Returns which nodes and features moved the prediction for :obj:`node`.
 
         :obj:`node_mask`, of shape :obj:`[N, f]`, has the signed effect of each feature of each
         node, by integrated gradients, and :obj:`label_mask` that of each node's label.
         :obj:`edge_mask` has, from 0 to 1, the size of the effect that comes along each edge.
+        :obj:`block_effects` has the effect of each block by its name. A model of a
+        :obj:`HeteroData` or of times gives only that.
 
         Args:
             target: The class, label or column of :obj:`y` to explain.
                 (default: the most likely class or label, or the first column)
         """
         is_one = isinstance(node, (str, tuple)) or not hasattr(node, '__len__')
-        graph, ids = self._read(check_graph(data), [node] if is_one else node, None)
+        graph, ids = self._read(check_graph(data, typed=True), [node] if is_one else node, None)
         if len(ids) != 1:
             raise ValueError(f"'node' must be one node (got {len(ids)})")
         return explain(self._fitted, graph, ids, target, self.device)
 
     def transform(
         self,
-        data: Data,
+        data: Data | HeteroData,
         *,
         materialize: bool = True,
         nodes: Nodes | None = None,
@@ -270,23 +272,26 @@ class Estimator(Params):
         r"""Returns a copy of the graph as :attr:`model` expects it: scaled, and with grids.
 
         Its :obj:`x` is dense and in memory. With :obj:`nodes` or :obj:`table`, the result
-        has only :obj:`grid` and :obj:`n_id`, of just those nodes.
+        has only :obj:`grid` and :obj:`n_id`, of just those nodes. So has that of a
+        :obj:`HeteroData` or of times, whose :obj:`grid` is a dict of tensors by block.
         """
         materialize = check_bool('materialize', materialize)
-        graph, ids = self._read(check_graph(data), nodes, table)
+        graph, ids = self._read(check_graph(data, typed=True), nodes, table)
         grids = self.encoder._encode(graph, ids, table)
+        if not self.encoder._state.is_plain:
+            return grids_by_block(grids)
         if nodes is None and table is None:
             return transformed_graph(data, grids, self.encoder._state, materialize)
         return grids_of_nodes(grids, materialize)
 
-    def bind(self, data: Data) -> Any:
+    def bind(self, data: Data | HeteroData) -> Any:
         r"""Returns a scikit-learn estimator on this graph. Its :obj:`X` is :obj:`[n, 1]` ids.
 
         It reads no label of :obj:`data`, and prepares what does not depend on labels once.
         """
         from .bound import bind
 
-        return bind(self, check_graph(data))
+        return bind(self, check_graph(data, typed=True))
 
     def _content(self, model: TrainedModel) -> dict[str, Any]:
         return model.to_dict() | {'params': self._stored_call()}

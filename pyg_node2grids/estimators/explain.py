@@ -20,8 +20,9 @@ from ..data.ids import ID_KEYS
 from ..devices import CPU
 from ..encoding.batch import GridBatch
 from ..encoding.blocks import Block
-from ..encoding.layout import HOPS, Layout
+from ..encoding.layout import HOPS, PLAIN, Layout
 from ..encoding.neighborhood import Neighborhood
+from ..encoding.typed.grids import typical_block
 from ..memory import check_memory
 from ..tasks import Classes, Regression, Task
 from .trained import TrainedModel
@@ -36,7 +37,7 @@ def explain(
 ) -> Explanation:
     """`node` has shape `[1]`. See `Estimator.explain`."""
     state, task = model.encoder._state, model.task
-    shape = graph.num_nodes, state.layout.features
+    shape = graph.num_nodes if state.is_plain else 1, state.layout.features
     on_path = 4 * STEPS * (1 + state.options.k)  # Rows of inputs and their gradients.
     check_memory(
         f"An explanation, with a 'node_mask' of shape {list(shape)},",
@@ -56,13 +57,26 @@ def explain(
     read = grid.rows_read()[0].cpu()
     rows = grid.x.take(read).dense()
     grid = grid.over(as_features(rows))
-    on_rows, on_blocks = _mean_gradients(model, grid.to(device), names.index(target))
+    starts = _starts(model, grid.to('cpu'))
+    on_rows, on_blocks = _mean_gradients(model, grid.to(device), starts, names.index(target))
+    grid = grid.to('cpu')
+    explanation = Explanation(
+        block_effects=_block_effects(model, grid, starts, on_rows, on_blocks),
+        index=node,
+        prediction=task.predict(logits),
+        target_name=str(target),
+        num_nodes=graph.num_nodes,
+    )
+    if graph.has_ids:
+        explanation.update({key: graph.parts[0][key] for key in ID_KEYS if key in graph.parts[0]})
+    if not state.is_plain:
+        return explanation
+
     features = torch.zeros(graph.num_nodes, rows.size(1))
     labels = torch.zeros(graph.num_nodes)
     features.index_add_(0, read, on_rows * rows.cpu())
 
     layout = state.layout
-    grid = grid.to('cpu')
     if layout.labels:
         slots = _labels(on_blocks['slots']) * _labels(grid.blocks['slots'])
         labels.index_add_(0, read[1:], slots[:, : layout.labels].sum(1))
@@ -81,20 +95,56 @@ def explain(
 
     edges = graph.edges(state.options.flow).to(torch.device('cpu'))
     edge_index = torch.stack([edges.source, edges.target]).long()
-    explanation = Explanation(
-        node_mask=features,
-        label_mask=labels,
-        edge_mask=_edge_mask(edges, int(node), features.sum(1) + labels),
-        edge_index=edge_index if state.options.flow == 'source_to_target' else edge_index.flip(0),
-        index=node,
-        prediction=task.predict(logits),
-        target_name=str(target),
-        feature_names=state.feature_names(),
-        num_nodes=graph.num_nodes,
+    edge_mask = _edge_mask(edges, int(node), features.sum(1) + labels)
+    if state.options.flow == 'target_to_source':
+        edge_index = edge_index.flip(0)
+    if state.options.flow == 'both':  # Each edge stands twice, and has the larger effect.
+        edge_index = edge_index[:, : edge_index.size(1) // 2]
+        edge_mask = edge_mask.view(2, -1).amax(0)
+    masks = {'node_mask': features, 'label_mask': labels, 'edge_mask': edge_mask}
+    return explanation.update(
+        masks | {'edge_index': edge_index, 'feature_names': state.feature_names()}
     )
-    if graph.has_ids:
-        explanation.update({key: graph.parts[0][key] for key in ID_KEYS if key in graph.parts[0]})
-    return explanation
+
+
+def _starts(model: TrainedModel, grid: GridBatch) -> dict[str, Tensor]:
+    """Where the path starts, for the columns of each block of one `grid`."""
+    state = model.encoder._state
+    channels = state.channels
+    card_means = state.layout.card_means
+    counts = state.columns.num_counts
+    starts = {}
+    for name, block in grid.blocks.items():
+        if block.columns is None:
+            continue
+        if name not in PLAIN:
+            starts[name] = _columns(typical_block(channels[name], 1))[None]
+            continue
+        stays = torch.zeros(block.columns.size(2))
+        stays[:counts] = 1  # The numbers of neighbours and of words stay as they are.
+        if name == 'slots' and card_means:
+            stays[card_means : card_means + counts] = 1
+        starts[name] = block.columns * stays
+    return starts
+
+
+def _block_effects(
+    model: TrainedModel,
+    grid: GridBatch,
+    starts: dict[str, Tensor],
+    on_rows: Tensor,
+    on_blocks: dict[str, Block],
+) -> dict[str, float]:
+    of_rows = (on_rows * grid.x.dense()).sum(1)
+    effects = {'center': float(of_rows[0]), 'slots': float(of_rows[1:].sum())}
+    for name, block in grid.blocks.items():
+        effect = effects.get(name, 0.0)
+        if block.columns is not None:
+            effect += float((_columns(on_blocks[name]) * (block.columns - starts[name])).sum())
+        if block.labels is not None:
+            effect += float((_labels(on_blocks[name]) * block.labels).sum())
+        effects[name] = effect
+    return {name: effects[name] for name in model.encoder._state.channels}
 
 
 def _labels(block: Block) -> Tensor:
@@ -109,13 +159,10 @@ def _columns(block: Block) -> Tensor:
 
 
 def _mean_gradients(
-    model: TrainedModel, grid: GridBatch, column: int
+    model: TrainedModel, grid: GridBatch, starts: dict[str, Tensor], column: int
 ) -> tuple[Tensor, dict[str, Block]]:
     """Along the path, for the rows `[1 + k, f]` of one compact `grid`, and for its blocks."""
     rows = grid.x.dense()
-    state = model.encoder._state
-    card_means = state.layout.card_means
-    counts = state.columns.num_counts
     path = ((torch.arange(STEPS, device=rows.device) + 0.5) / STEPS)[:, None, None]
     batch = grid.map_grids(lambda t: t.expand(STEPS, *t.shape[1:]))
 
@@ -123,11 +170,8 @@ def _mean_gradients(
     for name, block in batch.blocks.items():
         columns, labels = block.columns, block.labels
         if columns is not None:
-            factor = path.repeat(1, 1, columns.size(2))
-            factor[..., :counts] = 1  # The numbers of neighbours and of words stay as they are.
-            if name == 'slots' and card_means:
-                factor[..., card_means : card_means + counts] = 1
-            columns = (columns * factor).requires_grad_()
+            start = starts[name].to(rows.device)
+            columns = (start + (columns - start) * path).requires_grad_()
         if labels is not None:
             labels = (labels * path).requires_grad_()
         blocks[name] = Block(columns, labels, block.weights)

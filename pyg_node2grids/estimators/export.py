@@ -10,7 +10,7 @@ from ..data.features import as_features
 from ..data.schema import SCHEMA_KEYS
 from ..encoding.batch import Fusion
 from ..encoding.grids import NodeGrids
-from ..encoding.layout import write_grid
+from ..encoding.layout import PLAIN, Layout, channels_of, write_grid
 from ..encoding.state import State
 from ..encoding.storage import block_attributes, store_grid, store_table
 from ..memory import check_memory
@@ -20,6 +20,17 @@ def grids_of_nodes(grids: NodeGrids, materialize: bool) -> Data:
     """Only the `grid` and the `n_id` of these nodes."""
     batch = grids.to(grids.x.device).batch()
     grid = write_grid(batch) if materialize else batch.compact(distinct=False)
+    return Data(grid=grid, n_id=batch.centers, num_nodes=len(batch))
+
+
+def grids_by_block(grids: NodeGrids) -> Data:
+    """The `n_id` of these nodes, and as their `grid` a tensor `[n, rows, width]` for each block."""
+    device = grids.x.device
+    width = Layout.of(channels_of(grids[:0].batch())).width
+    check_memory('A dense grid', 8 * len(grids) * width, device, "Ask for fewer 'nodes' at a time.")
+    batch = grids.to(device).batch()
+    grid = {'center': grids.x.take(batch.centers).dense()[:, None]}
+    grid |= {name: block.whole.float() for name, block in batch.blocks.items() if name not in PLAIN}
     return Data(grid=grid, n_id=batch.centers, num_nodes=len(batch))
 
 

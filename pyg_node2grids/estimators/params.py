@@ -11,6 +11,7 @@ import torch
 from .. import devices
 from ..data.checks import check_bool, check_int
 from ..data.labels import Labels
+from ..data.times import Duration
 from ..tasks import Regression, Task
 from ..typing import ClassWeight, Metric
 from . import presets
@@ -43,6 +44,11 @@ class Params(ABC):
         metric: Metric = 'auto',
         class_weight: ClassWeight | None = None,
         missing: str = 'auto',
+        node_type: str | None = None,
+        use_edge_attr: bool = True,
+        use_edge_type: bool = True,
+        time_attr: str | None = 'auto',
+        label_delay: Duration | None = None,
         **overrides: Any,
     ) -> None:
         named: dict[str, Any] = {
@@ -52,6 +58,8 @@ class Params(ABC):
             'progress': progress,
         }
         named |= {'use_labels': use_labels, 'summaries': summaries, 'rank': rank, 'metric': metric}
+        named |= {'node_type': node_type, 'time_attr': time_attr, 'label_delay': label_delay}
+        named |= {'use_edge_attr': use_edge_attr, 'use_edge_type': use_edge_type}
         self._assign(named | {'class_weight': class_weight, 'missing': missing} | overrides)
 
     def _assign(self, params: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ import torch
 from ..data.checks import check_choice
 from ..data.graph import Graph
 from ..data.masks import Split
-from ..encoding.state import gives_labels
+from ..encoding.typed.reading import how_to_read
 from ..tasks import Classes
 from .settings import SHAPING, SHARED, Settings
 
@@ -96,7 +96,8 @@ def of_first_release(preset: str, overrides: dict[str, Any]) -> Settings | None:
 def continued(settings: Settings, overrides: dict[str, Any]) -> Settings:
     """The settings of a fitted net, with the overrides that its weights can follow."""
     given = explicit(overrides)
-    for key in ('use_labels', 'summaries'):  # They allow, and the first fit has decided.
+    # These allow, and the first fit has decided.
+    for key in ('use_labels', 'summaries', 'use_edge_attr', 'use_edge_type'):
         if given.get(key):
             del given[key]
     changed = replace(settings, **given)
@@ -141,19 +142,34 @@ def choose(options: Candidates, split: Split, overrides: dict[str, Any]) -> list
     """Picks the recipes from what the training labels and the graph show."""
     graph = split.train.graph
     recipes = next(iter(options.values()))
-    if len(options) > 1:
+    reading = how_to_read(graph, recipes[0].encoder_options())
+    if reading.is_alone:  # Only the context net has a layer for each block.
+        recipes = [s for s in options.get('context', recipes) if s.net == 'context']
+        if not recipes:
+            raise ValueError("The mean net cannot read 'HeteroData' or times: use net='context'")
+    elif len(options) > 1:
         edges = graph.edges(recipes[0].flow)
         has_few = _has_few_labels(split) and edges.flaw_of_weights() is None
         is_mean = has_few and not _edges_mislead(split, edges.source, edges.target)
         recipes = options['mean' if is_mean else 'context']
-    has_labels = gives_labels(graph, split.task)
+        if reading.is_typed and all(recipe.net == 'mean' for recipe in recipes):
+            recipes = _with_context_net(recipes[0], options['context'][0], split)
+    has_labels = recipes[0].encoder_options().gives_labels(graph, split.task)
     given = set(explicit(overrides))
-    if len(split.val.nodes) == 0:  # Nothing could choose between two nets.
+    # Nothing could choose between two nets, or the edges may matter by their attributes.
+    if len(split.val.nodes) == 0 or reading.is_typed:
         recipes = [replace(recipe, try_without_edges=False) for recipe in recipes]
     return [
         replace(s, use_labels=s.use_labels and has_labels, **_lengths(s, split, given))
         for s in for_graph(recipes, graph)
     ]
+
+
+def _with_context_net(mean: Settings, context: Settings, split: Split) -> list[Settings]:
+    """The mean net suits few labels, but reads no typed block. Validation chooses, if it can."""
+    if len(split.val.nodes) == 0:
+        return [context]
+    return [mean, replace(context, **{key: getattr(mean, key) for key in SHARED})]
 
 
 def without_edges(
@@ -173,8 +189,9 @@ def for_graph(recipes: list[Settings], graph: Graph) -> list[Settings]:
     chosen: dict[str, Any] = {}
     if not any(recipe.net == 'context' for recipe in recipes):
         chosen = {'use_labels': False, 'summaries': False, 'card_channels': 0}
+        chosen |= {'use_edge_attr': False, 'use_edge_type': False}
     if lead.rank == 'auto':
-        chosen['rank'] = graph.edges(lead.flow).suitable_rank()
+        chosen['rank'] = graph.suitable_rank(lead.flow)
     return [replace(recipe, **chosen) for recipe in recipes]
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..data.graph import Graph, Subgraph
 from ..data.masks import Split
+from ..data.times import Times, find_time_attr
 from ..encoding.encoder import GridEncoder
 from ..encoding.grids import NodeGrids
 from ..files import checksum
@@ -44,12 +45,19 @@ def prepare(
         labelled = torch.searchsorted(train.masked, labelled)
 
     # One pass serves all nodes that see the same graph.
-    parts = [labelled, _pool(recipes, graph.num_nodes, len(labelled))]
+    pool = _pool(recipes, graph.num_nodes, len(labelled))
+    if len(pool) > 0 and (time_attr := find_time_attr(graph, lead.time_attr)) is not None:
+        times = Times(train.graph, time_attr).examples
+        pool = pool[times[graph.in_whole(pool)] <= times[train.nodes].max()]
+    parts = [labelled, pool]
     num_train = sum(map(len, parts))
     if val.graph is graph:
         parts.append(val.nodes)
     if encoder._fitted is None:
-        grids = encoder._fit(graph, task, torch.cat(parts), len(labelled), lead.training_slots)
+        is_one_graph = val.graph is train.graph
+        grids = encoder._fit(
+            graph, task, torch.cat(parts), len(labelled), lead.training_slots, train.y, is_one_graph
+        )
     else:
         encoder._check_finite(graph)
         grids = encoder._encode(graph, torch.cat(parts), k=lead.training_slots, training=True)

@@ -63,7 +63,9 @@ class Run:
         self.recipes = _recipes(params, split, start, checkpoint)
         lead = self.recipes[0]
         encoder = _encoder(lead, split, saved or start, self.device)
+        encoder._progress = params.progress and group.rank == 0
         self.problem = prepare(split, self.recipes, encoder, with_fingerprint)
+        encoder._progress = False
         if checkpoint is not None and saved is not None:
             self._resume(checkpoint, saved, params.seed)
         elif start is None and lead.try_without_edges and edges_look_random(self.problem.train):
@@ -188,11 +190,12 @@ def _read(
     settings = next(iter(params._candidates.values()))[0]
     read = partial(read_split, data, val_data, settings.split, sample_weight=sample_weight)
     if model is None:
-        return read(partial(params._task_of, settings))
+        return read(partial(params._task_of, settings), node_type=settings.node_type)
     if checkpoint is not None and not isinstance(model.task, params._tasks):
         raise checkpoint.refusal('task')
     try:
-        return read(model.task, model.encoder._state.inputs)
+        state = model.encoder._state
+        return read(model.task, state.inputs, node_type=state.node_type)
     except ValueError as error:
         if checkpoint is None:
             raise

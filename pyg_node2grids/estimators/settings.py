@@ -9,6 +9,7 @@ import torch
 
 from ..data.checks import check_bool, check_choice, check_float, check_int
 from ..data.labels import plain_names
+from ..data.times import storable_duration
 from ..encoding.batch import FILLS, Fusion
 from ..encoding.blocks import Channels
 from ..encoding.layout import Layout
@@ -42,17 +43,18 @@ CHOICES = {
     'schedule': ('constant', 'cosine'),
     'autocast': ('auto', True, False),
 }
+TYPED = ('node_type', 'use_edge_attr', 'use_edge_type', 'time_attr', 'label_delay')
 # What the nets of a blend have in common, as they read the same grids.
 SHARED = (
     *('k', 'second_hop', 'flow', 'backend', 'rank', 'scaling', 'missing', 'use_labels'),
     *('summaries', 'card_channels', 'neighbor_dropout', 'inductive', 'split', 'metric'),
-    *('class_weight', 'loss'),
+    *('class_weight', 'loss', *TYPED),
 )
 # What fitted weights depend on.
 SHAPING = (
     *('net', 'k', 'hidden_channels', 'conv_channels', 'kernel_size', 'heads', 'depth'),
     *('batch_norm', 'share_slots', 'use_labels', 'summaries', 'card_channels', 'scaling'),
-    'loss',
+    *('loss', *TYPED),
 )
 
 
@@ -78,6 +80,12 @@ class Settings:
     use_labels: bool = False
     summaries: bool = False
     card_channels: int = 0
+    # Types and times.
+    node_type: str | None = None
+    use_edge_attr: bool = False
+    use_edge_type: bool = False
+    time_attr: str | None = 'auto'
+    label_delay: float | str | None = None
     # The net.
     net: str = 'paper'
     depth: int = 0
@@ -198,10 +206,6 @@ class Settings:
         return Noise(self.neighbor_dropout, self.node_dropout, self.feature_dropout, labels)
 
     @property
-    def ignores_edges(self) -> bool:
-        return self.net == 'mean' and self.theta == 1
-
-    @property
     def training_slots(self) -> int:
         """More than `k` if some are to be dropped, but not for a walk, which would be another."""
         return self.k if self.rank == 'walk' else self.noise().slots_needed(self.k)
@@ -232,6 +236,7 @@ def storable(value: Any) -> Any:
         return dict(zip(plain_names(pairs), map(storable, pairs.values()), strict=True))
     if callable(value):
         return 'auto'
+    value = storable_duration(value)
     if hasattr(value, 'item'):
         return value.item() if math.prod(value.shape) == 1 else value.tolist()
     return value

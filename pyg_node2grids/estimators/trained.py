@@ -73,9 +73,7 @@ class TrainedModel:
         ranked = sorted(members, key=lambda member: -member.score)
         nets = [member.net.to(device) for member in ranked]
         self.net: Any = nets[0]
-        # Of one net and its rival without edges, the better one answers.
-        is_choice = len(nets) == 2 and members[1].settings.ignores_edges
-        if len(nets) > 1 and not is_choice:
+        if len(nets) > 2:  # Of one net and its rival, the better one answers.
             weights = [math.exp((each.score - ranked[0].score) / BLEND_SCALE) for each in ranked]
             self.net = Blend(nets, weights, self.task).eval()
         self.model = self.net

@@ -13,6 +13,7 @@ from torch_geometric.nn.resolver import activation_resolver
 
 from ..data.checks import check_choice, check_graph
 from ..data.edges import Edges, as_edges
+from ..data.stores import encoded_view
 from ..encoding.batch import GridBatch
 from ..encoding.grids import NodeGrids
 from ..encoding.storage import read_grids
@@ -22,6 +23,8 @@ from ..selection.adjacency import scramble
 from ..selection.select import select_slots
 from ..typing import Matrix
 from .conv import GridConv
+
+Grids = Any  # A tensor, a `GridBatch`, or a dict of tensors by the names of the blocks.
 
 ACTIVATIONS = ('elu', 'relu', 'relu6', 'leaky_relu', 'gelu', 'silu', 'tanh', 'softmax', 'none')
 
@@ -47,7 +50,7 @@ class Net(Module, ABC):
     def reset_parameters(self, generator: torch.Generator | None = None) -> None: ...
 
     @abstractmethod
-    def _embed(self, grids: Tensor | GridBatch) -> Tensor: ...
+    def _embed(self, grids: Grids) -> Tensor: ...
 
     @abstractmethod
     def _grids_of_graph(self, x: Matrix, edge_index: Matrix, edge_weight: Matrix) -> GridBatch: ...
@@ -78,9 +81,9 @@ class Net(Module, ABC):
             if torch.jit.is_tracing():  # It would keep this graph's neighbours for every other.
                 raise RuntimeError("Selection cannot be traced: use 'torch.export' on grids")
             return self._embed(self._grids_of_graph(x, edge_index, edge_weight))
-        if isinstance(x, (Tensor, GridBatch)):
+        if isinstance(x, (Tensor, GridBatch)) or (isinstance(x, dict) and 'center' in x):
             return self._embed(x)
-        return self._embed(self._grids_of_data(check_graph(x)))
+        return self._embed(self._grids_of_data(encoded_view(check_graph(x, typed=True))))
 
     def attention_penalty(self) -> Tensor:
         r"""Returns the sum of the squared attention weights, to add to the loss (Eq. 3)."""

@@ -14,13 +14,23 @@ from ..data.checks import check_bool, check_float, check_int
 from ..data.features import as_features
 from ..encoding.batch import GridBatch
 from ..encoding.blocks import Block, Channels
-from ..encoding.layout import Layout, channels_of
+from ..encoding.layout import PACKED, PLAIN, Layout, channels_of, unpack
 from ..typing import Matrix
-from .base import Net, activation
+from .base import Grids, Net, activation
 from .conv import GridConv
-from .layers import CenterLayer, MeansLayer, PoolLayer, Residual, Rows, SlotLayer, reset_linear
+from .layers import (
+    CardLayer,
+    CenterLayer,
+    MeansLayer,
+    PoolLayer,
+    Residual,
+    Rows,
+    SlotLayer,
+    reset_linear,
+)
 from .noise import Noise
 
+BLOCK_DROPOUT = 1.5  # Times `conv_dropout`, on whole typed blocks, so that the net needs no one.
 POOLS = 2  # The first hop, and the rest.
 CURE = "This net takes those of its 'GridEncoder', or of 'clf.transform'"
 
@@ -39,7 +49,8 @@ class GridNet(Net):
 
     :obj:`model(batch)` takes a batch of :class:`GridLoader` or :class:`GridDataset`, an encoded
     graph, or dense grids of shape :obj:`[n, 1 + k, channels]`, and returns logits of shape
-    :obj:`[n, out_channels]`. The defaults are those of the estimators.
+    :obj:`[n, out_channels]`. For a :obj:`HeteroData` or a graph with times, dense grids are a
+    dict of tensors by the names of the blocks. The defaults are those of the estimators.
 
     Args:
         channels: The blocks' names and widths, from :attr:`GridEncoder.channels`.
@@ -92,13 +103,13 @@ class GridNet(Net):
         label_dropout: float = 0.25,
     ) -> None:
         super().__init__()
-        if not isinstance(channels, Mapping) or not {'center', 'slots'} <= set(channels):
+        if not isinstance(channels, Mapping) or 'center' not in channels:
             raise TypeError(
                 f"'channels' must be those of a fitted 'GridEncoder' (got {channels!r:.60}). "
                 "For a number of features, see 'Node2GridsNet'"
             )
         self.channels = dict(channels)
-        self.k = channels['slots'].rows
+        self.k = max((c.rows for c in channels.values() if c.kind in ('slots', 'cards')), default=1)
         self.hidden_channels = hidden = check_int('hidden_channels', hidden_channels, 1)
         self.out_channels = check_int('out_channels', out_channels, 1)
         self.theta = check_float('theta', theta, 1)
@@ -119,16 +130,26 @@ class GridNet(Net):
         self.norm = BatchNorm1d(hidden) if check_bool('batch_norm', batch_norm) else None
         self.means = ModuleDict()
         self.residuals = ModuleList()
-        self.slots: SlotLayer | PoolLayer
+        self.typed = ModuleList()  # Their names need not be those of attributes.
+        self.slots: SlotLayer | PoolLayer | None = None
         if self.pool_first:
+            if 'slots' not in channels:
+                raise ValueError("The mean net cannot read 'HeteroData' or times")
             self.slots = PoolLayer(channels['slots'], hidden, self.theta)
         else:
             self.center = CenterLayer(channels['center'], width)
-            self.slots = SlotLayer(channels['slots'], width, self.theta)
+            num_parts = len(channels)
             for name, block in channels.items():
-                if block.kind in ('means', 'labels'):
+                if block.kind == 'slots':
+                    self.slots = SlotLayer(block, width, self.theta)
+                    num_parts += POOLS - 1
+                elif block.kind == 'cards':
+                    self.typed.append(CardLayer(block, width, self.theta))
+                elif name not in PLAIN:
+                    self.typed.append(MeansLayer(block, width))
+                elif name != 'center':
                     self.means[name] = MeansLayer(block, width)
-            self.lin1 = Linear((1 + POOLS + len(self.means)) * width, hidden)
+            self.lin1 = Linear(num_parts * width, hidden)
             if self.norm is None:
                 self.norm = LayerNorm(hidden)
             self.residuals.extend(Residual(hidden) for _ in range(depth))
@@ -137,12 +158,13 @@ class GridNet(Net):
 
     @property
     def conv(self) -> GridConv:  # type: ignore[override]
-        return self.slots.conv
+        return self.center.conv if self.slots is None else self.slots.conv
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         r"""Draws all parameters anew."""
         self._cache = None
-        self.slots.reset_parameters(generator)
+        if self.slots is not None:
+            self.slots.reset_parameters(generator)
         torch.nn.init.uniform_(self.attention, -0.1, 0.1, generator)
         if isinstance(self.norm, (BatchNorm1d, LayerNorm)):
             self.norm.reset_parameters()
@@ -150,7 +172,7 @@ class GridNet(Net):
             torch.nn.init.xavier_uniform_(self.lin2.weight, generator=generator)
             torch.nn.init.zeros_(self.lin2.bias)
             return
-        layers: list[Any] = [self.center, *self.means.values(), *self.residuals]
+        layers: list[Any] = [self.center, *self.means.values(), *self.typed, *self.residuals]
         for layer in layers:
             layer.reset_parameters(generator)
         reset_linear(self.lin1, generator)
@@ -160,7 +182,7 @@ class GridNet(Net):
         rename_weights(state_dict, prefix, Layout.of(self.channels).labels)  # Of release 0.2.0.
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _embed(self, grids: Tensor | GridBatch) -> Tensor:
+    def _embed(self, grids: Grids) -> Tensor:
         rows, blocks = self._read(grids)
         gain = self._gain().clamp(min=0.01)  # The weights are normalised, so none may be negative.
         if isinstance(self.slots, PoolLayer):
@@ -168,9 +190,13 @@ class GridNet(Net):
             return self.act(self._normalize(self._drop(h, self.conv_dropout, rows)))
 
         center = self.center(rows, blocks['center'])
-        parts = [self.act(center), self.slots(rows, blocks['slots'], center, gain, self.act)]
+        parts = [self.act(center)]
+        if self.slots is not None:
+            parts.append(self.slots(rows, blocks['slots'], center, gain, self.act))
         drop = partial(self._drop, p=self.conv_dropout / 3, grids=rows)
         parts += [self.act(layer(blocks[name], drop)) for name, layer in self.means.items()]
+        if not self.channels.keys() <= set(PLAIN):
+            parts.append(self._embed_typed(rows, blocks, center, gain))
 
         h = self._drop(torch.cat(parts, dim=1), self.conv_dropout, rows)
         h = self._normalize(self.lin1(h))
@@ -178,27 +204,58 @@ class GridNet(Net):
             h = residual(h, self.act, partial(self._drop, p=self.dropout, grids=rows))
         return self.act(h)
 
-    def _read(self, grids: Tensor | GridBatch) -> tuple[Rows, dict[str, Block]]:
+    def _embed_typed(
+        self, rows: Rows, blocks: dict[str, Block], center: Tensor, gain: Tensor
+    ) -> Tensor:
+        """`[n, blocks * conv_channels]`."""
+        drop = partial(self._drop, p=self.conv_dropout, grids=rows)
+        names = [name for name in self.channels if name not in PLAIN]
+        parts = []
+        for name, layer in zip(names, self.typed, strict=True):
+            if isinstance(layer, CardLayer):
+                parts.append(layer(blocks[name], center, gain, self.act))
+            else:
+                parts.append(self.act(layer(blocks[name], drop)))
+        h = torch.stack(parts, dim=1)
+        keep = self._drop(
+            torch.ones_like(h[..., :1]), min(BLOCK_DROPOUT * self.conv_dropout, 0.5), rows
+        )
+        return (h * keep).flatten(1)
+
+    def _read(self, grids: Grids) -> tuple[Rows, dict[str, Block]]:
         """The features and the blocks, checked, and in training under noise."""
         noise = Noise(0.0, self.node_dropout, self.feature_dropout, self.label_dropout)
         is_noisy = self.training and any(noise)
-        if isinstance(grids, Tensor):
-            layout = Layout.of(self.channels)
-            self._check_shape(grids, layout)
-            rows, blocks = layout.read_grid(grids)
+        if not isinstance(grids, GridBatch):
+            rows, blocks = self._read_dense(grids)
             if not is_noisy:
                 return rows, blocks
-            at = torch.arange(len(rows) * (1 + self.k), device=rows.device).view(-1, 1 + self.k)
+            at = torch.arange(len(rows) * rows.size(1), device=rows.device).view(rows.shape[:2])
             x = as_features(rows.flatten(0, 1))
             grids = GridBatch(x, at[:, 0], at[:, 1:].int(), blocks=blocks, is_compact=True)
         else:
+            if PACKED in grids.blocks:
+                grids = replace(grids, blocks=unpack(grids.blocks, self.channels))
             self._check_blocks(grids)
         if is_noisy:
             grids = noise(grids, self.k)
         return replace(grids, blocks={}), grids.blocks
 
+    def _read_dense(self, grid: Tensor | dict[str, Tensor]) -> tuple[Tensor, dict[str, Block]]:
+        layout = Layout.of(self.channels)
+        if not isinstance(grid, Tensor):
+            if self.slots is not None or set(grid) != set(self.channels):
+                raise TypeError(f'Expected grids with the blocks {list(self.channels)}. {CURE}')
+            center = grid['center']
+            own = center.new_zeros(center.size(0), 1, 1)  # It has no columns beside its features.
+            typed = [grid[name].flatten(1)[:, None] for name in self.channels if name != 'center']
+            grid = torch.cat([center, own, *typed, own + 1, own], dim=2)
+        self._check_shape(grid, layout)
+        rows, blocks = layout.read_grid(grid)
+        return rows, unpack(blocks, self.channels)
+
     def _check_shape(self, grid: Tensor, layout: Layout) -> None:
-        expected = [1 + self.k, layout.width + POOLS]
+        expected = [1 if self.slots is None else 1 + self.k, layout.width + POOLS]
         if list(grid.shape[1:]) != expected:
             raise ValueError(
                 f'Expected grids of shape [n, {expected[0]}, {expected[1]}] '
@@ -215,6 +272,11 @@ class GridNet(Net):
                 )
 
     def _grids_of_graph(self, x: Matrix, edge_index: Matrix, edge_weight: Matrix) -> GridBatch:
+        if self.slots is None or (self._selection is not None and self._selection.flow == 'both'):
+            raise TypeError(
+                "A net for 'HeteroData', times or flow='both' takes no 'edge_index'. Call it as "
+                "'model(encoder(data))'"
+            )
         x = as_features(x)
         layout = Layout.of(self.channels)
         if x.width != layout.width:

@@ -16,32 +16,37 @@ from .conv import GridConv
 Rows = Tensor | GridBatch  # The features of centres and slots. A tensor is `[n, 1 + k, f]`.
 Drop = Callable[[Tensor], Tensor]  # Dropout, at the net's rate and with its generator.
 
+LIMIT = 4.0  # In spreads. Later times can have values that training hardly saw.
+
 
 class Standardize(Module):
     """Applies the `shift` and the `scale` of `channels` to `[n, rows, width]` values."""
 
     shift: Tensor
     scale: Tensor
+    relevance: Tensor
 
     def __init__(self, channels: Channels) -> None:
         super().__init__()
         self.channels = channels
         self.register_buffer('shift', torch.empty(channels.rows, channels.width))
         self.register_buffer('scale', torch.empty(channels.rows, channels.width))
+        if channels.relevance:
+            self.register_buffer('relevance', torch.empty(channels.rows, channels.width))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         self.shift.zero_()
         self.scale.fill_(1)
-        for buffer, values in (
-            (self.shift, self.channels.shift),
-            (self.scale, self.channels.scale),
-        ):
-            if values:
+        for name, buffer in self.named_buffers():
+            if values := getattr(self.channels, name):
                 buffer.copy_(buffer.new_tensor(values).view(-1, self.channels.width))
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.shift) * self.scale).to(self.scale.dtype)
+        values = ((values - self.shift) * self.scale).to(self.scale.dtype)
+        if not self.channels.relevance:
+            return values
+        return values.clamp(-LIMIT, LIMIT) * self.relevance
 
 
 class CenterLayer(Module):
@@ -165,6 +170,29 @@ class MeansLayer(Module):
         shares = values[..., :-1]
         log_count = raw[..., -1:].to(values.dtype)
         return self.lin(torch.cat([values, shares * log_count / 2], dim=2).flatten(1))
+
+
+class CardLayer(Module):
+    """Maps the card in each slot of one relation, adds some of the centre, activates, and pools."""
+
+    def __init__(self, channels: Channels, out_channels: int, theta: float) -> None:
+        super().__init__()
+        self.theta = theta
+        self.standardize = Standardize(channels)
+        self.lin = Linear(channels.width, out_channels)
+        self.mix = Parameter(torch.empty(out_channels))
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        self.standardize.reset_parameters()
+        reset_linear(self.lin, generator)
+        torch.nn.init.constant_(self.mix, self.theta)
+
+    def forward(self, block: Block, center: Tensor, gain: Tensor, act: Module) -> Tensor:
+        """`center` is `[n, out_channels]`, as is the result, and `gain` is `[k]`."""
+        assert block.weights is not None
+        weights = block.weights * gain[: block.rows, None]
+        h = act(self.lin(self.standardize(block.values)) + (self.mix * center)[:, None])
+        return (h * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
 
 
 class Residual(Module):

@@ -223,7 +223,7 @@ def test_bad_calls():
     for option in ({'kernel_size': 17}, {'theta': 2}, {'lr': -1}, {'epochs': 0}, {'averaging': 1}):
         with pytest.raises(ValueError, match=f"'{next(iter(option))}' must be"):
             Node2GridsClassifier(**option)
-    with pytest.raises(TypeError, match='to_homogeneous'):
+    with pytest.raises(ValueError, match='No node type'):
         classifier().fit(HeteroData())
     with pytest.raises(RuntimeError, match="call 'fit'"):
         classifier().predict(data)

@@ -201,7 +201,8 @@ def test_the_keys_of_the_format(path):
         (saved['training']['step'], 'model averaged moments class_shares'),
         (
             parts,
-            'options width schema vocabularies columns task is_weighted scale_check block_scales',
+            'options width schema vocabularies columns task is_weighted scale_check block_scales '
+            'typed',
         ),
         (parts['columns']['gaps'], 'mean flagged'),
         (parts['task'], 'kind out_channels names prior mean spread is_vector is_double loss'),

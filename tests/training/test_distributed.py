@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import REPO, classifier, finish, python, small_task
 from torch.testing import assert_close
+from typed_helpers import papers
 
 from pyg_node2grids import devices
 from pyg_node2grids.training.group import Group, backend_for
@@ -45,6 +46,8 @@ def train(folder, rank):
         results[name] = clf.model.state_dict(), clf.history
     clf.save(f'{folder}/saved_by_{rank}.pt')
 
+    results['typed'] = classifier(**QUIET).fit(papers()).model.state_dict()
+
     noisy = {'seed': None, 'batch_norm': True, 'batch_size': 50, 'feature_dropout': 0.1}
     for epochs in (2, 4):
         clf = classifier(epochs=epochs, **noisy).fit(small_task(), checkpoint=f'{folder}/run.pt')
@@ -80,6 +83,8 @@ def test_two_processes_equal_one(tmp_path):
     for name, options in CASES.items():
         clf = classifier(**options).fit(small_task())
         assert_close(first[name], (clf.model.state_dict(), clf.history), atol=1e-3, rtol=1e-3)
+    alone = classifier(**QUIET).fit(papers()).model.state_dict()
+    assert_close(first['typed'], alone, atol=1e-3, rtol=1e-3)
 
 
 def test_a_failed_rank(tmp_path):

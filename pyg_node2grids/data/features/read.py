@@ -22,7 +22,7 @@ NO_FEATURES = (
 )
 HOMOGENEOUS = (
     "'to_homogeneous()' drops 'x', or pads it with NaN, unless every node type has a matrix 'x': "
-    'give each type one first.'
+    "pass the 'HeteroData' itself, or give each type one first."
 )
 
 

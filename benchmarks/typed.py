@@ -1,0 +1,131 @@
+"""Typed graphs: test micro-F1 and seconds, beside PyG's `to_hetero` GraphSAGE and `HGTConv`.
+
+Validation chooses each model's epoch. Seconds include all preparation; pass `--untimed` if anything
+else runs on the machine. typed_graphs.py describes the files.
+"""
+
+import time
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from common import Results, make_parser, mean_std, print_table, recipes_of
+from sklearn.metrics import f1_score
+from torch import Tensor
+from torch.nn import Embedding, Linear, Module, ModuleDict, ModuleList
+from torch_geometric.data import HeteroData
+from torch_geometric.nn import GraphSAGE, HGTConv, to_hetero
+from torch_geometric.transforms import ToUndirected
+from typed_graphs import load_typed, meta_of
+
+from pyg_node2grids import Node2GridsClassifier
+
+DATASETS = ['hgb_imdb', 'hgb_dblp', 'hgb_acm', 'heco_aminer']
+PRESETS, PEERS = ['default', 'best'], ['GraphSAGE', 'HGT']
+HIDDEN, EPOCHS, PATIENCE = 64, 200, 30
+
+
+class Peer(Module):
+    """Two full-batch layers on a linear map of each type's features, or on a vector a node."""
+
+    def __init__(self, kind: str, data: HeteroData, target: str, out_channels: int) -> None:
+        super().__init__()
+        self.target = target
+        self.inputs = ModuleDict()
+        for name, store in data.node_items():
+            if 'x' in store:
+                self.inputs[name] = Linear(store.x.size(1), HIDDEN)
+            else:
+                self.inputs[name] = Embedding(store.num_nodes, HIDDEN)
+                torch.nn.init.normal_(self.inputs[name].weight, std=0.1)
+        if kind == 'HGT':
+            layers = [HGTConv(HIDDEN, HIDDEN, data.metadata(), heads=4) for _ in range(2)]
+        else:
+            layers = [to_hetero(GraphSAGE(HIDDEN, HIDDEN, 1), data.metadata()) for _ in range(2)]
+        self.layers = ModuleList(layers)
+        self.lin = Linear(HIDDEN, out_channels)
+
+    def forward(self, data: HeteroData) -> Tensor:
+        h = {
+            name: layer(data[name].x) if 'x' in data[name] else layer.weight
+            for name, layer in self.inputs.items()
+        }
+        for layer in self.layers:
+            h = {name: F.dropout(rows.relu(), 0.5, self.training) for name, rows in h.items()}
+            h = layer(h, data.edge_index_dict)
+        return self.lin(F.dropout(h[self.target].relu(), 0.5, self.training))
+
+
+def micro_f1(predicted: Tensor, y: Tensor) -> float:
+    return round(100 * f1_score(y.cpu(), predicted.cpu(), average='micro'), 2)
+
+
+def train_peer(kind: str, data: HeteroData, target: str, seed: int) -> Tensor:
+    """Every node's prediction, at the best epoch."""
+    torch.manual_seed(seed)
+    data = ToUndirected()(data)
+    store = data[target]
+    is_multi_label = store.y.dim() == 2
+    out_channels = store.y.size(1) if is_multi_label else int(store.y.max()) + 1
+    model = Peer(kind, data, target, out_channels).to(store.y.device)
+    loss_of = F.binary_cross_entropy_with_logits if is_multi_label else F.cross_entropy
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.005, weight_decay=1e-3)
+    best, best_epoch = -1.0, 0
+    for epoch in range(EPOCHS):
+        optimizer.zero_grad()
+        loss_of(model.train()(data)[store.train_mask], store.y[store.train_mask]).backward()
+        optimizer.step()
+        with torch.no_grad():
+            logits = model.eval()(data)
+        predicted = (logits > 0).float() if is_multi_label else logits.argmax(1)
+        score = micro_f1(predicted[store.val_mask], store.y[store.val_mask])
+        if score > best:
+            best, best_epoch, result = score, epoch, predicted
+        if epoch - best_epoch >= PATIENCE:
+            break
+    return result
+
+
+def run(args: Any, name: str, method: str, seed: int) -> dict[str, Any]:
+    data = load_typed(args.folder / name).to(args.device)
+    target = meta_of(args.folder / name)['target']
+    start = time.perf_counter()
+    if method in PEERS:
+        predicted = train_peer(method, data, target, seed)
+    else:
+        classifier = Node2GridsClassifier(method, seed=seed, device=args.device, progress=False)
+        predicted = classifier.fit(data).predict(data)
+    seconds = None if args.untimed else round(time.perf_counter() - start, 2)
+    store = data[target]
+    masks = {'val': store.val_mask, 'test': store.test_mask}
+    return {key: micro_f1(predicted[m], store.y[m]) for key, m in masks.items()} | {
+        'seconds': seconds
+    }
+
+
+def main() -> None:
+    parser = make_parser(__doc__, runs=5, datasets=DATASETS)
+    parser.add_argument('folder', type=Path)
+    parser.add_argument('--methods', nargs='+', default=PRESETS + PEERS, choices=PRESETS + PEERS)
+    parser.add_argument('--peer-runs', type=int, default=1)
+    parser.add_argument('--untimed', action='store_true')
+    args = parser.parse_args()
+    results, table = Results(args, 'typed'), []
+    for method in args.methods:
+        settings = None if method in PEERS else recipes_of(method)
+        cells = []
+        for name in args.datasets:
+            key = {'dataset': name, 'method': method, 'settings': settings}
+            seeds = range(args.peer_runs if method in PEERS else args.runs)
+            rows = [results.get(run, args, name, method, seed, **key, seed=seed) for seed in seeds]
+            seconds = [row['seconds'] for row in rows if row['seconds'] is not None]
+            took = f', {mean(seconds):.1f} s' if seconds else ''
+            cells.append(mean_std(row['test'] for row in rows) + took)
+        table.append([method, *cells])
+    print_table(['test micro-F1', *args.datasets], table)
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,1 @@
+"""The sources of blocks that read types, directions, edge features and times."""
