@@ -194,3 +194,11 @@ def test_refusals():
     data[IN].edge_index[1, 0] = 5
     with pytest.raises(ValueError, match=r'venue.*node id 5'):
         classifier(node_type='paper', missing='mean').fit(data)
+
+
+def test_rare_counts_do_not_drown_the_measurements_beside_them():
+    data = papers(600)
+    counts = 2.0 * (torch.rand(600, 800) < 0.005)
+    data['author'].x = torch.cat([data['author'].x, counts], 1)
+    columns = GridEncoder().fit(data)._state.typed.nodes['author']
+    assert_equal(columns.basis[:4], torch.eye(4, 804))

@@ -21,6 +21,7 @@ WIDTH, BAG_WIDTH = 64, 128  # The most columns, of a table and of a bag of words
 MIN_COMPONENTS = 16  # If there are more features, so many columns are left for what is no number.
 FIT_ROWS, FIT_ELEMENTS = 2**17, 2**27
 LIMIT = 16  # In spreads of a column.
+RARE_SHARE = 0.05
 RARE_SPREAD = 0.25  # A rare category or token is not blown up to the spread of a number.
 CALENDAR = 0.95  # A feature that is so correlated with its row's time only tells the date.
 
@@ -95,6 +96,9 @@ def fit_columns(
     is_flag = (statistics.low == 0) & (statistics.high == 1)
     is_flag &= (statistics.mean * statistics.num_rows).isclose(statistics.num_nonzero)
     is_flag |= torch.arange(x.width) >= steps.narrow(sample).width  # The tokens.
+    is_rare = is_live & ~is_flag & (statistics.num_nonzero < RARE_SHARE * statistics.num_rows)
+    if is_rare.sum() > WIDTH - MIN_COMPONENTS:  # So many are counts of words, and no measurements.
+        is_flag |= is_rare
     spread = torch.where(is_flag, statistics.spread.clamp(min=RARE_SPREAD), statistics.spread)
     scaler = Scaler(None if x.is_sparse else statistics.mean, torch.where(is_live, 1 / spread, 0))
 
