@@ -10,7 +10,7 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported, whic
     os.environ['TRITON_INTERPRET'] = '1'
 
 import fake_gpu
-from helpers import DEVICES, HAS_SPARSE, HAS_TRITON, MODELS
+from helpers import DEVICES, HAS_SPARSE, MODELS, RUNS_KERNELS
 
 from pyg_node2grids import devices
 from pyg_node2grids.training import replay
@@ -34,8 +34,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker('torch_sparse') and not HAS_SPARSE:
         pytest.skip('torch_sparse is not installed')
-    if item.get_closest_marker('triton') and not HAS_TRITON:
-        pytest.skip('Triton is not installed')
+    if item.get_closest_marker('triton') and not RUNS_KERNELS:
+        pytest.skip('No Triton kernel can run here')
 
 
 @pytest.fixture(autouse=True)
@@ -57,8 +57,8 @@ def gpu(monkeypatch):
     """The GPU. Without one, the CPU takes its path: fixed shapes, kernels and replayed steps."""
     if torch.cuda.is_available():
         return 'cuda'
-    if not HAS_TRITON:
-        pytest.skip('Triton is not installed')
+    if not RUNS_KERNELS:
+        pytest.skip('No Triton kernel can run here')
     monkeypatch.setattr(devices, 'is_gpu', lambda device: True)
     monkeypatch.setattr(replay, 'capture', fake_gpu.capture)
     for name in ('nadam', 'rmsprop'):

@@ -24,6 +24,8 @@ REPO = Path(__file__).parents[1]
 DEVICES = ['cpu', 'cuda'] if torch.cuda.is_available() else ['cpu']
 HAS_SPARSE = torch_geometric.typing.WITH_TORCH_SPARSE and torch_geometric.typing.WITH_TORCH_SCATTER
 HAS_TRITON = importlib.util.find_spec('triton') is not None
+# Without a GPU, kernels run in Triton's interpreter, whose functions torch 2.8 refuses to wrap.
+RUNS_KERNELS = HAS_TRITON and (torch.cuda.is_available() or torch.__version__ >= '2.9')
 QUIET = {'dropout': 0.0} | {
     f'{name}_dropout': 0.0 for name in ('conv', 'node', 'feature', 'neighbor', 'label')
 }

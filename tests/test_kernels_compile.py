@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from helpers import finish, python
+from helpers import HAS_TRITON, finish, python
 
 SHARED_BYTES = 99 * 1024  # The least that a GPU with bfloat16 has.
 
@@ -68,7 +68,7 @@ def compile_all(capability):
         _launch.backward(out, out, *tensors, act, 0.5, pool, 'tf32')
 
 
-@pytest.mark.triton
+@pytest.mark.skipif(not HAS_TRITON, reason='Triton is not installed')
 @pytest.mark.parametrize('capability', [80, 90])
 def test_compiles(capability, tmp_path):
     env = {'TRITON_INTERPRET': '0', 'TRITON_CACHE_DIR': str(tmp_path)}

@@ -139,7 +139,8 @@ class Step:
         found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         if not self.layout.by_feature:  # A GPU adds all at once only if they lie alike.
             found = tuple(grad.contiguous() for grad in found)
-        torch._foreach_add_(self._grads, found)
+        with torch.no_grad():  # In torch 2.8, the zeros of an unused weight need a gradient.
+            torch._foreach_add_(self._grads, found)
         self.label_loss += label_loss.detach()
 
     @torch.no_grad()
