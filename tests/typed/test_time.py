@@ -144,7 +144,7 @@ def test_labels_that_only_the_future_tells_score_as_chance():
         classifier(time_attr=None).fit(data)
     for name in ('time', 'edge_time'):
         score = classifier(time_attr=name, **options).fit(data).score(data, 'test_mask')
-        assert score == pytest.approx(0.5, abs=0.01)
+        assert score == pytest.approx(0.5, abs=0.15)  # Three standard errors, on 120 nodes.
     data.edge_time = data.edge_time - 1  # A tie is no future.
     assert classifier(time_attr='time', **options).fit(data).score(data, 'test_mask') > 0.99
 
