@@ -6,6 +6,14 @@ from helpers import classifier, small_task
 from pyg_node2grids import memory
 
 
+def join_control_groups(own, files, tmp_path, monkeypatch):
+    for name, text in {'own': own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f'{text}\n')
+    monkeypatch.setattr(memory, 'OWN_CGROUPS', tmp_path / 'own')
+    monkeypatch.setattr(memory, 'CGROUPS', tmp_path)
+
+
 @pytest.mark.parametrize(
     ('own', 'limits'),
     [
@@ -15,11 +23,7 @@ from pyg_node2grids import memory
     ],
 )
 def test_limits_of_control_groups(own, limits, tmp_path, monkeypatch):
-    for name, text in {'own': own, **limits}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f'{text}\n')
-    monkeypatch.setattr(memory, 'OWN_CGROUPS', tmp_path / 'own')
-    monkeypatch.setattr(memory, 'CGROUPS', tmp_path)
+    join_control_groups(own, limits, tmp_path, monkeypatch)
     with pytest.raises(MemoryError, match=r'needs 1\.0 GB'):
         memory.check_memory('It', 10**9, torch.device('cpu'), '')
 
@@ -39,11 +43,7 @@ def test_limits_of_control_groups(own, limits, tmp_path, monkeypatch):
     ],
 )
 def test_what_other_processes_use_is_not_free(own, files, tmp_path, monkeypatch):
-    for name, text in {'own': own, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f'{text}\n')
-    monkeypatch.setattr(memory, 'OWN_CGROUPS', tmp_path / 'own')
-    monkeypatch.setattr(memory, 'CGROUPS', tmp_path)
+    join_control_groups(own, files, tmp_path, monkeypatch)
     assert memory.free_memory(torch.device('cpu')) == 300
 
 
