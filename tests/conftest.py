@@ -12,9 +12,6 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported, whic
 import fake_gpu
 from helpers import DEVICES, HAS_SPARSE, MODELS, RUNS_KERNELS
 
-from pyg_node2grids import devices
-from pyg_node2grids.training import replay
-
 # TF32 would exceed the tolerances of the parity tests.
 torch.backends.cudnn.allow_tf32 = False
 os.environ['MPLBACKEND'] = 'Agg'
@@ -46,7 +43,7 @@ def seeded():
 @pytest.fixture(autouse=True)
 def no_fallback(monkeypatch):
     """A fast path that gives up fails the test, unless the test expects its warning."""
-    monkeypatch.setattr(devices, 'fallbacks', {})
+    monkeypatch.setattr('pyg_node2grids.devices.fallbacks', {})
     with warnings.catch_warnings():
         warnings.filterwarnings('error', '.*so a slower form runs instead')
         yield
@@ -59,8 +56,8 @@ def gpu(monkeypatch):
         return 'cuda'
     if not RUNS_KERNELS:
         pytest.skip('No Triton kernel can run here')
-    monkeypatch.setattr(devices, 'is_gpu', lambda device: True)
-    monkeypatch.setattr(replay, 'capture', fake_gpu.capture)
+    monkeypatch.setattr('pyg_node2grids.devices.is_gpu', lambda device: True)
+    monkeypatch.setattr('pyg_node2grids.training.replay.capture', fake_gpu.capture)
     for name in ('nadam', 'rmsprop'):
         module = importlib.import_module(f'torch.optim.{name}')
         monkeypatch.setattr(module, '_get_capturable_supported_devices', lambda **_: ['cpu'])

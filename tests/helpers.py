@@ -17,8 +17,6 @@ from torch_geometric.data import Data
 
 from pyg_node2grids import Node2GridsClassifier, Node2GridsRegressor
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.estimators.run import Run
-from pyg_node2grids.training.group import Group
 
 REPO = Path(__file__).parents[1]
 DEVICES = ['cpu', 'cuda'] if torch.cuda.is_available() else ['cpu']
@@ -90,10 +88,9 @@ def regressor(preset='default', **kwargs):
     return classifier(preset, Node2GridsRegressor, **kwargs)
 
 
-def trainer(data, preset='default', **kwargs):
-    """The loop of `fit`, before its first epoch."""
-    clf = classifier(preset, **kwargs)
-    return Run(clf, data, None, Group(clf.device, False)).next_trainer()
+def todays_call(call):
+    """The arguments of an earlier release, after the changelog's upgrade steps."""
+    return call
 
 
 def assert_same_weights(a, b, tolerance=0.0):

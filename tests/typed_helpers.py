@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch_geometric.data import HeteroData
 
-from pyg_node2grids import GridEncoder, from_tables, split_nodes
-from pyg_node2grids.encoding.layout import PLAIN
+from pyg_node2grids import from_tables, split_nodes
 
 WRITES, CITES, IN = (
     ('author', 'writes', 'paper'),
@@ -90,14 +89,6 @@ def shop_graph(tables, split=True):
     y = ('examples', 'dear') if 'dear' in tables['examples'] else None
     data = from_tables(tables, LINKS, y=y, time=TIMES)
     return split_nodes(data, by='time') if split else data
-
-
-def typed_blocks(encoder: GridEncoder, data, nodes=None):
-    """The typed blocks of some nodes, by name, each as `[n, rows, width]`."""
-    graph = encoder._read(data)
-    nodes = torch.arange(graph.num_nodes) if nodes is None else torch.as_tensor(nodes)
-    blocks = encoder._encode(graph, nodes).batch().blocks
-    return {name: block.whole.float() for name, block in blocks.items() if name not in PLAIN}
 
 
 def assert_equal(a, b):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric.transforms as T
-from helpers import QUIET, assert_same_weights, classifier, small_task, trainer
+from helpers import QUIET, assert_same_weights, classifier, small_task
+from internals import trainer
 from torch.testing import assert_close
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.datasets import Planetoid
@@ -178,8 +179,9 @@ def test_weight_decay_leaves_no_denormals():
     run = trainer(data, 'default/v1', batch_size=2, epochs=40, patience=None, weight_decay=0.01)
     while not run.is_done:
         run.run_epoch()
-    model, state = run.step.model, run.step.optimizer.state
-    for t in (model.conv.weight, *state[model.conv.weight].values()):
+    state = run.step.state_dict()
+    moments = state['moments']['conv.weight']
+    for t in (state['model']['conv.weight'], moments['exp_avg'], moments['exp_avg_sq']):
         assert not ((t != 0) & (t.abs() < torch.finfo().tiny)).any()
 
 

@@ -6,7 +6,8 @@ import pickle
 
 import pytest
 import torch
-from helpers import QUIET, assert_same_weights, classifier, small_task, trainer
+from helpers import QUIET, assert_same_weights, classifier, small_task
+from internals import trainer
 from torch.testing import assert_close
 from torch_geometric.data import Batch, Data
 from torch_geometric.datasets import Planetoid

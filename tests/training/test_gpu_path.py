@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import QUIET, assert_same_weights, classifier, trainer
+from helpers import QUIET, assert_same_weights, classifier
+from internals import trainer
 from torch.testing import assert_close
 
 from pyg_node2grids import Node2GridsRegressor, devices, select_neighbors

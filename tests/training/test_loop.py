@@ -4,6 +4,7 @@ import copy
 from functools import partial
 
 import helpers
+import internals
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ from pyg_node2grids.training.loop import Trainer
 from pyg_node2grids.training.schedule import Schedule
 
 classifier = partial(helpers.classifier, 'default/v1', calibrate=False)
-trainer = partial(helpers.trainer, preset='default/v1')
+trainer = partial(internals.trainer, preset='default/v1')
 PLAIN = QUIET | {'consistency': 0, 'label_smoothing': 0, 'scaling': 'none', 'averaging': 0}
 
 

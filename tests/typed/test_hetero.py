@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch_geometric.transforms as T
 from helpers import classifier, regressor
+from internals import typed_blocks
 from torch import tensor
 from torch_geometric.data import HeteroData
-from typed_helpers import CITES, IN, WRITES, assert_equal, papers, typed_blocks
+from typed_helpers import CITES, IN, WRITES, assert_equal, papers
 
 from pyg_node2grids import GridEncoder, Node2GridsTransform, split_nodes
 from pyg_node2grids.encoding.typed.columns import Columns
