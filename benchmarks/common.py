@@ -19,7 +19,7 @@ import psutil
 import torch
 
 from pyg_node2grids import Node2GridsClassifier
-from pyg_node2grids.datasets._named import Task, load_task
+from pyg_node2grids.datasets import NamedGraph, load_named
 from pyg_node2grids.estimators.problem import Problem
 from pyg_node2grids.estimators.run import Run
 from pyg_node2grids.estimators.settings import Settings
@@ -30,7 +30,7 @@ RESULTS = Path(__file__).parent / 'results'
 IMAGES = Path(__file__).parents[1] / 'docs' / 'images'
 PLANETOID = ['cora', 'citeseer', 'pubmed']
 
-load = cache(load_task)
+load = cache(load_named)
 
 
 def make_parser(doc: str | None, runs: int, datasets: Sequence[str] = ()) -> Any:
@@ -84,7 +84,11 @@ class Results:
 
 
 def run_classifier(
-    task: Task, device: str, seed: int, settings: dict[str, Any], checkpoint: Path | None = None
+    task: NamedGraph,
+    device: str,
+    seed: int,
+    settings: dict[str, Any],
+    checkpoint: Path | None = None,
 ) -> dict[str, Any]:
     """Trains with validation labels alone, then reads the test labels once."""
     start = time.perf_counter()

@@ -8,9 +8,9 @@ from stand_in import stand_in
 from torch_geometric.transforms import SIGN
 
 from pyg_node2grids import Node2GridsClassifier
-from pyg_node2grids.data.features import as_features
-from pyg_node2grids.data.masks import read_split
-from pyg_node2grids.encoding.statistics import column_statistics, digest
+from pyg_node2grids.features import as_features
+from pyg_node2grids.features.scaling import column_statistics, digest
+from pyg_node2grids.graph.masks import read_split
 from pyg_node2grids.tasks import classification
 
 

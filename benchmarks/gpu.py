@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from pyg_node2grids import Node2GridsClassifier, devices, select_neighbors
-from pyg_node2grids.nn.inference import infer
+from pyg_node2grids.training.batcher import infer
 from pyg_node2grids.training.loop import Trainer
 
 PRESET = 'paper/amazon2m'

@@ -12,8 +12,7 @@ from baselines import run_baseline
 from common import Results, make_parser, peak_memory, print_times, run_classifier, spread
 from torch_geometric.transforms import ToSparseTensor
 
-from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.datasets._named import Task
+from pyg_node2grids.datasets import NamedGraph, simulated_graph
 
 PRESETS = ('default', 'default/v1')
 
@@ -30,10 +29,10 @@ def compare(args: Any, num_nodes: int) -> dict[str, Any]:
     data = simulated_graph(num_nodes)
     data.test_mask[data.test_mask.nonzero()[10_000:]] = False
     # The compiler's time is reported on its own, by fresh_process.py.
-    run_classifier(Task(data), args.device, 0, {'epochs': 1})
+    run_classifier(NamedGraph(data), args.device, 0, {'epochs': 1})
 
     def ours(preset: str, seed: int) -> dict[str, Any]:
-        return run_classifier(Task(data), args.device, seed, {'preset': preset})
+        return run_classifier(NamedGraph(data), args.device, seed, {'preset': preset})
 
     # PyG advises a sparse `adj_t` for speed and memory. Making it is not counted.
     sparse = ToSparseTensor()(data)  # torch_sparse's if it is installed, else torch's CSR.

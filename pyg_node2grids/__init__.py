@@ -1,14 +1,14 @@
 """Node2Grids for PyTorch Geometric: node classification without message passing."""
 
 from .compat import pickles
-from .data.linked_tables import from_tables
-from .data.splitting import split_nodes
-from .data.tables import from_pandas
 from .encoding.encoder import GridEncoder
 from .estimators import Node2GridsClassifier, Node2GridsRegressor
+from .graph.splitting import split_nodes
 from .loader import GridDataset, GridLoader
 from .nn import GridNet, Node2GridsNet
 from .selection import NeighborTable, select_neighbors
+from .tables.frames import from_pandas
+from .tables.linked import from_tables
 from .transform import Node2GridsTransform, to_grid
 
 pickles.register()

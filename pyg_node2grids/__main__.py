@@ -4,7 +4,7 @@ import argparse
 import time
 from collections.abc import Sequence
 
-from .datasets._named import NAMES, load_task
+from .datasets import NAMES, load_named
 from .estimators import Node2GridsClassifier
 from .training.group import current_rank
 
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             args.preset, seed=args.seed, device=args.device, **overrides
         )
         start = time.perf_counter()
-        task = load_task(args.dataset, args.root)
+        task = load_named(args.dataset, args.root)
     except (ValueError, RuntimeError, OSError, ImportError) as error:
         parser.error(str(error))
 

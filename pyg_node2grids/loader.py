@@ -1,6 +1,5 @@
 """Mini-batches of nodes."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +9,13 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
-from .data.checks import as_graphs, check_bool
-from .data.ids import ids_of, read_nodes
-from .data.labels import join_labels, read_labels
-from .data.stores import encoded_view
+from .checks import check_bool, warn
 from .encoding.batch import GridBatch
-from .encoding.layout import write_grid
+from .encoding.dense import write_grid
 from .encoding.storage import read_grids
+from .graph.ids import ids_of, read_nodes
+from .graph.labels import join_labels, read_labels
+from .graph.stores import as_graphs, encoded_view
 from .typing import Graphs, Nodes
 
 CUDA_IN_WORKER = "Workers cannot read CUDA data: pass 'num_workers=0', or keep the data on the CPU"
@@ -143,10 +142,7 @@ class GridLoader(DataLoader):
     ) -> None:
         kwargs.pop('dataset', None)  # Lightning passes it when it rebuilds a loader.
         if kwargs.pop('collate_fn', None) not in (None, _collate):
-            warnings.warn(
-                "'collate_fn' is ignored, as a batch is gathered at once. Apply it to each batch",
-                stacklevel=2,
-            )
+            warn("'collate_fn' is ignored, as a batch is gathered at once. Apply it to each batch")
         if not _grid_datasets(data):
             data = GridDataset(data, input_nodes, split=split)
             data._materialize = check_bool('materialize', materialize)

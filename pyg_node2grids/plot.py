@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch_geometric.data import Data
 
-from .data.checks import check_graph, check_int
-from .data.edges import Edges, edges_of
-from .data.features import features_of
-from .data.ids import node_names
-from .encoding.layout import PLAIN
+from .checks import check_int
+from .encoding.dense import PLAIN
+from .graph.edges import Edges, edges_of
+from .graph.ids import node_names
+from .graph.stores import check_graph, features_of
 from .nn import Net
-from .selection.select import Selection, select_slots
+from .selection import Selection, select_slots
 from .transform import Node2GridsTransform, to_grid
 
 if TYPE_CHECKING:

@@ -6,22 +6,22 @@ from torch_geometric.data import Data
 from torch_geometric.data.datapipes import functional_transform
 from torch_geometric.transforms import BaseTransform
 
-from .data.arrays import as_tensor
-from .data.checks import (
+from .checks import (
     as_node_ids,
+    as_tensor,
     check_bool,
     check_choice,
     check_float,
-    check_graph,
     check_ids,
     check_int,
 )
-from .data.edges import FLOWS, edges_of
-from .data.features import as_features, features_of
 from .encoding.batch import FILLS, Fusion, GridBatch, check_grid_memory
 from .encoding.storage import store_grid, store_table
-from .selection.backends import BACKENDS, selection_device
-from .selection.select import RANKS, Selection, select_slots
+from .features import as_features
+from .graph.edges import FLOWS, edges_of
+from .graph.stores import check_graph, features_of
+from .selection import Selection, select_slots
+from .selection.select import BACKENDS, RANKS, selection_device
 from .typing import Matrix, Nodes
 
 

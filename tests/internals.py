@@ -3,7 +3,7 @@
 import torch
 from helpers import classifier
 
-from pyg_node2grids.encoding.layout import PLAIN
+from pyg_node2grids.encoding.dense import PLAIN
 from pyg_node2grids.estimators.run import Run
 from pyg_node2grids.training.group import Group
 

@@ -12,15 +12,14 @@ from torch import nn
 from torch.testing import assert_close
 
 from pyg_node2grids import GridEncoder, GridLoader, Node2GridsClassifier, compiled
-from pyg_node2grids.data.edges import as_edges
-from pyg_node2grids.data.features import as_features, weighted_sums
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.encoding import hops
 from pyg_node2grids.encoding.batch import GridBatch
-from pyg_node2grids.encoding.statistics import column_statistics
-from pyg_node2grids.nn.noise import drop_features
-from pyg_node2grids.ops import Readout, dropout
-from pyg_node2grids.ops._cpu import try_readout
+from pyg_node2grids.features import as_features, weighted_sums
+from pyg_node2grids.features.scaling import column_statistics
+from pyg_node2grids.graph.edges import as_edges
+from pyg_node2grids.nn.noise import drop_features, dropout
+from pyg_node2grids.nn.readout import Readout, try_readout
 from pyg_node2grids.selection import adjacency
 
 

@@ -15,8 +15,7 @@ from torch_geometric.nn import CorrectAndSmooth, to_hetero
 from torch_geometric.utils import from_networkx
 
 from pyg_node2grids import GridLoader, Node2GridsNet, Node2GridsTransform, select_neighbors
-from pyg_node2grids.datasets._named import score
-from pyg_node2grids.datasets.products import _import_ogb
+from pyg_node2grids.datasets import _import_ogb, score
 
 
 @pytest.fixture

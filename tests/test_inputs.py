@@ -26,8 +26,8 @@ from pyg_node2grids import (
     select_neighbors,
     to_grid,
 )
-from pyg_node2grids.data.features import as_features
 from pyg_node2grids.datasets import simulated_graph
+from pyg_node2grids.features import as_features
 
 pd = pytest.importorskip('pandas')
 NAMES = np.array(['ant', 'bee', 'cat'])

@@ -4,8 +4,7 @@ import pytest
 import torch
 from sklearn import metrics as theirs
 
-from pyg_node2grids import metrics, scorers
-from pyg_node2grids.tasks import Classes, MultiLabel, Regression
+from pyg_node2grids.tasks import Classes, MultiLabel, Regression, metrics, scorers
 
 
 @pytest.fixture(autouse=True)

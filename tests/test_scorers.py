@@ -9,8 +9,7 @@ from helpers import classifier, regressor, small_task
 from sklearn import metrics
 from sklearn.neural_network import MLPClassifier
 
-from pyg_node2grids.metrics import evaluate
-from pyg_node2grids.tasks import Classes, MultiLabel
+from pyg_node2grids.tasks import Classes, MultiLabel, evaluate
 
 pytestmark = pytest.mark.filterwarnings('ignore')
 

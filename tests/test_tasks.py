@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyg_node2grids.metrics import evaluate
-from pyg_node2grids.tasks import Classes, MultiLabel
+from pyg_node2grids.tasks import Classes, MultiLabel, evaluate
 
 # The mean (0.75, 0.25), squared and normalised, is the target (0.9, 0.1).
 VIEWS = torch.tensor([[[0.9, 0.1]], [[0.6, 0.4]]])

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..data.graph import Subgraph
-from ..data.masks import Split
 from ..encoding.placement import ScaledFeatures
 from ..estimators import presets
 from ..estimators.settings import Settings
+from ..graph.graph import Subgraph
+from ..graph.masks import Split
 
 if TYPE_CHECKING:
     from ..estimators.checkpoint import Checkpoint

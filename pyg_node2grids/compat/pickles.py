@@ -4,25 +4,26 @@ A class that only moved is listed under its old name. One that is gone gets a st
 its fields, and turns into today's class if users ever hold one.
 """
 
+import json
+import pkgutil
 import sys
+from importlib import resources
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from ..data import schema
-from ..data.edges import Edges
-from ..data.features import as_features, mapped, matrix, views
-from ..encoding import inputs, layout, placement, scaling
-from ..encoding.batch import Fusion, GridBatch
+from ..encoding.batch import GridBatch
 from ..encoding.blocks import Block
-from ..encoding.scale_check import ScaleCheck
+from ..encoding.dense import Layout
 from ..encoding.storage import Table
-from ..estimators import Node2GridsClassifier
+from ..features import as_features
+from ..graph.ids import restore_index
 from ..nn import GridNet, Node2GridsNet
-from ..selection import table as neighbor_table
 from .formats import grid_net_weights
+
+OLD_RESTORE_INDEX = 'pyg_node2grids.data.names.restore_index'  # `weights_only` must allow it.
 
 
 class Fields:
@@ -80,7 +81,7 @@ class OldBatch:
             means = torch.zeros(*context.notes.shape[:2], context.means[0].numel())
             means[:, 0] = context.means.flatten(1)
             grid = torch.cat([context.notes, means, context.shares], dim=2)
-            _, blocks = layout.Layout(0, labels, context.means.size(2) - labels).read_grid(grid)
+            _, blocks = Layout(0, labels, context.means.size(2) - labels).read_grid(grid)
         fusion = None if blocks else state['fusion']
         _become(
             self, GridBatch(state['x'], state['centers'], state['slots'].ids, fusion, blocks=blocks)
@@ -98,36 +99,13 @@ class OldTable:
         _become(self, table.grids())
 
 
-MODULES: dict[str, dict[str, Any]] = {
-    # Release 0.1.0.
-    'training.classifier': {'Node2GridsClassifier': Node2GridsClassifier},
-    'training.fitted': {'Fitted': Fields},
-    'training.scaling': {'Scaler': Fields},
-    'training.settings': {'Settings': Fields},
-    # Release 0.2.0.
-    'estimators.fitted': {'Fitted': Fields, 'Member': Values},
-    'features.context': {'Layout': layout.Layout, 'Context': Fields},
-    'features.describe': {'Describer': Fields, 'Surroundings': Fields},
-    'features.mapped': vars(mapped),
-    'features.matrix': vars(matrix),
-    'features.named': vars(schema) | {'Gaps': inputs.Gaps, '_fill': inputs._fill},
-    'features.placement': vars(placement),
-    'features.profile': {'Profile': ScaleCheck},
-    'features.scaling': {'Scaler': scaling.Scaler},
-    'features.views': vars(views),
-    'grid': {'GridBatch': OldBatch, 'Fusion': Fusion},
-    'nn.context_net': {'ContextNet': OldNet, 'MeanNet': OldNet},
-    'selection.edges': {'Edges': Edges},
-    'storage': {'StoredTable': OldTable},
-    'training.encoder': {'Encoder': Fields},
-    'training.graphs': {'Inputs': Values},
-}
-
-
 def register() -> None:
-    for name, members in MODULES.items():
-        module = sys.modules[f'pyg_node2grids.{name}'] = ModuleType(f'pyg_node2grids.{name}')
-        vars(module).update({key: value for key, value in members.items() if key[:2] != '__'})
-    vars(neighbor_table)['_EdgeSet'] = Fields  # Its module is still there.
+    table = json.loads(resources.files(__package__).joinpath('old_names.json').read_text())
+    for old_module, names in table.items():
+        path = f'pyg_node2grids.{old_module}'
+        module = sys.modules.setdefault(path, ModuleType(path))
+        for name, place in names.items():
+            setattr(module, name, pkgutil.resolve_name(f'pyg_node2grids.{place}'))
+    torch.serialization.add_safe_globals([(restore_index, OLD_RESTORE_INDEX)])
     # An estimator's `model` has always been a `Node2GridsNet`.
     Node2GridsNet.register(GridNet)

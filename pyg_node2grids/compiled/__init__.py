@@ -5,7 +5,6 @@ Only work that is large enough runs them, so a small job never waits for the com
 
 import functools
 import importlib
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import devices
+from ..checks import warn
 
 T = TypeVar('T')
 
@@ -80,6 +80,6 @@ def has_numba() -> bool:
     try:
         require_numba()
     except ImportError as error:
-        warnings.warn(f'{error}. Plain torch runs instead, which is slower.', stacklevel=2)
+        warn(f'{error}. Plain torch runs instead, which is slower.')
         return False
     return True

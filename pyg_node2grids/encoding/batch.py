@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..data import arrays
-from ..data.features import Features, cost, weighted_sums
-from ..memory import check_memory
+from ..devices import check_memory
+from ..features import Features, cost, weighted_sums
+from ..features import distinct as distinct_ids
 from .blocks import Block
 
 FILLS = ('fuse', 'zero', 'center')
@@ -102,7 +102,7 @@ class GridBatch:
         """The same grids over a copy of only the rows they read, once each if `distinct`."""
         if not distinct:
             return self.over(self.x.take(self.rows_read().view(-1)))
-        ids, at = arrays.distinct(self.rows_read(), self.x.num_rows)
+        ids, at = distinct_ids(self.rows_read(), self.x.num_rows)
         if not cost.copies_distinct(self.x, len(ids)):
             return replace(self, is_compact=True)
         return self.over(self.x.take(ids), at)

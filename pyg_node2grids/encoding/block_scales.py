@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .blocks import Scale
+from .dense import Layout
 from .grids import NodeGrids
-from .layout import Layout
 from .state import State
 
 CARD_GRIDS = 2**12  # The most grids whose cards are gathered.

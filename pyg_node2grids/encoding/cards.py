@@ -66,7 +66,7 @@ class CardSlots:
             t is not None and t.requires_grad for t in (*vars(cards).values(), self.weights)
         ):
             loops = compiled.load(
-                'cards', self.slots.numel() * CARD_COST, cards.columns, self.weights
+                'steps', self.slots.numel() * CARD_COST, cards.columns, self.weights
             )
             if loops is not None:
                 return self._gather_compiled(loops)
@@ -100,7 +100,7 @@ class CardSlots:
             if means is None:
                 means = table[:, :0]
             out = table.new_empty(*slots.shape, table.size(1) + means.size(1))
-            loops.gather(table.numpy(), slots, near, means.numpy(), out.numpy())
+            loops.gather_cards(table.numpy(), slots, near, means.numpy(), out.numpy())
             return out
 
         columns = rows(cards.columns, cards.column_means)
@@ -136,7 +136,7 @@ def center_weights(graph: Rows, centers: Tensor, slots: Tensor, labels: Tensor) 
     if len(labelled) == 0 or len(graph.col) == 0:
         return out
 
-    loops = compiled.load('edges', len(graph.col) // compiled.ONCE, graph.col)
+    loops = compiled.load('preparation', len(graph.col) // compiled.ONCE, graph.col)
     if loops is not None and graph.share is None:
         ptr, col, ids, rows, found = compiled.arrays(graph.ptr, graph.col, centers, slots, out)
         compiled.over_rows(

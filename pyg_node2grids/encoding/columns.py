@@ -6,12 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.features import Features
-from ..data.features.matrix import SparseFeatures
+from ..features import Features, SparseFeatures
+from ..features.scaling import Scaler
 from ..typing import Stored
 from .inputs import InputSteps
 from .placement import ScaledFeatures
-from .scaling import Scaler
 
 MAX_SUMMARIES = 64  # Columns, the log degree among them.
 SAMPLE_ROWS = 2**14

@@ -10,17 +10,18 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.transforms import BaseTransform
 
 from .. import devices, files
-from ..data.checks import as_graphs, check_choice
-from ..data.graph import Graph
-from ..data.masks import read_split
-from ..data.times import Duration, storable_duration
-from ..tasks import TASK_FINDERS
+from ..checks import check_choice
+from ..graph.graph import Graph
+from ..graph.masks import read_split
+from ..graph.stores import as_graphs
+from ..graph.times import Duration, storable_duration
+from ..tasks.quantities import TASK_FINDERS
 from ..typing import Graphs
 from .blocks import Channels
 from .graph_encoder import GraphEncoder, sample_stride
+from .relations.reading import how_to_read
 from .state import Options, State
 from .storage import GRAPH_KEYS, NODE_KEYS, store_encoded
-from .typed.reading import how_to_read
 
 
 class GridEncoder(GraphEncoder, BaseTransform):

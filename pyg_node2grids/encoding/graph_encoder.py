@@ -1,6 +1,5 @@
 """The work behind `GridEncoder`: it fits on a `Graph`, and encodes only the nodes asked for."""
 
-import warnings
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -8,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .. import files
-from ..data.checks import as_node_ids
-from ..data.features import cost
-from ..data.graph import Graph
-from ..data.typed_graph import TypedGraph
+from ..checks import as_node_ids, warn
+from ..features import cost
+from ..features.scaling import digest
+from ..graph.graph import Graph
+from ..graph.typed_graph import TypedGraph
 from ..selection import NeighborTable
-from ..selection.stale import warn_if_stale
-from ..selection.topology import OfEdges, OfTable, Topology
+from ..selection.topology import OfEdges, OfTable, Topology, warn_if_stale
 from ..tasks import Task
 from ..typing import Graphs
 from .block_scales import block_scales
@@ -24,19 +23,18 @@ from .columns import (
     degree_statistics,
     leading_components,
 )
+from .dense import HOPS
 from .grids import NodeGrids
 from .inputs import fit_inputs
-from .layout import HOPS
 from .placement import ScaledFeatures
 from .plain_graph import plain_grids
+from .relations.fit import fit_typed
+from .relations.grids import centers_only, exact_inputs, with_typed_blocks
+from .relations.indexes import Indexes
+from .relations.reading import how_to_read, warn_of_unused_times
+from .relations.scales import with_typed_scales
 from .scale_check import ScaleCheck
 from .state import Options, State
-from .statistics import digest
-from .typed.fit import fit_typed
-from .typed.grids import centers_only, exact_inputs, with_typed_blocks
-from .typed.indexes import Indexes
-from .typed.reading import how_to_read, warn_of_unused_times
-from .typed.scales import with_typed_scales
 
 SCALE_NODES = 2**16  # The most training nodes that the blocks' scales are taken from.
 HALF_PRECISION_ELEMENTS = 2**26  # Training keeps more means than this in float16.
@@ -172,10 +170,9 @@ class GraphEncoder:
             as_node_ids('nodes', nodes[nodes >= table.num_nodes], table.num_nodes)
             warn_if_stale(table, graph, state.options.flow, state.options.rank == 'walk')
         if state.is_weighted and not topology.is_weighted:
-            warnings.warn(
+            warn(
                 "The model was trained with 'edge_weight', but all edges weigh the same here. "
-                "Pass 'edge_weight' with the graph, or to the 'NeighborTable' if you use one",
-                stacklevel=4,
+                "Pass 'edge_weight' with the graph, or to the 'NeighborTable' if you use one"
             )
 
         reads_few = not training and cost.reads_few(graph.x, len(nodes) * (k + 1))

@@ -7,11 +7,11 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from ..data.features import Features
+from ..features import Features
 from .batch import GridBatch
 from .blocks import Block
 from .cards import CardSlots
-from .typed.slots import RelationSlots
+from .relations.slots import RelationSlots
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import compiled
-from ..data.edges import LOW
+from ..graph.edges import LOW
 from ..selection.adjacency import CHUNK_SIZE, Rows, chunks, row_of_entries, sort
 
 UNIT = 2**16  # Shares are whole multiples of `1 / UNIT`. 256 sums of them are exact in float32.
@@ -92,7 +92,7 @@ class Hops:
         if not labels[self.at, -1].any():  # Then they bring nothing back.
             return out
         pairs = torch.empty_like(col, dtype=torch.long)
-        loops = compiled.load('edges', len(col) // compiled.ONCE, col)
+        loops = compiled.load('preparation', len(col) // compiled.ONCE, col)
         if loops is not None and share is None:
             starts, ends, keys = compiled.arrays(ptr, col, pairs)
             compiled.in_threads(

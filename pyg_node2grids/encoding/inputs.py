@@ -6,16 +6,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..data.features import Features
-from ..data.features.joined import Joined
-from ..data.features.views import View
-from ..data.graph import Graph
+from ..features import Features
+from ..features.matrix import View
+from ..features.scaling import (
+    ColumnStatistics,
+    Scaler,
+    column_statistics,
+    first_row_not_finite,
+    is_bag,
+)
+from ..features.tails import Tails
+from ..features.tokens import Joined
 from ..files import checksum
+from ..graph.graph import Graph
 from ..typing import Stored
 from .placement import cheaper_form
-from .scaling import Scaler, is_bag
-from .statistics import ColumnStatistics, column_statistics, first_row_not_finite
-from .tails import Tails
 
 TAILS_KEYS = ('columns', 'knots', 'scores', 'reach', 'flagged')
 

@@ -7,19 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import devices
-from ..data.features import cost
-from ..data.features.joined import Joined
-from ..data.features.matrix import (
-    CHUNK_ELEMENTS,
-    LARGE_BYTES,
-    DenseFeatures,
-    Features,
-    PaddedFeatures,
-    SparseFeatures,
-    concatenate,
-)
-from ..memory import free_memory
-from .scaling import Scaler
+from ..devices import free_memory
+from ..features import DenseFeatures, Features, SparseFeatures, concatenate, cost
+from ..features.matrix import CHUNK_ELEMENTS, LARGE_BYTES, PaddedFeatures
+from ..features.scaling import Scaler
+from ..features.tokens import Joined
 
 ALIGNMENT = 16  # Columns.
 SAMPLE_ROWS = 256

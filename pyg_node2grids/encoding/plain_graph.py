@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from ..data.graph import Graph
-from ..data.known_labels import known_labels
+from ..devices import check_memory
 from ..files import checksum
-from ..memory import check_memory
+from ..graph.graph import Graph
+from ..graph.known_labels import known_labels
 from ..selection import Slots
 from ..selection.topology import Topology
 from .blocks import Block
 from .cards import Cards, CardSlots, center_weights, label_weights
+from .dense import HOPS
 from .grids import NodeGrids
 from .hops import row_sums
 from .label_means import label_means
-from .layout import HOPS
 from .neighborhood import Neighborhood
 from .placement import ScaledFeatures
 from .state import State

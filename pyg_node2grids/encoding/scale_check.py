@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..data.features.matrix import Features, SparseFeatures
-from .scaling import Scaler
+from ..features import Features, SparseFeatures
+from ..features.scaling import Scaler
 
 SAMPLE_ROWS = 1024
 SAMPLE_ELEMENTS = 2**20

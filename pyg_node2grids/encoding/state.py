@@ -4,21 +4,22 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..data.checks import check_bool, check_choice, check_int
-from ..data.edges import FLOWS
-from ..data.graph import Graph, Inputs
-from ..data.times import check_duration, find_time_attr
+from ..checks import check_bool, check_choice, check_int
+from ..features.scaling import SCALINGS
+from ..graph.edges import FLOWS
+from ..graph.graph import Graph, Inputs
+from ..graph.times import check_duration, find_time_attr
 from ..selection import Selection
-from ..selection.backends import BACKENDS
-from ..tasks import Task, task_from_dict
+from ..selection.select import BACKENDS
+from ..tasks import Task
+from ..tasks.quantities import task_from_dict
 from ..typing import Stored
 from .batch import Fusion
 from .blocks import Channels, Scale
 from .columns import ColumnTransform
-from .layout import Layout, packed_width
+from .dense import Layout, packed_width
+from .relations.state import TypedState
 from .scale_check import ScaleCheck
-from .scaling import SCALINGS
-from .typed.state import TypedState
 
 MAX_LABEL_OUTPUTS = 256  # Each takes four numbers a node.
 

@@ -20,13 +20,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.data import Batch, Data
 
-from ..data.features import Features, as_features, concatenate, features_of
-from ..data.features.matrix import DenseFeatures, SparseFeatures
-from ..devices import CPU
-from ..memory import check_memory
+from ..devices import CPU, check_memory
+from ..features import DenseFeatures, Features, SparseFeatures, as_features, concatenate
+from ..graph.stores import features_of
 from .batch import Fusion, check_grid_memory
+from .dense import Layout
 from .grids import NodeGrids
-from .layout import Layout
 from .placement import ScaledFeatures
 
 NODE_KEYS = ('grid', 'grid_offset', 'grid_index', 'grid_share', 'grid_x', 'grid_columns')

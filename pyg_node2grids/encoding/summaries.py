@@ -5,8 +5,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from ..data.features import Features
-from ..data.features.views import subset
+from ..features import Features, subset
 from .columns import ColumnTransform
 from .neighborhood import Neighborhood
 

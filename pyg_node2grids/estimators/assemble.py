@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import devices
-from ..encoding.batcher import Batcher
-from ..metrics import warn_if_lower_is_better
 from ..nn import Net
+from ..tasks.metrics import warn_if_lower_is_better
+from ..training.batcher import Batcher
 from ..training.group import Group
 from ..training.loop import Trainer, Validation, derive_seed
 from ..training.schedule import Schedule

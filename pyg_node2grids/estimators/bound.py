@@ -15,19 +15,17 @@ from torch_geometric.data import Data
 from torch_geometric.utils import index_to_mask
 
 from .. import files
-from ..data.arrays import as_array, as_tensor, is_missing
-from ..data.edges import OTHER_WEIGHT_KEYS
-from ..data.graph import MEMO, Graph
-from ..data.ids import ID_KEYS, read_nodes
-from ..data.labels import UNKNOWN, Labels, plain_names
-from ..data.sample_weights import read_weights, relative
-from ..data.schema import SCHEMA_KEYS
-from ..data.splitting import by_time, held_out
-from ..data.stores import NODE, AnyGraph, node_store, node_view
-from ..data.times import TIME_KEYS, Times, find_time_attr
+from ..checks import as_array, as_tensor, is_missing
 from ..encoding.encoder import GridEncoder
-from ..metrics import evaluate
-from ..tasks import Regression
+from ..features.schema import SCHEMA_KEYS
+from ..graph.edges import OTHER_WEIGHT_KEYS
+from ..graph.graph import MEMO, Graph
+from ..graph.ids import ID_KEYS, read_nodes
+from ..graph.masks import read_weights, relative
+from ..graph.splitting import by_time, held_out
+from ..graph.stores import NODE, AnyGraph, node_store, node_view
+from ..graph.times import TIME_KEYS, Times, find_time_attr
+from ..tasks import UNKNOWN, Labels, Regression, evaluate, plain_names
 from .presets import for_graph
 
 VALIDATION_SHARE = 0.2

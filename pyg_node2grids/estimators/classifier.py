@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..data.labels import Labels
 from ..selection import NeighborTable
-from ..tasks import Classes, MultiLabel, Task, classification
+from ..tasks import Classes, Labels, MultiLabel, Task, classification
 from ..typing import Graphs, Nodes
 from .estimator import Estimator
 from .settings import Settings

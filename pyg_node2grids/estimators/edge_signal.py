@@ -5,9 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..data.features import Features
-from ..data.features.views import subset
 from ..encoding.grids import NodeGrids
+from ..features import Features, subset
 
 MIN_GRIDS, MAX_GRIDS = 100, 2048
 SLOTS = 8  # The most whose features are read in each grid.

@@ -1,6 +1,5 @@
 """All that the classifier and the regressor share."""
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,13 +14,15 @@ from torch_geometric.explain import Explanation
 from tqdm.auto import tqdm
 
 from .. import devices, files
+from ..checks import check_bool, warn
 from ..compat.estimators import ATTRIBUTES, upgrade_state
 from ..compat.formats import upgrade
-from ..data.checks import check_bool, check_graph
-from ..data.graph import Graph
 from ..encoding.encoder import GridEncoder
-from ..metrics import check_metric, evaluate
+from ..graph.graph import Graph
+from ..graph.stores import check_graph
 from ..selection import NeighborTable
+from ..tasks import evaluate
+from ..tasks.metrics import check_metric
 from ..training.group import Group, current_rank
 from ..typing import Graphs, Metric, Nodes
 from .checkpoint import Checkpoint, read_model
@@ -109,10 +110,9 @@ class Estimator(Params):
         with group.naming_failures(), devices.current(self.device), torch.enable_grad():
             run = self._prepare(data, val_data, sample_weight, group, start, checkpoint)
             if start is not None and run.is_done:
-                warnings.warn(
+                warn(
                     f"The checkpoint '{checkpoint}' is of a finished run, so no epoch is trained. "
-                    'Its model is taken. For a new warm start, choose another path or delete it',
-                    stacklevel=2,
+                    'Its model is taken. For a new warm start, choose another path or delete it'
                 )
             try:
                 self._train(run, checkpoint, callback)

@@ -12,19 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.explain import Explanation
 
-from ..data.edges import Edges
-from ..data.features import as_features
-from ..data.features.views import subset
-from ..data.graph import Graph
-from ..data.ids import ID_KEYS
-from ..data.known_labels import known_labels
-from ..devices import CPU
+from ..devices import CPU, check_memory
 from ..encoding.batch import GridBatch
 from ..encoding.blocks import Block
-from ..encoding.layout import HOPS, PLAIN, Layout
+from ..encoding.dense import HOPS, PLAIN, Layout
 from ..encoding.neighborhood import Neighborhood
-from ..encoding.typed.grids import typical_block
-from ..memory import check_memory
+from ..encoding.relations.grids import typical_block
+from ..features import as_features, subset
+from ..graph.edges import Edges
+from ..graph.graph import Graph
+from ..graph.ids import ID_KEYS
+from ..graph.known_labels import known_labels
 from ..tasks import Classes, Regression, Task
 from .trained import TrainedModel
 

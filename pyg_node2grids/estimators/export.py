@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch_geometric.data import Data
 
-from ..data.features import as_features
-from ..data.schema import SCHEMA_KEYS
+from ..devices import check_memory
 from ..encoding.batch import Fusion
+from ..encoding.dense import PLAIN, Layout, channels_of, write_grid
 from ..encoding.grids import NodeGrids
-from ..encoding.layout import PLAIN, Layout, channels_of, write_grid
 from ..encoding.state import State
 from ..encoding.storage import block_attributes, store_grid, store_table
-from ..memory import check_memory
+from ..features import as_features
+from ..features.schema import SCHEMA_KEYS
 
 
 def grids_of_nodes(grids: NodeGrids, materialize: bool) -> Data:

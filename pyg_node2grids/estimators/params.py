@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from .. import devices
-from ..data.checks import check_bool, check_int
-from ..data.labels import Labels
-from ..data.times import Duration
-from ..tasks import Regression, Task
+from ..checks import check_bool, check_int
+from ..graph.times import Duration
+from ..tasks import Labels, Regression, Task
 from ..typing import ClassWeight, Metric
 from . import presets
 from .settings import Settings, storable

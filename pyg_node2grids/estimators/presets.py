@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from ..data.checks import check_choice
-from ..data.graph import Graph
-from ..data.masks import Split
-from ..encoding.typed.reading import how_to_read
+from ..checks import check_choice
+from ..encoding.relations.reading import how_to_read
+from ..graph.graph import Graph
+from ..graph.masks import Split
 from ..tasks import Classes
 from .settings import SHAPING, SHARED, Settings
 

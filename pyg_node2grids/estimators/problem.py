@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..data.graph import Graph, Subgraph
-from ..data.masks import Split
-from ..data.times import find_time_attr, times_of
 from ..encoding.encoder import GridEncoder
 from ..encoding.grids import NodeGrids
 from ..files import checksum
+from ..graph.graph import Graph, Subgraph
+from ..graph.masks import Split
+from ..graph.times import find_time_attr, times_of
 from ..tasks import Task
 from .settings import Settings
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..data.labels import Labels
-from ..tasks import Regression, Task, regression
+from ..tasks import Labels, Regression, Task, regression
 from .estimator import Estimator
 from .settings import Settings
 

@@ -1,6 +1,5 @@
 """One call of `fit`: read the graph, encode it once, and train its nets one after another."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,10 +9,11 @@ import torch
 from numpy.typing import ArrayLike
 
 from .. import files
+from ..checks import warn
 from ..compat import checkpoints as earlier
-from ..data.features import features_of
-from ..data.masks import Split, read_split
 from ..encoding.encoder import GridEncoder
+from ..graph.masks import Split, read_split
+from ..graph.stores import features_of
 from ..tasks import Classes
 from ..training.group import Group
 from ..training.loop import Trainer, derive_seed
@@ -171,10 +171,9 @@ class Run:
         missed = held[~torch.isin(held, predicted)].tolist()
         if missed:
             names = missed if task.names is None else [task.names[i] for i in missed]
-            warnings.warn(
+            warn(
                 f'The model never predicts the classes {names[:10]}, though validation holds them. '
-                "If they are rare, pass class_weight='balanced', or rank by 'predict_proba'",
-                stacklevel=3,
+                "If they are rare, pass class_weight='balanced', or rank by 'predict_proba'"
             )
 
 

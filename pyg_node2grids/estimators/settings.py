@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 
-from ..data.checks import check_bool, check_choice, check_float, check_int
-from ..data.labels import plain_names
-from ..data.times import storable_duration
+from ..checks import check_bool, check_choice, check_float, check_int
 from ..encoding.batch import FILLS, Fusion
 from ..encoding.blocks import Channels
-from ..encoding.layout import Layout
+from ..encoding.dense import Layout
 from ..encoding.state import Options
-from ..metrics import check_metric
+from ..graph.times import storable_duration
 from ..nn import GridNet, Net, Node2GridsNet
 from ..nn.noise import Noise
-from ..tasks import LOSSES, Classes, Regression, Task
+from ..tasks import LOSSES, Classes, Regression, Task, plain_names
+from ..tasks.metrics import check_metric
 from ..training.balance import BALANCES
 from ..training.step import OPTIMIZERS
 from ..typing import ClassWeight, Metric

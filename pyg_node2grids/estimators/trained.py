@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from .. import devices
-from ..encoding.batcher import Batcher
+from ..devices import check_memory
 from ..encoding.encoder import GridEncoder
 from ..encoding.grids import NodeGrids
 from ..encoding.state import State
-from ..memory import check_memory
 from ..nn import Net, Node2GridsNet
-from ..nn.inference import infer
 from ..nn.wrappers import Blend, InUnits
 from ..tasks import Regression, Task
+from ..training.batcher import Batcher, infer
 from ..typing import Stored
 from .settings import Settings
 

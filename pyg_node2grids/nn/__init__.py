@@ -1,4 +1,4 @@
-"""The paper's net, and the net over blocks."""
+"""The paper's net, the net over blocks, and the forms of their first layer."""
 
 from .base import Net
 from .grid_net import GridNet

@@ -1,6 +1,5 @@
 """What the paper's net and `GridNet` share: their inputs, their attention and their last layer."""
 
-import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -11,18 +10,17 @@ from torch.nn import Linear, Module, Parameter
 from torch_geometric.data import Data
 from torch_geometric.nn.resolver import activation_resolver
 
-from ..data.checks import check_choice, check_graph
-from ..data.edges import Edges, as_edges
-from ..data.stores import encoded_view
+from ..checks import check_choice, warn
 from ..encoding.batch import GridBatch
 from ..encoding.grids import NodeGrids
 from ..encoding.storage import read_grids
-from ..ops import dropout
-from ..selection import Selection, Slots
+from ..graph.edges import Edges, as_edges
+from ..graph.stores import check_graph, encoded_view
+from ..selection import Selection, Slots, select_slots
 from ..selection.adjacency import scramble
-from ..selection.select import select_slots
 from ..typing import Matrix
 from .conv import GridConv
+from .noise import dropout
 
 Grids = Any  # A tensor, a `GridBatch`, or a dict of tensors by the names of the blocks.
 
@@ -151,10 +149,9 @@ class Net(Module, ABC):
         if cache is None:
             cache = self._cache = select_slots(edges, how), signature
         elif cache[1] != signature:
-            warnings.warn(
+            warn(
                 'The edges have changed, but the net keeps its cached neighbours. Set '
-                "'model.cached = False' to select anew",
-                stacklevel=2,
+                "'model.cached = False' to select anew"
             )
         return cache[0], edges
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import BatchNorm1d, LayerNorm, Linear, ModuleDict, ModuleList, Parameter
 
+from ..checks import check_bool, check_float, check_int
 from ..compat.formats import rename_weights
-from ..data.checks import check_bool, check_float, check_int
-from ..data.features import as_features
 from ..encoding.batch import GridBatch
 from ..encoding.blocks import Block, Channels
-from ..encoding.layout import PACKED, PLAIN, Layout, channels_of, unpack
+from ..encoding.dense import PACKED, PLAIN, Layout, channels_of, unpack
+from ..features import as_features
 from ..typing import Matrix
 from .base import Grids, Net, activation
 from .conv import GridConv

@@ -10,8 +10,8 @@ from torch_geometric.nn.inits import reset
 
 from ..encoding.batch import GridBatch
 from ..encoding.blocks import Block, Channels
-from ..ops import Cards, Readout
 from .conv import GridConv
+from .readout import CardTerm, Readout
 
 Rows = Tensor | GridBatch  # The features of centres and slots. A tensor is `[n, 1 + k, f]`.
 Drop = Callable[[Tensor], Tensor]  # Dropout, at the net's rate and with its generator.
@@ -100,7 +100,7 @@ class SlotLayer(Module):
         readout = Readout(act, 0.0, weights, pool=True)
         return self.conv.read_out(slots, readout, self.mix * center, self._cards(block)).flatten(1)
 
-    def _cards(self, block: Block) -> list[Cards]:
+    def _cards(self, block: Block) -> list[CardTerm]:
         """The labels can be many, and have no shift. So their weights are scaled in their place."""
         assert block.columns is not None
         columns = block.columns
@@ -110,9 +110,9 @@ class SlotLayer(Module):
             shift, scale = self.standardize.shift, self.standardize.scale
             columns = (columns - shift[:, num_labels:]) * scale[:, num_labels:]
             label_weight = label_weight * scale[0, :num_labels]
-        cards = [Cards(columns, column_weight)]
+        cards = [CardTerm(columns, column_weight)]
         if block.labels is not None:
-            cards.append(Cards(block.labels, label_weight))
+            cards.append(CardTerm(block.labels, label_weight))
         return cards
 
 

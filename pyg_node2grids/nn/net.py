@@ -5,14 +5,14 @@ from torch import Tensor
 from torch.nn import Linear, Parameter
 from torch_geometric.data import Data
 
-from ..data.checks import check_bool, check_float, check_int
-from ..data.features import as_features
+from ..checks import check_bool, check_float, check_int
 from ..encoding.batch import Fusion, GridBatch
 from ..encoding.scale_check import ScaleCheck
-from ..ops import Readout
+from ..features import as_features
 from ..typing import Matrix
 from .base import Net, activation
 from .conv import GridConv, LazyGridConv
+from .readout import Readout
 
 
 class Node2GridsNet(Net):

@@ -6,7 +6,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..compiled import in_threads, over_rows
-from ..data.edges import Edges
+from ..graph.edges import Edges
 from . import _kernels as kernels
 from .adjacency import Rows
 from .slots import Slots

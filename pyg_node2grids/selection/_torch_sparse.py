@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch_geometric.typing import SparseTensor
 
-from ..data.edges import Edges
-from . import _ranks
+from ..graph.edges import Edges
+from . import _torch
 from .slots import Slots
 
 CHUNKS_ON_A_GPU = 4  # Times the usual size, as each product has a cost of its own there.
 
 
 def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor | None) -> Slots:
-    first, rank = _ranks.first_hop(edges, k, rank)
+    first, rank = _torch.first_hop(edges, k, rank)
 
     def candidates(own: Tensor) -> Tensor:
-        row, neighbor, _ = _ranks.reachable(own, first)
+        row, neighbor, _ = _torch.reachable(own, first)
         if len(row) == 0:
             return own.new_full((len(own), k + 1), -1)
         # The right factor has only the rows that the left one reads.
@@ -29,10 +29,10 @@ def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor |
         left = _matrix(row, column, (len(own), len(needed)))
         right = _matrix(filled.nonzero()[:, 0], reached[filled].long(), (len(needed), len(first)))
         ptr, ranks, _ = (left @ right).csr()
-        return _ranks.leading(ranks, ptr, k + 1)
+        return _torch.leading(ranks, ptr, k + 1)
 
-    products = _ranks.CHUNK_SIZE * (CHUNKS_ON_A_GPU if first.is_cuda else 1)
-    return _ranks.complete(first, rank, nodes, candidates if second_hop else None, products)
+    products = _torch.CHUNK_SIZE * (CHUNKS_ON_A_GPU if first.is_cuda else 1)
+    return _torch.complete(first, rank, nodes, candidates if second_hop else None, products)
 
 
 def _matrix(row: Tensor, col: Tensor, size: tuple[int, int]) -> SparseTensor:

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..data.edges import Edges
-from ._ranks import row_starts
+from ..graph.edges import Edges
+from ._torch import row_starts
 from .slots import Slots
 
 EMPTY = tl.constexpr(2**31 - 1)  # Behind every rank.

@@ -16,8 +16,8 @@ from torch_geometric.index import ptr2index
 from torch_geometric.utils import cumsum
 
 from .. import compiled
-from ..data.arrays import distinct, ranges
-from ..data.edges import LOW, Edges
+from ..features import distinct, ranges
+from ..graph.edges import LOW, Edges
 
 CAP = 256  # The neighbours of one node that are ever read.
 ONE = 2**30  # Shares are integers, so that every device and every order of work agree.
@@ -125,7 +125,7 @@ class Adjacency(Neighbors):
     whole: Rows
 
     def __init__(self, edges: Edges) -> None:
-        loops = compiled.load('edges', len(edges.source) // compiled.ONCE, edges.source)
+        loops = compiled.load('preparation', len(edges.source) // compiled.ONCE, edges.source)
         if loops is not None and edges.weight is None:
             self.degree, self.whole = _compiled_rows(loops, edges)
             return
@@ -151,12 +151,12 @@ def _compiled_rows(loops: ModuleType, edges: Edges) -> tuple[Tensor, Rows]:
     source, target = compiled.arrays(edges.source, edges.target)
     keys = np.empty(len(source), np.int64)
     compiled.over_rows(
-        len(keys), CHUNK_SIZE, lambda s: loops.write_keys(source[s], target[s], keys[s])
+        len(keys), CHUNK_SIZE, lambda s: loops.write_keys(source[s], target[s], MIX, keys[s])
     )
     sort(torch.from_numpy(keys))
     degree = torch.zeros(edges.num_nodes, dtype=torch.int32, device='cpu')
     col = np.empty(len(keys), np.int32)
-    size = loops.read_keys(keys, degree.numpy(), col)
+    size = loops.read_keys(keys, UNMIX, CAP, degree.numpy(), col)
     return degree, Rows(cumsum(degree.clamp(max=CAP).long()), torch.from_numpy(col[:size]))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from ..data.edges import LOW
+from ..graph.edges import LOW
 
 Write = Callable[[ndarray, ndarray, ndarray | float], None]  # `array[at] = values`, undoably.
 
@@ -158,7 +158,7 @@ def _bounds(run: Run, rows: ndarray) -> tuple[ndarray, ndarray]:
     return begin, run.keys.searchsorted(rows + 1 << 32) - begin
 
 
-def distinct(values: ndarray) -> ndarray:
+def sorted_unique(values: ndarray) -> ndarray:
     """`np.unique` of non-negative values by sorting, where NumPy's own hashes more slowly."""
     values = np.sort(values)
     return values[np.diff(values, prepend=-1) != 0]

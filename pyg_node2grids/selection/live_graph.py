@@ -11,13 +11,12 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from ..data.edges import LOW, Edges
-from ..devices import CPU
-from ..memory import check_memory
+from ..devices import CPU, check_memory
+from ..graph.edges import LOW, Edges
 from .adjacency import scramble, unscramble
-from .backends import import_numba_backend
-from .edge_set import EdgeSet, distinct
+from .edge_set import EdgeSet, sorted_unique
 from .select import Selection, select_slots
+from .walk import import_numba_backend
 
 
 class LiveGraph:
@@ -210,7 +209,7 @@ class LiveGraph:
         """Gives `rows` their `first` hop, and fills them and the `short` rows with the second."""
         moved = (first != self.first[rows]).any(1)
         self._write(self.first, rows[moved], first[moved])
-        rows = distinct(np.concatenate([rows[moved], short]))
+        rows = sorted_unique(np.concatenate([rows[moved], short]))
         fresh = np.empty((len(rows), self.k), np.int32)
         _kernels().fill_rows(rows, self.first, self.row_of, self.degree, True, fresh)
         changed = (fresh != self.table[rows]).any(1)

@@ -8,11 +8,11 @@ from numpy import ndarray
 from torch import Tensor
 
 from .. import files
-from ..data.checks import as_node_ids, check_int
-from ..data.edges import LOW, Edges, as_edges
+from ..checks import as_node_ids, check_int
 from ..devices import CPU
+from ..graph.edges import LOW, Edges, as_edges
 from ..typing import Matrix, Nodes, Stored
-from .edge_set import distinct
+from .edge_set import sorted_unique
 from .live_graph import LiveGraph
 from .slots import Slots
 
@@ -220,7 +220,7 @@ def _pairs(edges: Edges) -> tuple[ndarray, ndarray | None]:
     is_kept = source != target
     pairs = (source << 32 | target)[is_kept]
     if edges.weight is None:
-        return distinct(pairs), None
+        return sorted_unique(pairs), None
     pairs, at = np.unique(pairs, return_inverse=True)
     return pairs, np.bincount(at, edges.weight.double().numpy()[is_kept]).astype(np.float64)
 

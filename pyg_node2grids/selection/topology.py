@@ -1,21 +1,29 @@
 """A graph as the estimators read it: from its edges, or from a table that follows them."""
 
-import warnings
+import weakref
 from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
-from ..data.edges import WEIGHTS_UNREAD, Edges
+from ..checks import warn
 from ..devices import CPU
-from .adjacency import Adjacency, Neighbors
-from .backends import selection_device
-from .live_rows import PlainRows, WeightedRows
-from .select import Selection, select_slots
+from ..graph.edges import LOW, WEIGHTS_UNREAD, Edges, connectivity, connectivity_key
+from ..graph.graph import Graph
+from .adjacency import CAP, Adjacency, Neighbors, Rows, by_share, unscramble
+from .live_graph import LiveGraph
+from .select import Selection, select_slots, selection_device
 from .slots import Slots
 from .table import NeighborTable
 from .walk import walk_slots
+
+# For each table: what its last good comparison was of. A comparison reads all edges.
+_compared: 'weakref.WeakKeyDictionary[NeighborTable, tuple[list[Any], list[Any]]]'
+_compared = weakref.WeakKeyDictionary()
 
 
 class Topology(ABC):
@@ -77,10 +85,86 @@ class OfTable(Topology):
         has_weights = table._has_weights(expects_weights)
         self.is_weighted = has_weights and how.rank == 'walk'
         if has_weights and not self.is_weighted:
-            warnings.warn(WEIGHTS_UNREAD, stacklevel=3)
+            warn(WEIGHTS_UNREAD)
 
     def _neighbors(self) -> Neighbors:
         return (WeightedRows if self.is_weighted else PlainRows)(self.table._graph)
 
     def _by_degree(self, nodes: Tensor, k: int) -> Slots:
         return self.table._slots(nodes)
+
+
+class PlainRows(Neighbors):
+    """What `Adjacency` gives for the edges without their weights."""
+
+    def __init__(self, graph: LiveGraph) -> None:
+        self.degree = torch.from_numpy(graph.degree[: graph.num_nodes])
+        self.edges = graph.incoming
+
+    def rows(self, nodes: Tensor, limit: int = CAP) -> Rows:
+        targets = nodes.long().numpy()
+        reach: ndarray | int = limit
+        if any(run.num_dead for run in self.edges.runs):
+            reach = limit + self.edges.room_of(targets) - self.degree.numpy()[targets]
+        index, scrambled = self.edges.columns_of(targets, reach)
+        keys = np.sort(index << 32 | scrambled)  # Each run of the set gave some of a row.
+        starts = keys.searchsorted(np.arange(len(nodes) + 1) << 32)
+        keys = keys[np.arange(len(keys)) - starts[keys >> 32] < limit]
+        return _rows(keys, targets)
+
+
+class WeightedRows(Neighbors):
+    """What `Adjacency` gives for the edges with their weights. A row is read whole."""
+
+    def __init__(self, graph: LiveGraph) -> None:
+        self.degree = torch.from_numpy(graph.degree[: graph.num_nodes])
+        if graph.num_zeros.any():
+            self.degree = self.degree - torch.from_numpy(graph.num_zeros[: graph.num_nodes])
+        self.edges = graph.incoming
+
+    def rows(self, nodes: Tensor, limit: int = CAP) -> Rows:
+        targets, at = np.unique(nodes.long().numpy(), return_inverse=True)
+        index, scrambled = self.edges.columns_of(targets)
+        keys, weights = index << 32 | scrambled, self.edges.weights_in(targets)
+        kept = np.flatnonzero(weights > 0)
+        kept = kept[keys[kept].argsort(kind='stable')]
+        ranked, share = by_share(torch.from_numpy(keys[kept]), torch.from_numpy(weights[kept]))
+        whole = _rows(ranked.numpy(), targets)._replace(share=share)
+        return whole.take(torch.from_numpy(at), limit)
+
+
+def _rows(keys: ndarray, targets: ndarray) -> Rows:
+    """Of keys `position in targets << 32 | scrambled source`, grouped by their position."""
+    index = keys >> 32
+    ptr = index.searchsorted(np.arange(len(targets) + 1))
+    sources = unscramble(keys & LOW, targets[index]).astype(np.int32)
+    return Rows(torch.from_numpy(ptr), torch.from_numpy(sources))
+
+
+def warn_if_stale(table: NeighborTable, graph: Graph, flow: str, reads_weights: bool) -> None:
+    """A table may be ahead of the graph by further edges, so adding those keeps a comparison."""
+    if not all(map(connectivity_key, graph.parts)):
+        return
+    sources = [connectivity(part) for part in graph.parts]
+    sources += [part.edge_weight for part in graph.parts if part.edge_weight is not None]
+    state = [table._revision, flow, reads_weights, *map(_version, sources)]
+    references, compared = _compared.get(table, ([], []))
+    if state == compared and all(a() is b for a, b in zip(references, sources, strict=True)):
+        return
+
+    edges = graph.edges(flow)
+    if not reads_weights or edges.suitable_rank() != 'walk':
+        edges = edges._replace(weight=None)
+    if (lacking := table._lacks(edges)) is not None:
+        warn(
+            f'The table lacks {lacking}. Only the table is read: update it, or if it is the one '
+            'that is right, pass a graph without edges'
+        )
+    elif all(type(source).__weakrefoffset__ for source in sources):  # Not so a list of pairs.
+        _compared[table] = [weakref.ref(source) for source in sources], state
+
+
+def _version(source: Any) -> int | None:
+    """It rises when a tensor is changed in place."""
+    is_counted = isinstance(source, torch.Tensor) and not source.is_inference()
+    return source._version if is_counted else None

@@ -5,15 +5,17 @@ keeps `1 / (d + 1)` of its mass and sends them the rest, by weight. Only the `2k
 of `p` and of each row of `R` count, so a step costs at most `4k²` a node.
 """
 
+import importlib
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.index import ptr2index
 
-from ..compiled import has_numba
-from ..data.edges import LOW
+from ..compiled import has_numba, require_numba
+from ..graph.edges import LOW
 from .adjacency import CAP, CHUNK_SIZE, ONE, Neighbors, Rows
-from .backends import import_numba_backend
 from .slots import Slots
 
 STEPS = 4
@@ -76,3 +78,8 @@ def _slots(neighbors: Neighbors, centers: Tensor, keys: Tensor, k: int) -> tuple
 def _padded(rows: Rows, width: int) -> Tensor:
     at = rows.ptr[:-1, None] + torch.arange(width, device=rows.ptr.device)
     return F.pad(rows.col, (0, 1), value=-2)[at.masked_fill_(at >= rows.ptr[1:, None], -1)]
+
+
+def import_numba_backend() -> Any:
+    require_numba()
+    return importlib.import_module('._numba', __package__)

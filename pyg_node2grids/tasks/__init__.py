@@ -1,18 +1,20 @@
-"""What is predicted: the labels, the loss and the answer of each kind of task."""
+"""What is predicted: the labels, the loss, the answer and the score of each kind of task."""
 
-from .base import Task
+from .base import UNKNOWN, Labels, Task, plain_names
 from .classes import Classes, MultiLabel, classification
-from .finders import TASK_FINDERS, task_from_dict
+from .metrics import evaluate
 from .quantities import LOSSES, Regression, regression
 
 __all__ = [
     'LOSSES',
-    'TASK_FINDERS',
+    'UNKNOWN',
     'Classes',
+    'Labels',
     'MultiLabel',
     'Regression',
     'Task',
     'classification',
+    'evaluate',
+    'plain_names',
     'regression',
-    'task_from_dict',
 ]

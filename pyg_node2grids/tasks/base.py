@@ -1,15 +1,44 @@
 """What every kind of task has: its labels, its loss and its answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.labels import UNKNOWN, Labels
 from ..typing import ClassWeight, Name, Stored
+
+UNKNOWN = -1
+
+
+class Labels(NamedTuple):
+    nodes: Tensor  # [n]
+    values: Tensor  # [n] or [n, c], in the user's number type, or else positions in `classes`.
+    classes: tuple[Name, ...] | None = None
+    columns: tuple[Name, ...] | None = None  # The names of the `c` columns.
+
+    def renumbered(self, classes: Sequence[Name]) -> Tensor:
+        """Positions in other `classes`. A name that is not among them gets `len(classes)`."""
+        assert self.classes is not None
+        position = {name: i for i, name in enumerate(classes)}
+        lookup = [position.get(name, len(classes)) for name in self.classes]
+        return torch.tensor([*lookup, UNKNOWN], device=self.values.device)[self.values]
+
+
+def plain_names(names: Any) -> tuple[Name, ...]:
+    """As the types of Python itself, which a file can hold without code."""
+    items = (name.item() if isinstance(name, np.generic) else name for name in names)
+    return tuple(item if type(item) in (str, int, float, bool) else str(item) for item in items)
+
+
+def joint_classes(parts: Sequence[Labels]) -> tuple[Name, ...] | None:
+    lists = [part.classes for part in parts if part.classes is not None]
+    if len(set(lists)) <= 1:
+        return lists[0] if lists else None
+    return tuple(sorted({name for names in lists for name in names}, key=str))
 
 
 @dataclass(frozen=True)

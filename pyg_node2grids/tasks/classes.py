@@ -1,18 +1,16 @@
 """The tasks whose labels are classes: one for each node, or any number."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.labels import UNKNOWN, Labels, joint_classes
-from ..devices import CPU
-from ..memory import check_memory
+from ..checks import warn
+from ..devices import CPU, check_memory
 from ..typing import ClassWeight, Name
-from .base import Task, num_columns
+from .base import UNKNOWN, Labels, Task, joint_classes, num_columns
 
 MANY_CLASSES = 100
 
@@ -121,16 +119,14 @@ def _check_classes(y: Tensor) -> None:
             "-1 and +1 into 0 and 1 with '(y > 0).long()'"
         )
     if y.dim() == 2 and len(y) > 1 and ((y == 1).sum(1) == 1).all():
-        warnings.warn(
+        warn(
             "Each row of 'y' has exactly one 1, but several columns are learned as independent "
-            "labels. If they are one-hot classes, pass 'y.argmax(1)'",
-            stacklevel=2,
+            "labels. If they are one-hot classes, pass 'y.argmax(1)'"
         )
     elif len(distinct) > min(MANY_CLASSES, max(len(y) / 5, 20)):
-        warnings.warn(
+        warn(
             f"'y' has {len(distinct)} classes among {len(y)} labels. If it is a count or another "
-            "quantity, use 'Node2GridsRegressor'",
-            stacklevel=2,
+            "quantity, use 'Node2GridsRegressor'"
         )
 
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.labels import Labels
 from ..typing import Stored
-from .base import Task, num_columns
+from .base import UNKNOWN, Labels, Task, num_columns
+from .classes import Classes, MultiLabel, classification
 
 MAX_INPUT = 8  # Spreads, of a value as input.
 MAX_LOG_RATE = 15
@@ -169,3 +169,26 @@ def regression(parts: Sequence[Labels], loss: str = 'squared_error') -> Task:
     if kind is Counts and (mean <= 0).any():
         raise ValueError("loss='poisson' needs a 'y' of at least 0, and not all zeros")
     return kind(len(mean), train.columns, (), *units, train.values.dim() == 1, is_double, loss)
+
+
+def task_from_dict(saved: Stored) -> Task:
+    common = saved['out_channels'], saved['names'], saved['prior']
+    if saved['kind'] == Regression.kind:
+        units = saved['mean'], saved['spread']
+        loss = saved.get('loss', 'squared_error')  # Format 2 has no other.
+        kind = Counts if loss == 'poisson' else Regression
+        return kind(*common, *units, saved['is_vector'], saved['is_double'], loss)
+    return {Classes.kind: Classes, MultiLabel.kind: MultiLabel}[saved['kind']](*common)
+
+
+def any_task(parts: Sequence[Labels]) -> Task:
+    """A regression if the training labels are floats, and not all 0 or 1. Else a classification."""
+    values = parts[0].values
+    if values.is_floating_point():
+        known = values[~values.isnan()]
+        if not torch.isin(known, known.new_tensor([UNKNOWN, 0, 1])).all():
+            return regression(parts)
+    return classification(parts)
+
+
+TASK_FINDERS = {'auto': any_task, 'classification': classification, 'regression': regression}

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import devices
-from ..encoding.batcher import Batcher
-from ..metrics import evaluate
-from ..nn.inference import infer
+from ..tasks import evaluate
 from ..typing import Metric
 from . import calibration
+from .batcher import Batcher, infer
 from .group import Group
 from .replay import Replay
 from .schedule import Schedule

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Module
 
 from .. import devices
-from ..encoding.batcher import Batcher
 from ..nn import Net
 from ..nn.noise import Noise
 from ..tasks import Classes, Task
 from ..typing import Stored
 from .balance import BALANCES
-from .flat import FlatLayout
+from .batcher import Batcher
 
 OPTIMIZERS = {
     'adam': torch.optim.Adam,
@@ -23,6 +23,7 @@ OPTIMIZERS = {
     'nadam': torch.optim.NAdam,
     'rmsprop': torch.optim.RMSprop,
 }
+ALIGNMENT = 4  # Elements, so that each parameter starts at a multiple of 16 bytes.
 
 
 class Objective(NamedTuple):
@@ -226,3 +227,51 @@ def copy_of_weights(model: Net) -> dict[str, Tensor]:
 def _statistics(model: Net) -> list[Tensor]:
     """Those of batch normalisation, which are averaged as the weights are."""
     return [t for name, t in model.named_buffers() if 'running_' in name]
+
+
+class FlatLayout:
+    """The place of each trained parameter in a vector. The attention comes first.
+
+    Args:
+        by_feature: Whether the weights of one feature lie together, as a sparse `x` reads them.
+    """
+
+    def __init__(self, model: Module, by_feature: bool) -> None:
+        trained = {name: p.shape for name, p in model.named_parameters() if p.requires_grad}
+        self.shapes = dict(sorted(trained.items(), key=lambda item: item[0] != 'attention'))
+        self.sizes = [shape.numel() + -shape.numel() % ALIGNMENT for shape in self.shapes.values()]
+        self.size = sum(self.sizes)
+        self.attention_size = self.sizes[0] if 'attention' in trained else 0
+        self.by_feature = by_feature
+
+    def views(self, vector: Tensor) -> dict[str, Tensor]:
+        """The part of `vector` for each parameter, in its shape."""
+        found = {}
+        for (name, shape), part in zip(self.shapes.items(), vector.split(self.sizes), strict=True):
+            values = part[: shape.numel()]
+            if self.by_feature and len(shape) == 3:
+                channels, features, taps = shape
+                found[name] = values.view(features, taps, channels).permute(2, 0, 1)
+            else:
+                found[name] = values.view(shape)
+        return found
+
+    @torch.no_grad()
+    def join(self, tensors: dict[str, Tensor]) -> Tensor:
+        """The inverse of `views`."""
+        vector = tensors[next(iter(self.shapes))].new_zeros(self.size)
+        for name, view in self.views(vector).items():
+            view.copy_(tensors[name])
+        return vector
+
+    def bind(self, model: Module) -> Tensor:
+        """Turns the parameters of `model` into views of a new vector, and returns that."""
+        parameters: dict[str, Tensor] = dict(model.named_parameters())
+        vector = self.join(parameters)
+        for name, view in self.views(vector).items():
+            parameters[name].data = view
+        return vector
+
+    def groups(self, vector: Tensor) -> list[Tensor]:
+        """The part of all weights but the attention, and that of the attention."""
+        return [vector[self.attention_size :], vector[: self.attention_size]]

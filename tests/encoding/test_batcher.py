@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from pyg_node2grids import GridLoader, Node2GridsTransform
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.encoding.batcher import prefetch
+from pyg_node2grids.training.batcher import prefetch
 
 
 def mapped(x, path):

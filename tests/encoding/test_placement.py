@@ -5,10 +5,10 @@ from helpers import classifier, small_task
 from torch.testing import assert_close
 
 from pyg_node2grids import devices
-from pyg_node2grids.data.features import as_features, matrix
 from pyg_node2grids.encoding.batch import GridBatch
 from pyg_node2grids.encoding.placement import ScaledFeatures, cheaper_form, place
-from pyg_node2grids.encoding.scaling import Scaler
+from pyg_node2grids.features import as_features, matrix
+from pyg_node2grids.features.scaling import Scaler
 
 
 @pytest.mark.parametrize(('density', 'is_sparse'), [(0.01, True), (0.2, False)])
@@ -36,7 +36,7 @@ def test_prediction_projects_each_row_of_a_large_x_once(tmp_path, monkeypatch):
     expected, project, rows = clf.predict_proba(data), ScaledFeatures.project, []
     np.save(tmp_path / 'x.npy', data.x.numpy())
     data.x = np.load(tmp_path / 'x.npy', mmap_mode='r')
-    monkeypatch.setattr('pyg_node2grids.encoding.batcher.CPU_PASS_ELEMENTS', 1)  # Two passes.
+    monkeypatch.setattr('pyg_node2grids.training.batcher.CPU_PASS_ELEMENTS', 1)  # Two passes.
     monkeypatch.setattr(
         ScaledFeatures, 'project', lambda x, w: rows.append(x.num_rows) or project(x, w)
     )

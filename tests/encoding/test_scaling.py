@@ -2,10 +2,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyg_node2grids.data.features import as_features, matrix
 from pyg_node2grids.encoding.placement import ScaledFeatures
-from pyg_node2grids.encoding.scaling import Scaler
-from pyg_node2grids.encoding.statistics import column_statistics
+from pyg_node2grids.features import as_features, matrix
+from pyg_node2grids.features.scaling import Scaler, column_statistics
 
 
 def scaled(method, x):

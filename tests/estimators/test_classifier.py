@@ -11,8 +11,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.datasets import Planetoid
 
 from pyg_node2grids import NeighborTable, Node2GridsClassifier
-from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.datasets._named import Task, score
+from pyg_node2grids.datasets import NamedGraph, score, simulated_graph
 from pyg_node2grids.estimators.presets import all_presets
 
 PRESETS = list(all_presets())
@@ -28,7 +27,7 @@ def test_learns_and_restores_the_best_epoch(device):
     data = small_task()
     before = data.clone()
     clf = classifier(epochs=200, patience=5, device=device).fit(data)
-    assert Task(data).test_score(clf) > 0.7
+    assert NamedGraph(data).test_score(clf) > 0.7
     assert [entry['epoch'] for entry in clf.history] == list(range(1, len(clf.history) + 1))
     assert 5 < len(clf.history) < 200
     best = max(entry['val_score'] for entry in clf.history)
@@ -38,7 +37,7 @@ def test_learns_and_restores_the_best_epoch(device):
 
 @pytest.mark.parametrize(('name', 'floor'), [('Cora', 82), ('CiteSeer', 72), ('PubMed', 77)])
 def test_default_on_planetoid(root, name, floor):
-    task = Task(Planetoid(root, name)[0])
+    task = NamedGraph(Planetoid(root, name)[0])
     runs = [Node2GridsClassifier(seed=seed, progress=False).fit(task.data) for seed in range(2)]
     assert 100 * statistics.mean(map(task.test_score, runs)) >= floor
 
@@ -112,7 +111,7 @@ def test_multi_label_graphs(options, device):
     train, test = [multi_label(0), multi_label(1)], [multi_label(3), multi_label(4)]
     train[0].y[::3, 0] = torch.nan
     clf = classifier(epochs=30, device=device, **options).fit(train, [multi_label(2)])
-    assert Task(train, None, test).test_score(clf) > 0.7
+    assert NamedGraph(train, None, test).test_score(clf) > 0.7
     proba = clf.predict_proba(test)
     assert torch.equal(clf.predict(test), (proba > 0.5).long()) and proba.shape == (600, 4)
     assert_close(clf.predict_proba(test[1]), proba[300:])
@@ -161,7 +160,7 @@ def test_without_validation_keeps_the_last_epoch():
     data = small_task()
     del data.val_mask
     clf = classifier(epochs=30, patience=1).fit(data)
-    assert len(clf.history) == 30 and Task(data).test_score(clf) > 0.7
+    assert len(clf.history) == 30 and NamedGraph(data).test_score(clf) > 0.7
 
 
 def test_a_batch_in_parts_equals_the_whole(monkeypatch):
@@ -169,7 +168,7 @@ def test_a_batch_in_parts_equals_the_whole(monkeypatch):
     quiet = QUIET | {'consistency': 1}
     options = {'batch_size': 1000, 'attention_decay': 0.1, 'act': 'elu', **quiet}
     whole = classifier(**options).fit(data)
-    monkeypatch.setattr('pyg_node2grids.encoding.batcher.CPU_PASS_ELEMENTS', 1)
+    monkeypatch.setattr('pyg_node2grids.training.batcher.CPU_PASS_ELEMENTS', 1)
     assert_same_weights(classifier(**options).fit(data), whole, 1e-3)
 
 

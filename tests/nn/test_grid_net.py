@@ -7,7 +7,7 @@ import torch
 
 from pyg_node2grids import GridNet
 from pyg_node2grids.encoding.blocks import Block, Channels
-from pyg_node2grids.encoding.layout import Layout
+from pyg_node2grids.encoding.dense import Layout
 from pyg_node2grids.nn.layers import MeansLayer
 
 # Each row has a feature, the log degree, and the weights in the two pools.

@@ -10,7 +10,7 @@ from torch_geometric.data import HeteroData
 from torch_geometric.loader import DataLoader
 
 from pyg_node2grids import Node2GridsNet, Node2GridsTransform
-from pyg_node2grids.data.features import cost
+from pyg_node2grids.features import cost
 
 
 def net(in_channels=5, hidden_channels=8, **kwargs):

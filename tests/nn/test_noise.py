@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from pyg_node2grids.data.features import as_features
 from pyg_node2grids.encoding.batch import Fusion, GridBatch
+from pyg_node2grids.features import as_features
 from pyg_node2grids.nn.noise import Noise
 
 

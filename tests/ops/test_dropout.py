@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pyg_node2grids.ops import dropout
+from pyg_node2grids.nn.noise import dropout
 
 
 @pytest.mark.parametrize('p', [0.1, 0.5, 0.9])

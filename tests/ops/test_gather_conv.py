@@ -10,10 +10,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from pyg_node2grids import GridLoader, Node2GridsNet, Node2GridsTransform, devices
-from pyg_node2grids.data.features import as_features, cost
-from pyg_node2grids.data.features.matrix import PaddedFeatures
 from pyg_node2grids.encoding.batch import GridBatch
-from pyg_node2grids.ops import Cards, Readout, gather_conv
+from pyg_node2grids.features import as_features, cost
+from pyg_node2grids.features.matrix import PaddedFeatures
+from pyg_node2grids.nn.conv import gather_conv
+from pyg_node2grids.nn.readout import CardTerm, Readout
 
 CASES = {
     'relu': {'act': nn.ReLU(), 'keep': True},
@@ -55,7 +56,7 @@ def make(device, act, n=19, f=5, k=6, taps=2, channels=7, p=0.0, **options):
         if size := options.get('cards'):
             for width in (size - 3, 3):
                 cards.append(
-                    Cards(torch.rand(n, positions, width), torch.randn(channels, width) / 4)
+                    CardTerm(torch.rand(n, positions, width), torch.randn(channels, width) / 4)
                 )
     learned = [t.requires_grad_() for t in (weight, bias, gain, *(part.weight for part in cards))]
     return (grids, weight, bias, Readout(act, p, gain, 'groups' in options), cards), learned
@@ -89,7 +90,7 @@ def check(arguments, learned, mask=1, tolerance=1e-4):
 @pytest.fixture
 def launches(gpu, monkeypatch):
     """The number of grids in each launch of the kernel."""
-    from pyg_node2grids.ops import _launch
+    from pyg_node2grids.nn import _launch
 
     sizes, convolve = [], _launch._convolve
     monkeypatch.setattr(_launch, '_convolve', lambda *a: sizes.append(len(a[1])) or convolve(*a))
@@ -179,7 +180,7 @@ def test_a_users_own_loop_runs_the_kernel(gpu, launches):
 
 @pytest.mark.parametrize('fault', ['cannot be built', 'wrong output', 'wrong gradient'])
 def test_a_faulty_kernel_is_given_up_with_one_warning(gpu, fault, monkeypatch):
-    from pyg_node2grids.ops import _launch
+    from pyg_node2grids.nn import _launch
 
     def fail(*_):
         raise RuntimeError('out of resource: shared memory')
@@ -200,7 +201,7 @@ def test_a_faulty_kernel_is_given_up_with_one_warning(gpu, fault, monkeypatch):
 
 @pytest.mark.parametrize('case', ['relu', 'pooled by hop', 'more slots than a tile has rows'])
 def test_the_check_reaches_a_second_round_of_the_weight_gradient(gpu, case, monkeypatch):
-    from pyg_node2grids.ops import _kernels, _launch
+    from pyg_node2grids.nn import _kernels, _launch
 
     rounds, wrap = [], _launch.wrap_triton
 

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from pyg_node2grids import devices
-from pyg_node2grids.data.features import weighted_sums
+from pyg_node2grids.features import weighted_sums
 
 
 @pytest.mark.parametrize('as_on_a_gpu', [False, True])

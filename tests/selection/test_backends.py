@@ -7,8 +7,8 @@ import torch
 from helpers import HAS_SPARSE, oracle
 
 from pyg_node2grids import devices, select_neighbors
-from pyg_node2grids.data.edges import as_edges
-from pyg_node2grids.selection import _torch, _torch_sparse, backends
+from pyg_node2grids.graph.edges import as_edges
+from pyg_node2grids.selection import _torch, _torch_sparse, select
 from pyg_node2grids.selection.select import Selection, select_slots
 
 CHAIN = torch.tensor([[1, 2, 3], [0, 1, 1]])
@@ -46,15 +46,15 @@ def test_first_hop_counts(backend):
 
 def test_auto_on_a_gpu(gpu, monkeypatch):
     device = devices.resolve(gpu)
-    assert backends.choose_backend(device, 100, 4) == ('torch_sparse' if HAS_SPARSE else 'triton')
-    monkeypatch.setattr(backends, '_has_torch_sparse', lambda: False)
-    assert backends.choose_backend(device, 2**31, 4) == 'torch'
+    assert select.choose_backend(device, 100, 4) == ('torch_sparse' if HAS_SPARSE else 'triton')
+    monkeypatch.setattr(select, '_has_torch_sparse', lambda: False)
+    assert select.choose_backend(device, 2**31, 4) == 'torch'
 
 
 @pytest.mark.torch_sparse
 def test_auto_prefers_torch_sparse_on_a_gpu(monkeypatch):
     monkeypatch.setattr(devices, 'is_gpu', lambda device: True)
-    assert backends.choose_backend(torch.device('cpu'), 100, 4) == 'torch_sparse'
+    assert select.choose_backend(torch.device('cpu'), 100, 4) == 'torch_sparse'
 
 
 def test_auto_passes_over_a_cpu_build_of_torch_sparse(gpu, monkeypatch):
@@ -62,7 +62,7 @@ def test_auto_passes_over_a_cpu_build_of_torch_sparse(gpu, monkeypatch):
         raise RuntimeError('Not compiled with CUDA support')
 
     monkeypatch.setattr(devices, '_passed', set())
-    monkeypatch.setattr(backends, '_has_torch_sparse', lambda: True)
+    monkeypatch.setattr(select, '_has_torch_sparse', lambda: True)
     monkeypatch.setattr(_torch_sparse, 'select', select)
     with pytest.warns(UserWarning, match='torch_sparse.*Not compiled with CUDA') as warned:
         tables = [select_neighbors(CHAIN.to(gpu), 3).cpu() for _ in range(2)]

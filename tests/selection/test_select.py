@@ -12,7 +12,7 @@ from torch_geometric.datasets import Planetoid
 from torch_geometric.utils import to_undirected
 
 from pyg_node2grids import select_neighbors
-from pyg_node2grids.selection import _ranks, backends
+from pyg_node2grids.selection import _torch, select
 
 CHAIN = torch.tensor([[1, 2, 3], [0, 1, 1]])
 CHAIN_TABLE = [[1, 2, 3], [2, 3, -1], [-1, -1, -1], [-1, -1, -1]]
@@ -30,7 +30,7 @@ def test_figure_2(backend, device):
 
 @pytest.mark.parametrize('chunk_size', [2**24, 16])
 def test_equals_oracle(backend, device, chunk_size, monkeypatch):
-    monkeypatch.setattr(_ranks, 'CHUNK_SIZE', chunk_size)
+    monkeypatch.setattr(_torch, 'CHUNK_SIZE', chunk_size)
     rng = random.Random(chunk_size)
     for _ in range(150):
         n, k, hop = rng.randint(1, 40), rng.randint(1, 12), rng.random() < 0.8
@@ -178,10 +178,10 @@ def test_missing_torch_sparse(monkeypatch):
 
 def test_broken_numba_warns_once(monkeypatch, recwarn):
     monkeypatch.setitem(sys.modules, 'numba', None)
-    monkeypatch.setattr(backends, 'LARGE_GRAPH_EDGES', 0)
-    backends.has_numba.cache_clear()
+    monkeypatch.setattr(select, 'LARGE_GRAPH_EDGES', 0)
+    select.has_numba.cache_clear()
     try:
         assert [select_neighbors(CHAIN, 3).tolist() for _ in range(2)] == [CHAIN_TABLE] * 2
     finally:
-        backends.has_numba.cache_clear()
+        select.has_numba.cache_clear()
     assert ['numba does not import' in str(w.message) for w in recwarn] == [True]

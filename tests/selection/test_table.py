@@ -9,10 +9,10 @@ import torch
 from helpers import oracle
 
 from pyg_node2grids import NeighborTable
-from pyg_node2grids.data.edges import as_edges
+from pyg_node2grids.graph.edges import as_edges
 from pyg_node2grids.selection.adjacency import Adjacency
 from pyg_node2grids.selection.live_graph import LiveGraph
-from pyg_node2grids.selection.live_rows import PlainRows, WeightedRows
+from pyg_node2grids.selection.topology import PlainRows, WeightedRows
 
 
 def without(edges, gone):

@@ -7,10 +7,10 @@ from torch_geometric.data import Data
 from torch_geometric.transforms import ToSparseTensor
 
 from pyg_node2grids import NeighborTable, Node2GridsTransform, select_neighbors, to_grid
-from pyg_node2grids.data.edges import as_edges
+from pyg_node2grids.graph.edges import as_edges
 from pyg_node2grids.selection import adjacency
 from pyg_node2grids.selection.adjacency import Adjacency
-from pyg_node2grids.selection.live_rows import PlainRows
+from pyg_node2grids.selection.topology import PlainRows
 from pyg_node2grids.selection.walk import STEPS, walk_slots
 
 

@@ -9,7 +9,7 @@ from helpers import classifier, small_task
 from torch.testing import assert_close
 
 from pyg_node2grids import GridEncoder, Node2GridsClassifier, from_pandas, split_nodes
-from pyg_node2grids.encoding.scaling import CATEGORY_SCALE
+from pyg_node2grids.features.scaling import CATEGORY_SCALE
 
 pd = pytest.importorskip('pandas')
 pytestmark = pytest.mark.filterwarnings('error::UserWarning:pyg_node2grids', 'ignore:Sparse CSR')
@@ -77,7 +77,7 @@ def test_tokens_by_hand():
 
 
 def test_only_the_commonest_tokens_are_kept(monkeypatch):
-    monkeypatch.setattr('pyg_node2grids.data.tokens.MAX_TOKENS', 2)
+    monkeypatch.setattr('pyg_node2grids.features.tokens.MAX_TOKENS', 2)
     nodes = pd.DataFrame({'town': [f't{i}' for i in [*range(300), *range(300), 7, 9]]})
     encoder = GridEncoder().fit(from_pandas(nodes, NO_EDGES))
     assert encoder._state.feature_names()[1:] == ['town=t7', 'town=t9']

@@ -7,11 +7,11 @@ from internals import trainer
 from torch.testing import assert_close
 
 from pyg_node2grids import Node2GridsRegressor, devices, select_neighbors
-from pyg_node2grids.data.features import cost, sums
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.encoding.batch import GridBatch
 from pyg_node2grids.encoding.placement import Streamed
-from pyg_node2grids.selection import backends
+from pyg_node2grids.features import cost, sums
+from pyg_node2grids.selection import select
 from pyg_node2grids.training import replay
 from pyg_node2grids.training.step import Step
 
@@ -57,7 +57,7 @@ def prepare_x(kind, data, monkeypatch):
         monkeypatch.setattr(cost, 'stays_sparse_on_gpu', lambda x: True)
     elif kind == 'streamed':
         monkeypatch.setattr(
-            'pyg_node2grids.encoding.batcher.place',
+            'pyg_node2grids.training.batcher.place',
             lambda x, device, dtype, _: Streamed(x.x, x.scaler, device, dtype),
         )
 
@@ -92,7 +92,7 @@ def test_replayed_steps_equal_eager_ones(gpu, data, x, options, monkeypatch):
 
 
 def test_every_node_counts_once_in_passes_of_one_shape(gpu, data, monkeypatch):
-    monkeypatch.setattr('pyg_node2grids.encoding.batcher.Batcher.pass_size', lambda *_: 3)
+    monkeypatch.setattr('pyg_node2grids.training.batcher.Batcher.pass_size', lambda *_: 3)
     run, seen = trainer(data, device=gpu, **SMALL | WHOLE | {'batch_size': 8}), []
     run.accumulate = lambda weights, rows: seen.append(rows)
     run.run_epoch()
@@ -164,11 +164,11 @@ def test_sparse_features_are_sorted_once(gpu, data, views, monkeypatch):
 def test_no_kernel_runs_before_ampere(capability, runs, monkeypatch):
     device = torch.device('cuda', 0)
     monkeypatch.setattr(torch.cuda, 'get_device_capability', lambda _: capability)
-    monkeypatch.setattr(backends, '_has_torch_sparse', lambda: False)
-    monkeypatch.setattr(backends, '_has_triton', lambda: True)
-    monkeypatch.setattr(backends, 'free_memory', lambda _: 2**40)
+    monkeypatch.setattr(select, '_has_torch_sparse', lambda: False)
+    monkeypatch.setattr(select, '_has_triton', lambda: True)
+    monkeypatch.setattr(select, 'free_memory', lambda _: 2**40)
     assert devices.runs_kernels(device) == runs
-    assert backends.choose_backend(device, 100, 4) == ('triton' if runs else 'torch')
+    assert select.choose_backend(device, 100, 4) == ('triton' if runs else 'torch')
 
 
 def test_a_failed_product_of_torch_sparse_falls_back(data, monkeypatch):
@@ -176,7 +176,7 @@ def test_a_failed_product_of_torch_sparse_falls_back(data, monkeypatch):
         raise RuntimeError('insufficient resources')
 
     expected = select_neighbors(data.edge_index, 3)
-    monkeypatch.setattr(backends, 'choose_backend', lambda *_: 'torch_sparse')
-    monkeypatch.setattr(backends._torch_sparse, 'select', fail)
+    monkeypatch.setattr(select, 'choose_backend', lambda *_: 'torch_sparse')
+    monkeypatch.setattr(select._torch_sparse, 'select', fail)
     with pytest.warns(UserWarning, match='torch_sparse.*insufficient resources'):
         assert torch.equal(select_neighbors(data.edge_index, 3), expected)

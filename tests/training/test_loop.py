@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch_geometric.data import Data
 
 from pyg_node2grids import Node2GridsClassifier
-from pyg_node2grids.data.features import cost
+from pyg_node2grids.features import cost
 from pyg_node2grids.training.loop import Trainer
 from pyg_node2grids.training.schedule import Schedule
 

@@ -12,7 +12,7 @@ from torch_geometric.loader import DataLoader
 from typed_helpers import CITES, IN, assert_equal, papers, shop, shop_graph
 
 from pyg_node2grids import GridDataset, GridEncoder, GridLoader, GridNet, Node2GridsClassifier
-from pyg_node2grids.encoding.typed import source
+from pyg_node2grids.encoding.relations import source
 from pyg_node2grids.plot import plot_explanation
 
 

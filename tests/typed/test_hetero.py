@@ -13,7 +13,7 @@ from torch_geometric.data import HeteroData
 from typed_helpers import CITES, IN, WRITES, assert_equal, papers
 
 from pyg_node2grids import GridEncoder, Node2GridsTransform, split_nodes
-from pyg_node2grids.encoding.typed.columns import Columns
+from pyg_node2grids.encoding.relations.columns import Columns
 
 
 def test_all_three_tasks_learn_from_another_type():

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import tensor
 
-from pyg_node2grids.data.relations import Links
-from pyg_node2grids.encoding.typed import hops
-from pyg_node2grids.encoding.typed.hops import Bags, History, Queries, SortedLinks
+from pyg_node2grids.encoding.relations import hops
+from pyg_node2grids.encoding.relations.hops import Bags, History, Queries, SortedLinks
+from pyg_node2grids.graph.relations import Links
 
 # Node 0 has the sources 3, 1, 2 and 1 at the times 5, 1, 5 and 9. Node 1 has none, and node 2 one.
 LINKS = Links(tensor([3, 1, 2, 1, 0]), tensor([0, 0, 0, 0, 2]), time=tensor([5, 1, 5, 9, 2]))

@@ -1,1 +1,0 @@
-"""From what users give to a `Graph`. All checks of input are here."""

@@ -1,0 +1,1 @@
+"""The source of blocks that reads types, directions, edge features and times."""

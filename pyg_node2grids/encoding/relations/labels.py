@@ -1,0 +1,133 @@
+"""The source of the blocks of labels, along the paths that return to the type to predict.
+
+A node's own label must not come back to it. With times it cannot, as a label is known only after
+its example. Without them, the labelled nodes are dealt into folds, and along a path that could
+return to it, a node reads the labels of the other folds only.
+"""
+
+import torch
+from torch import Tensor
+
+from ...features import distinct
+from ...graph.known_labels import known_labels
+from ...graph.times import later
+from ...tasks import Task
+from .hops import History, Hop, Queries, SortedLinks, allocate
+from .paths import Path
+from .reader import Reader
+
+MAX_FOLDS, MIN_FOLDS = 16, 4
+FOLD_COLUMNS = 256  # With many outputs there are fewer folds.
+GOLDEN = 2654435761  # Multiplying by it scatters the nodes over the folds.
+WINDOWS = (1, 4, 16, None)  # The latest labels.
+MAX_FACTORS = 4  # The edges' columns by which the labels of neighbours are also weighed.
+
+
+class LabelMeans:
+    """For the `nodes` whose grids are made."""
+
+    def __init__(self, reader: Reader, task: Task, split: int, nodes: Tensor) -> None:
+        self.reader = reader
+        self.task = task
+        self.split = split
+        self.width = task.out_channels + 1
+        self.num_folds = 0
+        self.version = torch.zeros_like(
+            nodes
+        )  # Of the labels: 0 has all, and `1 + f` not fold `f`.
+        if reader.graph.times is None:
+            is_labelled = self._known(nodes)[:, -1] > 0
+            if is_labelled.any():
+                self.num_folds = min(max(FOLD_COLUMNS // self.width, MIN_FOLDS), MAX_FOLDS)
+                self.version = (1 + self._fold(nodes)) * is_labelled
+
+    def _fold(self, nodes: Tensor) -> Tensor:
+        return (nodes * GOLDEN % 2**32) * self.num_folds >> 32
+
+    def _known(self, nodes: Tensor) -> Tensor:
+        graph = self.reader.graph
+        ids, at = distinct(nodes, graph.graph.num_nodes)
+        split = self.split if graph.times is None else None
+        return known_labels(graph.graph, ids, self.task, split)[at]
+
+    def _versions(self, nodes: Tensor) -> Tensor:
+        """`[m, versions * width]`: the labels of `nodes` in each version."""
+        known = self._known(nodes)
+        out = allocate((len(nodes), 1 + self.num_folds, self.width), torch.float)
+        out[:] = known[:, None]
+        if self.num_folds > 0:
+            out[torch.arange(len(nodes)), 1 + self._fold(nodes)] = 0
+        return out.flatten(1)
+
+    def _own_version(self, values: Tensor, rows: Tensor) -> Tensor:
+        """`values[rows]` in the version of each grid. `rows` is `[n, j]`."""
+        return values.unflatten(1, (-1, self.width))[rows, self.version[:, None]]
+
+    def _shares(self, means: Tensor, count: Tensor) -> Tensor:
+        """The mean known label less the typical one, and the log count. No label is zeros."""
+        known = means[..., -1:]
+        shares = (means[..., :-1] / known - self.task.typical_input()).masked_fill_(known <= 0, 0)
+        return torch.cat([shares, (known * count[..., None]).double().log1p()], dim=-1).half()
+
+    def _known_by_then(self, path: Path, queries: Queries) -> History:
+        """The last hop of `path`, on which a link appears once its source's label is known."""
+        graph, delay = self.reader.graph, self.reader.state.label_delay
+        assert graph.times is not None and delay is not None
+        links = self.reader.indexes.around(self.reader.relation(path), queries.nodes).links
+        links = links.take(self._known(links.source)[:, -1] > 0)
+        time = later(graph.times.examples[links.source], graph.times.length('label_delay', delay))
+        if links.time is not None:
+            time = time.maximum(links.time)
+        return History(SortedLinks(links._replace(time=time)), queries)
+
+    def _beyond(self, path: Path, done: int, queries: Queries) -> tuple[Tensor, Tensor]:
+        """The means along `path` after its first `done` relations, and the next hop's counts."""
+        if done == len(path):
+            return self._versions(queries.nodes), torch.ones_like(queries.nodes)
+        is_last = done + 1 == len(path)
+        if is_last and queries.times is not None:
+            hop: Hop = self._known_by_then(path, queries)
+        else:
+            hop = self.reader.hop(path[: done + 1], queries)
+        return hop.mean(self._beyond(path, done + 1, hop.onward)[0]), hop.count
+
+    def of_neighbors(
+        self, path: Path, queries: Queries, hop: Hop, edge_columns: Tensor | None
+    ) -> Tensor:
+        """`[n, rows, c + 1]`, where `hop` is the last of `path` and reaches other nodes only.
+
+        With times, a row is a window. Without, each row after the first weighs the labels by one
+        of the `edge_columns`, so that an edge can speak against its neighbour's class.
+        """
+        if queries.times is not None:
+            history = self._known_by_then(path, queries)
+            sizes = [history.latest(count) for count in WINDOWS]
+            means = history.means(self._known(history.onward.nodes), sizes)
+            return self._shares(means, torch.stack(sizes, dim=1))
+
+        known = self._known(hop.onward.nodes)
+        means = hop.mean(known)
+        rows = [self._shares(means, hop.count)]
+        known[:, :-1] -= known[:, -1:] * self.task.typical_input()
+        for factor in () if edge_columns is None else edge_columns.t()[:MAX_FACTORS]:
+            weighed = hop.mean(known[:, :-1], factor) / means[:, -1:].clamp(min=1e-9)
+            rows.append(torch.cat([weighed.half(), rows[0][:, -1:]], dim=1))
+        return torch.stack(rows, dim=1)
+
+    def through(self, path: Path, done: int, hop: Hop, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """The block `[n, 1, c + 1]`, and `[n, k, c + 1]` for the cards in `slots`.
+
+        `hop` is along the relation `done` of `path`, counted from 1.
+        """
+        values, count = self._beyond(path, done, hop.onward)
+        means = self._own_version(hop.mean(values), torch.arange(len(slots))[:, None])
+        on_cards = allocate((*slots.shape, self.width), torch.half)
+        if len(values) > 0:
+            on_cards = self._shares(self._own_version(values, slots), count[slots])
+        on_cards[slots < 0] = 0
+        return self._shares(means, hop.count[:, None]), on_cards
+
+    def of_slots(self, hop: Hop, slots: Tensor) -> Tensor:
+        """`[n, k, c + 1]`: the labels of the nodes in `slots`, none of which is the centre."""
+        known = self._known(hop.onward.nodes).half()
+        return torch.nn.functional.pad(known, (0, 0, 0, 1))[slots]

@@ -1,1 +1,0 @@
-"""The sources of blocks that read types, directions, edge features and times."""

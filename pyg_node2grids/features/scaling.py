@@ -1,0 +1,266 @@
+"""The statistics of each column, and a scaling that can be applied to any rows on their own."""
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import xxhash
+from torch import Tensor
+from torch_geometric.utils import scatter
+
+from .. import compiled
+from ..files import as_bytes
+from .matrix import DenseFeatures, Features, SparseFeatures
+
+STATISTICS_SAVING = 8 * compiled.ONCE  # torch's own passes are quick too.
+SCALINGS = ('auto', 'none', 'l1', 'l2', 'standard')
+MIN_BAG_WIDTH = 32  # With fewer features, the length of a row is too valuable to lose.
+MAX_TABLE_WIDTH = 4096
+MAX_TABLE_COLUMNS = 24  # The values of a row that are not zero.
+CATEGORY_SCALE = 0.1  # Beside a number's spread. With more, a net learns rows by heart from them.
+MAX_FOLDED_SHIFT = 16  # In lengths of a scaled row. A larger one would cost a product its digits.
+
+
+class ColumnStatistics(NamedTuple):
+    """The tensors are float64 `[f]`, on the CPU."""
+
+    num_rows: int
+    num_nonzero: Tensor
+    mean: Tensor
+    spread: Tensor
+    low: Tensor
+    high: Tensor
+
+    def of(self, columns: Tensor | slice) -> 'ColumnStatistics':
+        return ColumnStatistics(self.num_rows, *(values[columns] for values in self[1:]))
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether all of `x` is. A NaN shows in its column's least and largest value."""
+        return self.num_rows == 0 or bool((self.low.isfinite() & self.high.isfinite()).all())
+
+
+@torch.no_grad()
+def column_statistics(x: Features, device: torch.device | None = None) -> ColumnStatistics:
+    """The sums are taken on `device`, by default that of `x`."""
+    device = device or x.device
+    count = 0
+    mean, squares, nonzero = torch.zeros(3, x.width, dtype=torch.double, device=device)
+    low = torch.full_like(mean, torch.inf)
+    high = torch.full_like(mean, -torch.inf)
+    for _, part in x.chunks(device):
+        found = _moments(part, x.num_rows * x.width)
+        # Chan's update, which stays exact for a column that is far from zero.
+        share = part.num_rows / (count + part.num_rows)
+        step = found.mean - mean
+        squares += found.squares + step.square() * (count * share)
+        mean += step * share
+        low = low.minimum(found.low)
+        high = high.maximum(found.high)
+        nonzero += found.num_nonzero
+        count += part.num_rows
+    spread = (squares / max(count, 1)).sqrt()
+    return ColumnStatistics(count, *(t.cpu() for t in (nonzero, mean, spread, low, high)))
+
+
+class _Moments(NamedTuple):
+    num_nonzero: Tensor
+    mean: Tensor
+    squares: Tensor  # About the mean.
+    low: Tensor
+    high: Tensor
+
+
+def _moments(part: Features, elements_in_all: int) -> _Moments:
+    if isinstance(part, SparseFeatures):
+        return _of_sparse(part)
+    rows = part.dense()
+    loops = compiled.load('preparation', elements_in_all // STATISTICS_SAVING, rows)
+    if loops is None or not rows.is_floating_point():
+        return _of_dense(rows)
+    return _of_floats(loops, rows)
+
+
+def _of_dense(x: Tensor) -> _Moments:
+    low = x.amin(0).double()
+    high = x.amax(0).double()
+    x = x.to(torch.double, copy=True)
+    nonzero = x.sign().square_().sum(0)
+    mean = x.mean(0)
+    return _Moments(nonzero, mean, x.sub_(mean).square_().sum(0), low, high)
+
+
+def _of_floats(loops: ModuleType, x: Tensor) -> _Moments:
+    nonzero = x.new_zeros(x.size(1))  # A part has too few rows for float32 to miscount.
+    low = x[0].clone()
+    high = x[0].clone()
+    total, squares = x.new_zeros(2, x.size(1), dtype=torch.double)
+    loops.add_rows(*compiled.arrays(x, nonzero, low, high, total, squares))
+    low.masked_fill_(total.isnan(), torch.nan)
+    squares = (squares - total.square() / len(x)).clamp_(min=0)
+    return _Moments(nonzero, x[0] + total / len(x), squares, low.double(), high.double())
+
+
+def _of_sparse(x: SparseFeatures) -> _Moments:
+    value = x.value.double()
+    zeros = x.num_rows - x.col.bincount(minlength=x.width)
+    mean = x.col.bincount(value, x.width) / x.num_rows
+    squares = x.col.bincount((value - mean[x.col]).square(), x.width) + zeros * mean.square()
+    start = value.new_zeros(x.width).masked_fill_(zeros == 0, torch.inf)
+    low = start.scatter_reduce(0, x.col, value, 'amin')
+    high = start.neg().scatter_reduce(0, x.col, value, 'amax')
+    nonzero = x.col[value != 0].bincount(minlength=x.width)
+    return _Moments(nonzero, mean.double(), squares.double(), low, high)
+
+
+def digest(x: Features) -> str:
+    """A hash of all values. Checkpoints hold it, so it must not change."""
+    digests = [xxhash.xxh3_128() for _ in range(3)]
+    for _, part in x.chunks():
+        if isinstance(part, SparseFeatures):
+            tensors = [part.value, part.col, part.ptr.diff()]
+        else:
+            tensors = [part.dense()]
+        for each, tensor in zip(digests, tensors, strict=False):
+            each.update(as_bytes(tensor))
+    return ''.join(each.hexdigest() for each in digests)
+
+
+def first_row_not_finite(x: Features) -> int | None:
+    for rows, part in x.chunks():
+        values = part.value if isinstance(part, SparseFeatures) else part.dense()
+        if not values.is_floating_point() or values.numel() == 0:
+            continue
+        if not torch.stack(values.detach().aminmax()).isfinite().all():  # One pass, and no copy.
+            at = (~values.isfinite()).nonzero()[0, 0]
+            return rows.start + int(part.rows()[at] if isinstance(part, SparseFeatures) else at)
+    return None
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """`(x - shift) * scale`, then rows of length one in the p-norm `norm`, unless that is 0."""
+
+    shift: Tensor | None = None
+    scale: Tensor | None = None
+    norm: int = 0
+
+    @classmethod
+    def fit(cls, scaling: str, columns: ColumnStatistics) -> 'Scaler':
+        if scaling == 'none':
+            return cls()
+        peak = columns.high.maximum(-columns.low)
+        varies = columns.low < columns.high
+        if scaling in ('l1', 'l2'):
+            return cls(scale=_unless_ones(_unit(peak).expand_as(peak)), norm=int(scaling[1]))
+
+        if scaling == 'standard' or not is_bag(columns):
+            return cls.standard(columns, unit_rows=scaling == 'auto')
+
+        # Keep the zeros. A stray column in large units must not take over the row.
+        limit = 10 * peak[varies].median() if varies.any() else 1
+        scale = torch.where(peak > limit, limit / peak, 1).masked_fill(~varies & (peak > 0), 0)
+        return cls(scale=_unless_ones(scale * _unit(peak * scale)), norm=2)
+
+    @classmethod
+    def standard(cls, columns: ColumnStatistics, unit_rows: bool) -> 'Scaler':
+        """With `unit_rows`, rows have a length of about one, so a bag's learning rate fits too."""
+        varies = columns.low < columns.high
+        scale = torch.where(varies, 1 / columns.spread, 0)
+        if not (fits := scale.float().isfinite() & (scale.float() > 0) | ~varies).all():
+            column = int((~fits).nonzero()[0])
+            peak = max(columns.high[column], -columns.low[column])
+            raise ValueError(
+                f"Column {column} of 'x' has values up to {float(peak):.0e}, which are "
+                'too large or too small for float32: change its unit'
+            )
+        return cls(columns.mean, scale / max(int(varies.sum()), 1) ** 0.5 if unit_rows else scale)
+
+    @classmethod
+    def by_kind(cls, columns: ColumnStatistics, is_number: Tensor) -> 'Scaler':
+        """Standardises the numbers. A category or a text counts as one column, however wide."""
+        numbers = cls.standard(columns, unit_rows=False).scale
+        assert numbers is not None
+        scale = torch.where(is_number, numbers, CATEGORY_SCALE * (numbers > 0))
+        return cls(columns.mean, scale / (scale * columns.spread).norm())
+
+    def live_columns(self, width: int) -> Tensor:
+        """Those that are not ignored."""
+        return torch.arange(width) if self.scale is None else self.scale.nonzero().view(-1).cpu()
+
+    def to(self, device: torch.device) -> 'Scaler':
+        if all(t is None or t.device == device for t in (self.shift, self.scale)):
+            return self
+        shift, scale = (None if t is None else t.to(device) for t in (self.shift, self.scale))
+        return Scaler(shift, scale, self.norm)
+
+    def try_project(self, x: Features, weight: Tensor) -> Tensor | None:
+        """`self(x).project(weight)` in one pass, by scaling `weight`. `None` if that is inexact."""
+        if not isinstance(x, DenseFeatures) or x.num_rows < len(weight) or self.norm:
+            return None
+        is_float = x.dense().dtype == weight.dtype == torch.float32
+        if not (is_float and x.dense().is_cpu) or torch.is_autocast_enabled('cpu'):
+            return None
+        if self.shift is None or self.scale is None:
+            return None
+        if (self.shift * self.scale).norm() > MAX_FOLDED_SHIFT:
+            return None
+        weight = weight * self.scale.float()
+        return F.linear(x.dense().detach(), weight, -(weight @ self.shift.float()))
+
+    @torch.no_grad()
+    def __call__(
+        self, x: Features, dtype: torch.dtype = torch.float32, inplace: bool = False
+    ) -> Features:
+        """Scales to `dtype`. With `inplace`, a dense `x` may be overwritten."""
+        if isinstance(x, SparseFeatures) and self.shift is None:
+            value = x.value.to(_exact_dtype(x.value))
+            if self.scale is not None:
+                value = value * self.scale.to(value.dtype)[x.col]
+            if self.norm:
+                row = x.rows()
+                length = scatter(value.abs() ** self.norm, row, 0, x.num_rows) ** (1 / self.norm)
+                value = value / length.masked_fill_(length == 0, 1)[row]
+            return SparseFeatures(x.ptr, x.col, value.to(dtype), x.width)
+
+        rows = x.dense()
+        out = rows.to(_exact_dtype(rows))
+        target = out if inplace or out is not rows else torch.empty_like(out)
+        if self.shift is not None:
+            out = torch.sub(out, self.shift.to(out.dtype), out=target)
+        if self.scale is not None:
+            out = torch.mul(out, self.scale.to(out.dtype), out=target)
+        if self.norm:
+            length = torch.linalg.vector_norm(out, self.norm, dim=1, keepdim=True)
+            out = torch.div(out, length.masked_fill_(length == 0, 1), out=target)
+        return DenseFeatures(out.detach().to(dtype).contiguous())
+
+
+def is_bag(columns: ColumnStatistics) -> bool:
+    """Mostly zeros, like words, and not a few measurements beside one-hot categories."""
+    is_counted = (columns.low < columns.high) | (columns.high == 0)
+    density = columns.num_nonzero[is_counted] / columns.num_rows
+    is_full = density > 0.9
+    is_flag = ((columns.low == 0) & (columns.high == 1))[is_counted]
+    has_measurement = bool((is_full & ~is_flag).any()) and density.sum() <= MAX_TABLE_COLUMNS
+    is_table = len(density) <= MAX_TABLE_WIDTH and (
+        has_measurement or 5 * is_full.sum() > density.sum()
+    )
+    return len(density) >= MIN_BAG_WIDTH and bool(density.mean() < 0.5) and not is_table
+
+
+def _exact_dtype(x: Tensor) -> torch.dtype:
+    """A timestamp keeps its last digits until it has been shifted."""
+    return torch.double if x.dtype in (torch.double, torch.long, torch.int) else torch.float
+
+
+def _unit(peak: Tensor) -> Tensor:
+    """A factor that keeps the squares of values up to `peak` within float32."""
+    top = peak.max()
+    return 1 / top if top > 1e9 or 0 < top < 1e-9 else torch.ones_like(top)
+
+
+def _unless_ones(scale: Tensor) -> Tensor | None:
+    return None if (scale == 1).all() else scale.contiguous()

@@ -1,0 +1,123 @@
+"""Weighted sums of rows: the one sparse product that the package needs."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric.index import ptr2index
+from torch_geometric.utils import cumsum
+
+from .. import compiled, devices
+
+SAVING = 16  # A sort is quick enough until there are this many times the usual elements.
+
+
+class Bags:
+    """The rows that each sum reads: `index[ptr[i] : ptr[i + 1]]`, of `num_rows` in all."""
+
+    def __init__(self, index: Tensor, ptr: Tensor, num_rows: int) -> None:
+        self.index = index
+        self.ptr = ptr
+        self.num_rows = num_rows
+
+    def sums(self, rows: Tensor, weight: Tensor) -> Tensor:
+        """Sums `weight * rows[index]` over each bag, in at least float32."""
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        weight = weight.to(rows.dtype)
+        if rows.requires_grad and not compiled.is_traced():
+            return _WeightedSums.apply(rows, weight, self)
+        return _embedding_bag(rows, self.index, weight, self.ptr)
+
+    @cached_property
+    def by_row(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The order that sorts the entries by row, their bags then, and where each row starts."""
+        order, starts = _group(self.index, self.num_rows)
+        bags = ptr2index(self.ptr, len(self.index)).index_select(0, order).long()
+        return order, bags, starts
+
+
+def weighted_sums(rows: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    """Sums `weight * rows[index]` over the last dimension of `index`, and writes no copy of it."""
+    size = index.size(-1)
+    ptr = torch.arange(0, index.numel() + 1, size, dtype=index.dtype, device=index.device)
+    out = Bags(index.reshape(-1), ptr, rows.size(0)).sums(rows, weight.reshape(-1))
+    return out.view(*index.shape[:-1], rows.size(1))
+
+
+def _embedding_bag(rows: Tensor, index: Tensor, weight: Tensor, ptr: Tensor) -> Tensor:
+    return F.embedding_bag(
+        index, rows, ptr, mode='sum', per_sample_weights=weight, include_last_offset=True
+    )
+
+
+class _WeightedSums(torch.autograd.Function):
+    """torch's own gradient of `embedding_bag` is not vectorised, and sorts in every call."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bags: Bags) -> Tensor:
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
+        ctx.bags = bags
+        return _embedding_bag(rows.detach(), bags.index, weight.detach(), bags.ptr)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        rows, weight = ctx.saved_tensors  # `rows` only if `weight` needs a gradient.
+        bags = ctx.bags
+        grad = grad.contiguous()
+        loops = compiled.load('steps', len(weight) * grad.size(1) // SAVING, grad, weight)
+        if loops is not None and not torch.is_grad_enabled():
+            rows_grad = grad.new_zeros(bags.num_rows, grad.size(1))
+            weight_grad = weight.new_empty(0 if rows is None else len(weight))
+            inputs = (
+                grad,
+                bags.ptr.long(),
+                bags.index.long(),
+                weight,
+                grad if rows is None else rows,
+            )
+            loops.sum_gradients(*compiled.arrays(*inputs, rows_grad, weight_grad))
+            return rows_grad, None if rows is None else weight_grad, None
+
+        order, bag_of_entry, starts = bags.by_row
+        rows_grad = _embedding_bag(grad, bag_of_entry, weight.index_select(0, order), starts)
+        if rows is None:
+            return rows_grad, None, None
+        with torch.enable_grad():
+            sums = _embedding_bag(rows.detach(), bags.index, weight, bags.ptr)
+        return rows_grad, torch.autograd.grad(sums, weight, grad)[0], None
+
+
+def _group(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The order that sorts `index`, and where each of its `size` values then starts."""
+    if devices.is_gpu(index.device):  # `bincount` would wait for the host.
+        values, order = index.sort(stable=True)
+        return order, torch.searchsorted(values, torch.arange(size + 1, device=index.device))
+    if size <= 2**16:  # NumPy sorts 16-bit keys by radix, at any length.
+        order = torch.from_numpy(index.numpy().astype('uint16').argsort(kind='stable'))
+    else:
+        order = index.int().argsort(stable=True)
+    return order, cumsum(index.bincount(minlength=size))
+
+
+MARKS_PER_ID = 16  # Reading so many marks takes as long as sorting one id.
+
+
+def ranges(begin: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    """Joins the ranges `begin[i] : begin[i] + count[i]`. Returns where each starts, and them."""
+    ptr = cumsum(count.long())
+    index = (begin - ptr[:-1]).repeat_interleave(count)
+    return ptr, index.add_(torch.arange(len(index), device=index.device))
+
+
+def distinct(ids: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """`ids.unique(return_inverse=True)` for ids under `size`. Marking them is often faster."""
+    if size > MARKS_PER_ID * ids.numel():
+        return ids.unique(return_inverse=True)
+    flat = ids.reshape(-1).long()
+    is_used = torch.zeros(size, dtype=torch.bool, device=ids.device).index_fill_(0, flat, True)
+    found = is_used.nonzero().view(-1)
+    number = torch.empty(size, dtype=torch.long, device=ids.device)
+    number.index_copy_(0, found, torch.arange(len(found), device=ids.device))
+    return found, number.index_select(0, flat).view(ids.shape)

@@ -1,0 +1,244 @@
+"""The user's ids of nodes: which row each stands for, and values that come with ids of their own.
+
+`from_pandas` leaves three attributes. `node_names` has all ids of the table. `node_row` has each
+node's place among them, and follows the nodes into a subgraph. `node_has_name` is false for a node
+that a transform has added, as transforms pad with zeros.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from ..checks import as_array, as_node_ids, is_frame, warn
+
+if TYPE_CHECKING:
+    from pandas import Index
+
+ID_KEYS = ('node_names', 'node_row', 'node_has_name')
+EXAMPLES = 5
+if TYPE_CHECKING:
+    from pandas import Index
+
+PLAIN_TYPES = {str, int, float, bool, type(None)}
+
+
+def has_ids(graph: Data) -> bool:
+    """A user's own list of that name does not count, nor that of a `Batch`."""
+    return 'node_row' in graph and hasattr(getattr(graph, 'node_names', None), 'get_indexer')
+
+
+def positions(index: 'Index', ids: 'Index') -> np.ndarray:
+    """The place of each of `ids` in the unique `index`, or -1. Large integers match exactly."""
+    are_large = [_is_large(each) for each in (index, ids)]
+    if any(are_large) and index.dtype != ids.dtype:  # pandas would compare them as floats.
+        return index.astype(object).get_indexer(ids.astype(object))
+    return index.get_indexer(ids)
+
+
+def _is_large(ids: 'Index') -> bool:
+    """Whether there are numbers that a float cannot tell apart. Such floats are refused."""
+    values = getattr(ids, 'categories', ids)
+    if values.dtype == object and values.inferred_type == 'floating':
+        values = values.astype(float)
+    if values.dtype.kind not in 'iuf' or values.isna().all():
+        return False
+    is_float = values.dtype.kind == 'f'
+    limit = 2**24 if is_float and values.dtype.itemsize == 4 else 2**53
+    if -limit < values.min() and values.max() < limit:
+        return False
+    if is_float:
+        where = '' if ids.name is None else f' in {ids.name!r}'
+        raise ValueError(
+            f'The ids{where} are floats of up to {np.abs(values).max():.3g}, which have lost their '
+            "last digits. One blank cell does that: read them again with dtype='Int64' or str"
+        )
+    return True
+
+
+def node_names(graph: Data, nodes: Tensor) -> 'Index':
+    """The ids of the rows `nodes`. A node that was not in the table has a missing one."""
+    nodes = nodes.to(graph.node_row.device)
+    names = graph.node_names[graph.node_row[nodes].cpu().numpy()]
+    if 'node_has_name' not in graph or graph.node_has_name[nodes].all():
+        return names
+    return names.to_flat_index().astype(object).where(graph.node_has_name[nodes].cpu().numpy())
+
+
+def _all_names(graph: Data) -> 'Index':
+    return node_names(graph, torch.arange(len(graph.node_row)))
+
+
+def ids_of(graphs: Sequence[Data]) -> Data:
+    """A graph with the ids of all nodes of `graphs`, if all have ids."""
+    if len(graphs) == 1:
+        return graphs[0]
+    if not all(has_ids(graph) for graph in graphs):
+        return Data()
+    first, *others = map(_all_names, graphs)
+    names = first.append(others)
+    return Data(node_names=names, node_row=torch.arange(len(names)), num_nodes=len(names))
+
+
+def _rows_of(graph: Data, ids: 'Index') -> np.ndarray:
+    """The row of each id, or -1."""
+    places = positions(graph.node_names, ids)
+    node_row = graph.node_row.cpu().numpy()
+    is_named = graph.node_has_name.cpu().numpy() if 'node_has_name' in graph else None
+    found = places[places >= 0]
+    is_in_place = (found < len(node_row)).all() and (node_row[found] == found).all()
+    if is_in_place and (is_named is None or is_named[found].all()):
+        return places  # So that one node's latency is not the graph's size.
+    rows = np.arange(len(node_row)) if is_named is None else np.flatnonzero(is_named)
+    lookup = np.full(len(graph.node_names) + 1, -1)
+    lookup[node_row[rows]] = rows
+    return lookup[places]
+
+
+def read_nodes(name: str, nodes: Any, graph: Data, num_nodes: int, split: int = 0) -> Tensor:
+    """As `as_node_ids`, but a pandas `Index`, or what is no number, holds the graph's ids."""
+    if _is_pandas(nodes) and as_array(nodes).dtype.kind == 'b':
+        nodes = aligned(name, nodes, graph, fill=False)
+    if not has_ids(graph):
+        return as_node_ids(name, nodes, num_nodes, split)
+
+    ids = _as_ids(nodes, graph.node_names)
+    if ids is None:
+        return _as_rows(name, nodes, graph, num_nodes, split)
+    if not graph.node_names.is_unique:
+        raise ValueError(f"'{name}' holds ids, but the graphs share some. Pass one graph at a time")
+    rows = _rows_of(graph, ids)
+    if (rows < 0).any():
+        raise ValueError(f"'{name}' holds unknown ids: {ids[rows < 0][:EXAMPLES].tolist()}")
+    return torch.from_numpy(rows).long()
+
+
+def _as_ids(nodes: Any, names: 'Index') -> 'Index | None':
+    """`nodes` as an `Index`, unless they are rows or a mask."""
+    import pandas
+
+    if isinstance(nodes, Tensor):
+        return None
+    if isinstance(nodes, pandas.Index):
+        return None if nodes.dtype == bool else nodes
+    if isinstance(nodes, (set, frozenset)):
+        nodes = sorted(nodes)
+    has_tuples = len(names) > 0 and isinstance(names[0], tuple)
+    if has_tuples and isinstance(nodes, (list, tuple)) and len(nodes) > 0:
+        if isinstance(nodes[0], tuple):
+            return pandas.Index(list(nodes))
+        if isinstance(nodes, tuple):
+            return pandas.Index([nodes])
+    values = as_array(nodes).reshape(-1)
+    return None if values.dtype.kind in 'biuf' else pandas.Index(values)
+
+
+def _as_rows(name: str, nodes: Any, graph: Data, num_nodes: int, split: int) -> Tensor:
+    """Integers are rows. If they are ids of other nodes too, the user may have meant those."""
+    import pandas
+
+    names = graph.node_names
+    if getattr(names, 'categories', names).inferred_type not in ('integer', 'floating'):
+        return as_node_ids(name, nodes, num_nodes, split)
+    cure = "For ids, pass a 'pandas.Index' of them"
+    try:
+        rows = as_node_ids(name, nodes, num_nodes, split)
+    except ValueError as error:
+        raise ValueError(f'{error}. Plain integers are rows. {cure}') from None
+    if _is_mask(nodes) or not names.is_unique:
+        return rows
+
+    asked = rows.cpu().numpy()
+    as_ids = _rows_of(graph, pandas.Index(asked))
+    if (differs := (as_ids >= 0) & (as_ids != asked)).any():
+        row = int(asked[differs][0])
+        (found,) = node_names(graph, torch.tensor([row])).tolist()
+        warn(
+            f"The integers in '{name}' are read as rows, so {row} is the node with the id {found}. "
+            f'{cure}. For rows without this warning, pass a mask'
+        )
+    return rows
+
+
+def _is_mask(nodes: Any) -> bool:
+    if isinstance(nodes, Tensor):
+        return nodes.dtype in (torch.bool, torch.uint8)
+    return as_array(nodes).dtype.kind == 'b'
+
+
+def _is_pandas(value: object) -> bool:
+    return hasattr(value, 'iloc')
+
+
+def aligned(name: str, values: Any, graph: Data, fill: Any = np.nan) -> Any:
+    """A Series or DataFrame in the order of the graph's ids, with `fill` for those that it lacks.
+
+    Anything else is returned as it is, and so is one whose index is not about these ids.
+    """
+    if not _is_pandas(values) or not (has_ids(graph) or is_frame(graph.x)):
+        return values
+    import pandas
+
+    ids = _all_names(graph) if has_ids(graph) else graph.x.index
+    index = values.index
+    if index.equals(ids):
+        return values
+    is_plain_range = index.name is None and index.equals(pandas.RangeIndex(len(ids)))
+    if not index.is_unique:
+        if has_ids(graph) and index.isin(ids).any():
+            raise ValueError(f"The index of '{name}' has duplicate ids")
+        return values
+
+    at = positions(index, ids)
+    num_found = int((at >= 0).sum())
+    if num_found == 0 or (is_plain_range and num_found < len(ids)):
+        return values
+    if is_plain_range:
+        warn(
+            f"'{name}' has the index 0, 1, 2 and so on, and those are the graph's ids in another "
+            "order, so it is aligned by id. If it is in the order of the rows, pass '.to_numpy()'"
+        )
+    return values.reset_index(drop=True).reindex(at, fill_value=fill)
+
+
+def portable(index: 'Index') -> 'Index':
+    """An equal index, of the same type, that is pickled as plain values.
+
+    pandas' own pickles name its internals, which `torch.load` and PyG's datasets refuse. The
+    hooks are on this one object, so no other index is affected.
+    """
+    index = index.copy()
+    vars(index)['__reduce_ex__'] = partial(_reduce, index)
+    vars(index)['__deepcopy__'] = lambda memo: portable(index)
+    return index
+
+
+def _reduce(index: 'Index', protocol: int) -> Any:
+    """Ids of an unusual type, such as UUIDs, are left to pandas."""
+    levels = [_plain_level(index.get_level_values(i)) for i in range(index.nlevels)]
+    names = list(index.names)
+    is_plain = all(set(map(type, values)) <= PLAIN_TYPES for values, _ in [*levels, (names, '')])
+    if is_plain and restore_index(levels, names).equals(index):
+        return restore_index, (levels, names)
+    return index.__reduce__()
+
+
+def _plain_level(level: 'Index') -> tuple[list[Any], str]:
+    is_time = level.dtype.kind in 'mM'
+    return (level.astype(str) if is_time else level).tolist(), str(level.dtype)
+
+
+def restore_index(levels: list[tuple[list[Any], str]], names: list[Any]) -> 'Index':
+    """Users' files name this function, so a move needs an entry in `compat/`."""
+    import pandas
+
+    found = [pandas.Index(values, dtype=dtype) for values, dtype in levels]
+    index = found[0] if len(found) == 1 else pandas.MultiIndex.from_arrays(found)
+    return portable(index.set_names(names))
+
+
+torch.serialization.add_safe_globals([restore_index])

@@ -1,0 +1,249 @@
+"""Reads the training and validation labels, and refuses a split that would leak others."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from ..checks import as_tensor, warn
+from ..tasks import Classes, Labels, Regression, Task
+from ..typing import Graphs
+from .graph import Graph, Inputs
+
+SPLIT_KEY = re.compile(
+    r'(?:is_|idx_|mask_)?(train|val|dev|test)(?:ing|id|idation)?(?:_?(?:masks?|idx|index|indices|ids?|nodes))?'
+    r'|split(?:s|_idx)?',
+    re.IGNORECASE,
+)
+MIN_NODES, SAMPLE_NODES = 30, 2048
+MAX_WIDTH, MAX_TABLE_WIDTH = 256, 4096  # Wider features are words or embeddings.
+EQUAL = 1 - 1e-6  # A correlation.
+
+
+class Labelled(NamedTuple):
+    graph: Graph
+    masked: Tensor  # The nodes under the mask, with a label or without.
+    nodes: Tensor
+    y: Tensor
+    weight: Tensor | None  # Of each of `nodes`, with a mean of one.
+
+
+class Split(NamedTuple):
+    train: Labelled
+    val: Labelled  # Without nodes if there is nothing to validate on.
+    task: Task
+
+
+def read_split(
+    data: Graphs,
+    val_data: Graphs | None,
+    column: int,
+    task: Task | Callable[[Sequence[Labels]], Task],
+    inputs: Inputs | None = None,
+    sample_weight: ArrayLike | None = None,
+    node_type: str | None = None,
+) -> Split:
+    """Reads the labels under the masks, and no other.
+
+    Args:
+        column: Which to take of masks of shape `[N, splits]`.
+        task: That of an earlier fit, or a function that finds it from the labels.
+        inputs: The features of an earlier fit.
+        sample_weight: One for each node of `data`. A label of weight zero is not read.
+        node_type: The type of a `HeteroData` that has the labels.
+    """
+    graph = data if isinstance(data, Graph) else Graph(data, inputs, node_type=node_type)
+    train_nodes = _training_nodes(graph, column, is_alone=val_data is None)
+    val_graph = graph if val_data is None else Graph(val_data, graph.inputs, None, graph.node_type)
+    val_nodes = _validation_nodes(val_graph, column, is_apart=val_data is not None)
+    is_same_graph = val_data is None or val_data is data
+    _warn_of_overlaps(graph, train_nodes, val_nodes if is_same_graph else None, column)
+
+    if sample_weight is not None:
+        sample_weight = graph.aligned('sample_weight', sample_weight)
+    train_labels, train_weights = _weighted_labels(graph, train_nodes, sample_weight)
+    val_labels, val_weights = _weighted_labels(
+        val_graph, val_nodes, sample_weight if is_same_graph else None
+    )
+    if not isinstance(task, Task):
+        task = task([train_labels, val_labels])
+    train = _labelled(graph, train_nodes, train_labels, train_weights, task)
+    val = _labelled(val_graph, val_nodes, val_labels, val_weights, task)
+    if len(train.nodes) == 0:
+        raise ValueError("No training node has a label: check 'train_mask' and 'y'")
+    if len(val.nodes) == 0 < len(val.masked):
+        raise ValueError("No validation node has a label: check 'val_mask' and 'y'")
+    if not task.prior:
+        task = task.with_prior(train.y, train.weight)
+    warn_of_copied_target(graph, train.nodes, train.y, task)
+    return Split(train, val, task)
+
+
+def _weighted_labels(
+    graph: Graph, nodes: Tensor, sample_weight: ArrayLike | None
+) -> tuple[Labels, Tensor]:
+    """The labels and the weights of those of `nodes` that weigh anything."""
+    if sample_weight is None:
+        return graph.labels(nodes), torch.ones(len(nodes))
+    weights = read_weights(sample_weight, graph.num_nodes, nodes)[nodes]
+    return graph.labels(nodes[weights > 0]), weights[weights > 0]
+
+
+def _labelled(
+    graph: Graph, masked: Tensor, labels: Labels, weights: Tensor, task: Task
+) -> Labelled:
+    y = task.encode(labels)
+    if graph.has_ids and labels.classes is None and not isinstance(task, Regression):
+        _warn_of_negative_classes(labels.values, y)
+    if isinstance(task, Classes) and (is_new := y >= task.out_channels).any():
+        raise ValueError(
+            f'Node {int(labels.nodes[is_new][0])} has a class that the fitted model does not know. '
+            "Train anew, without 'warm_start'"
+        )
+    known = task.is_known(y)
+    return Labelled(graph, masked, labels.nodes[known], y[known], relative(weights[known]))
+
+
+def _warn_of_negative_classes(values: Tensor, y: Tensor) -> None:
+    """A table has a missing value for an unknown label, so its -1 is likely a class."""
+    values = values.reshape(y.shape)
+    lost = values[(values < 0) & (y < 0)]
+    if len(lost) > 0:
+        warn(
+            f'{len(lost):,} labels are {lost.unique()[:5].long().tolist()}, and a negative number '
+            "means unknown. If it is a class, convert the column with .astype('category'). If "
+            'not, replace it with NaN'
+        )
+
+
+def _split_keys(graph: Graph, *parts: str | None) -> list[str]:
+    """The attributes whose names say that they hold one of these parts of a split."""
+    items = [item for part in graph.parts for item in part.items()]
+    keys = {key for key, value in items if _is_collection(value)}
+    matches = [match for key in sorted(keys) if (match := SPLIT_KEY.fullmatch(key))]
+    return [match[0] for match in matches if (match[1] and match[1].lower()) in parts]
+
+
+def _is_collection(value: object) -> bool:
+    return (
+        hasattr(value, '__len__') and not isinstance(value, str) and getattr(value, 'ndim', 1) > 0
+    )
+
+
+def _training_nodes(graph: Graph, column: int, is_alone: bool) -> Tensor:
+    if graph.has('train_mask'):
+        return graph.masked('train_mask', column)
+    if keys := _split_keys(graph, 'train', 'val', 'dev', 'test', None):
+        raise ValueError(
+            f"There is {keys} but no 'train_mask', so held-out labels would be trained on. "
+            "Store the training nodes as 'train_mask', or see 'T.RandomNodeSplit'"
+        )
+    if len(graph.parts) == 1 and is_alone:
+        graph.labels(torch.arange(0))  # `RandomNodeSplit` does nothing without `y`.
+        raise ValueError(
+            "The graph has no 'train_mask'. Split its nodes first, with 'split_nodes' or "
+            "'T.RandomNodeSplit()'"
+        )
+    return torch.arange(graph.num_nodes)
+
+
+def _validation_nodes(graph: Graph, column: int, is_apart: bool) -> Tensor:
+    if graph.has('val_mask'):
+        return graph.masked('val_mask', column)
+    if is_apart and (keys := _split_keys(graph, 'val', 'dev', 'test', None)):
+        raise ValueError(
+            f"'val_data' has {keys} but no 'val_mask', so all its labels would be validated on. "
+            "Store the validation nodes as 'val_mask'"
+        )
+    if keys := _split_keys(graph, 'val', 'dev'):
+        warn(f"{keys} is ignored, so nothing is validated. Store it as 'val_mask'")
+    return torch.arange(graph.num_nodes if is_apart else 0)
+
+
+def _warn_of_overlaps(graph: Graph, train: Tensor, val: Tensor | None, column: int) -> None:
+    is_training = torch.zeros(graph.num_nodes, dtype=torch.bool).index_fill_(0, train, True)
+    if val is not None and (count := int(is_training[val].sum())):
+        warn(
+            f"'val_mask' and 'train_mask' overlap in {count} nodes, so the validation score is "
+            'too high'
+        )
+    try:
+        count = int(is_training[graph.masked('test_mask', column)].sum())
+    except (ValueError, TypeError):  # Training does not need it.
+        return
+    if count:
+        warn(f"'test_mask' and 'train_mask' overlap in {count} nodes, so a test score is too high")
+
+
+def read_weights(sample_weight: Any, size: int, used: Tensor | None = None) -> Tensor:
+    """Float64 `[size]`. Only the values at `used`, or else all, must be valid."""
+    weights = as_tensor('sample_weight', sample_weight).detach().cpu().double()
+    if weights.shape not in ((size,), (size, 1)):
+        raise ValueError(
+            f"'sample_weight' must have one value for each of {size} nodes "
+            f'(got shape {list(weights.shape)})'
+        )
+    weights = weights.reshape(size)
+    used = torch.arange(size) if used is None else used
+    is_valid = weights.isfinite() & (weights >= 0)
+    if len(bad := used[~is_valid[used]]) > 0:
+        raise ValueError(
+            "'sample_weight' must be finite and at least 0 "
+            f'(got {weights[bad[0]].item()} in row {int(bad[0])})'
+        )
+    if len(used) > 0 and not weights[used].any():
+        raise ValueError("'sample_weight' is zero for all training nodes or all validation nodes")
+    return weights
+
+
+def relative(weights: Tensor) -> Tensor | None:
+    """Float32 with a mean of one, so that their unit changes nothing. `None` if all are equal."""
+    if len(weights) == 0 or (weights == weights[0]).all():
+        return None
+    return (weights / weights.mean()).float()
+
+
+@torch.no_grad()
+def warn_of_copied_target(graph: Graph, nodes: Tensor, y: Tensor, task: Task) -> None:
+    """`y` has the labels of `nodes`, as `task` encodes them."""
+    schema = graph.inputs.schema
+    max_width = MAX_WIDTH if schema is None else MAX_TABLE_WIDTH
+    if len(nodes) < MIN_NODES or graph.x.width > max_width:
+        return
+    stride = -(-len(nodes) // SAMPLE_NODES)
+    x = graph.x.take(nodes[::stride]).dense().cpu().double()
+    y = y[::stride]
+    is_copy = _gives_classes(x, y) if isinstance(task, Classes) else _is_linear(x, task.targets(y))
+    columns = is_copy.nonzero().view(-1).tolist()
+    if not columns:
+        return
+    names = [f'x[{i}]' if schema is None else schema.values()[i][1] for i in columns]
+    warn(
+        f"The features {list(dict.fromkeys(names))[:5]} are a copy of the target 'y', so scores "
+        'will be too high. Drop them, unless they are known before the label is'
+    )
+
+
+def _gives_classes(x: Tensor, y: Tensor) -> Tensor:
+    """`[f]`: the features that have one value a class, if together they tell all classes apart."""
+    classes, at = y.unique(return_inverse=True)
+    one_of_each = x[torch.zeros_like(classes).scatter_(0, at, torch.arange(len(y)))]
+    follows = (x == one_of_each[at]).all(0) & (x != x[0]).any(0)
+    if not follows.any() or 3 * len(classes) > len(y):
+        return torch.zeros_like(follows)
+    return follows & (len(one_of_each[:, follows].unique(dim=0)) == len(classes))
+
+
+def _is_linear(x: Tensor, targets: Tensor) -> Tensor:
+    """`[f]`: the features that are a column of `targets` in other units."""
+    is_whole = ~targets.isnan().any(1)
+    if is_whole.sum() < MIN_NODES:
+        return torch.zeros(x.size(1), dtype=torch.bool)
+    x, targets = (
+        F.normalize(t - t.mean(0), dim=0) for t in (x[is_whole], targets[is_whole].double())
+    )
+    return ((x.t() @ targets).abs() > EQUAL).any(1)
