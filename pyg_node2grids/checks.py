@@ -3,14 +3,15 @@
 import math
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Number, Real
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
 MAX_NODES = 2**31 - 1  # Tables are stored as int32.
 HETERO = (
@@ -43,9 +44,59 @@ def check_bool(name: str, value: object) -> bool:
     return bool(value)
 
 
-def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in list(choices):
-        raise ValueError(f"'{name}' must be one of {list(choices)} (got {value!r})")
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> Any:
+    """Returns the choice itself, which has one of Python's own types."""
+    choices = list(choices)
+    if value not in choices:
+        raise ValueError(f"'{name}' must be one of {choices} (got {value!r})")
+    return choices[choices.index(value)]
+
+
+def setting(default: Any, check: Callable[..., Any], *limits: Any, **notes: Any) -> Any:
+    """Declares a field of `Checked`, whose value is `check(name, value, *limits)`.
+
+    Args:
+        notes: `also` lists values that pass without the check, such as 'auto'. `is_fixed` says that
+            fitted weights depend on it, and `is_shared` that all nets of a blend have one value.
+    """
+    return field(default=default, metadata={'check': check, 'limits': limits, **notes})
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Settings that are checked when they are made, and then have Python's own types."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, self.check(name, value))
+
+    @classmethod
+    def check(cls, name: str, value: Any) -> Any:
+        if (declared := cls.__dataclass_fields__.get(name)) is None:
+            known = sorted(cls.__dataclass_fields__)
+            raise ValueError(f"Unknown setting '{name}'. The settings are {known}")
+        notes = declared.metadata
+        if isinstance(value, (Tensor, np.ndarray)) and math.prod(value.shape) == 1:
+            value = value.item()
+        if (value is None or isinstance(value, str)) and value in notes.get('also', ()):
+            return value
+        return notes['check'](name, value, *notes['limits'])
+
+    @classmethod
+    def noted(cls, note: str) -> list[str]:
+        """The names of the settings that were declared with `note`."""
+        return [each.name for each in fields(cls) if each.metadata.get(note)]
+
+
+@contextmanager
+def naming(owner: object) -> Iterator[None]:
+    """Says in an error which table or type it is about, unless `owner` is `None`."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        if owner is None or str(error).startswith(f'In {owner!r}'):
+            raise
+        raise type(error)(f'In {owner!r}: {error}') from None
 
 
 def check_ids(name: str, ids: Tensor, num_nodes: int, low: int = 0) -> int:
@@ -92,21 +143,6 @@ def as_node_ids(name: str, nodes: Any, num_nodes: int, split: int = 0) -> Tensor
         )
     check_ids(name, nodes, num_nodes)
     return nodes.reshape(-1).long()
-
-
-def node_attributes(graph: Data, num_nodes: int) -> list[str]:
-    """Those with a value for each node and no meaning here, as `from_networkx` leaves them."""
-    ours = ('x', 'y', 'batch', 'n_id', 'adj_t', 'adj', 'time', 'input_time')
-    return [
-        key
-        for key, value in graph.items()
-        if isinstance(value, (Tensor, np.ndarray, list))
-        and getattr(value, 'ndim', 1) > 0
-        and len(value) == num_nodes
-        and key not in ours
-        and not key.startswith(('edge_', 'node_', 'grid'))
-        and not key.endswith('_mask')
-    ]
 
 
 def is_frame(value: object) -> bool:

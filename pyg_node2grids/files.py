@@ -5,8 +5,9 @@ import os
 import stat
 import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,7 +20,7 @@ from torch import Tensor
 from .typing import Stored
 
 FORMAT = 'pyg_node2grids'
-VERSION = 3  # 1 has no checksum, and 2 the nets from before blocks.
+VERSION = 4  # `compat/formats.py` has the earlier ones.
 ZIP_FOLDER = 0x10
 
 PathLike = str | os.PathLike[str]
@@ -45,9 +46,16 @@ def checksum(content: Any) -> str:
 
 
 def plain(item: Any) -> Any:
-    """The same content in tensors and Python's own types, which load with `weights_only`."""
+    """The same content in tensors and Python's own types, which load with `weights_only`.
+
+    A dataclass becomes a dict of its fields and its 'class'. So those names are part of the format.
+    """
     if item is None or isinstance(item, (bool, Tensor)):
         return item
+    if is_dataclass(item):
+        item = {'class': type(item).__name__} | {
+            f.name: getattr(item, f.name) for f in fields(item)
+        }
     if isinstance(item, dict):
         return {plain(key): plain(value) for key, value in item.items()}
     if isinstance(item, (list, tuple)):
@@ -61,6 +69,18 @@ def plain(item: Any) -> Any:
     if isinstance(item, np.bool_):
         return bool(item)
     raise TypeError(f'{item!r:.60} cannot be saved: pass a number or a string in its place')
+
+
+def restored(item: Any, classes: Sequence[type]) -> Any:
+    """The inverse of `plain`, which makes no other dataclasses than `classes`."""
+    if isinstance(item, (list, tuple)):
+        return type(item)(restored(part, classes) for part in item)
+    if not isinstance(item, dict):
+        return item.to('cpu', copy=True) if isinstance(item, Tensor) else item
+    values = {key: restored(value, classes) for key, value in item.items()}
+    if not isinstance(values.get('class'), str):
+        return values
+    return {kind.__name__: kind for kind in classes}[values.pop('class')](**values)
 
 
 def as_bytes(tensor: Tensor) -> Any:

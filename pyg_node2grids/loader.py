@@ -10,13 +10,11 @@ from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
 from .checks import check_bool, warn
-from .encoding.batch import GridBatch
+from .encoding import Grids
 from .encoding.dense import write_grid
-from .encoding.storage import read_grids
-from .graph.ids import ids_of, read_nodes
-from .graph.labels import join_labels, read_labels
-from .graph.stores import as_graphs, encoded_view
-from .typing import Graphs, Nodes
+from .encoding.storage import encoded_nodes, read_grids
+from .graph.nodes import join_labels, read_labels
+from .typing import Graphs, NodeSet
 
 CUDA_IN_WORKER = "Workers cannot read CUDA data: pass 'num_workers=0', or keep the data on the CPU"
 
@@ -58,27 +56,18 @@ class GridDataset(Dataset[Data]):
     _materialize = True
     _is_encoded = False
 
-    def __init__(self, data: Graphs, input_nodes: Nodes | None = None, *, split: int = 0) -> None:
-        graphs = [encoded_view(part) for part in as_graphs(data, typed=True)]
-        self._grids, sizes = read_grids(graphs)
-        self._is_encoded = 'grid_x' in graphs[0]
+    def __init__(self, data: Graphs, input_nodes: NodeSet | None = None, *, split: int = 0) -> None:
+        encoded = encoded_nodes(data)
+        self._grids = read_grids(encoded.stores)
+        self._is_encoded = 'grid_x' in encoded.stores[0]
         self._device = (self._grids if isinstance(self._grids, Tensor) else self._grids.x).device
-        self._y = _cat_labels(graphs, sizes)
-
-        if input_nodes is None:
-            nodes = torch.arange(sum(sizes))
-        elif isinstance(input_nodes, str):
-            parts, start = [], 0
-            for graph, size in zip(graphs, sizes, strict=True):
-                if input_nodes not in graph:
-                    raise ValueError(f"No attribute '{input_nodes}' among {sorted(graph.keys())}")
-                parts.append(
-                    read_nodes(input_nodes, graph[input_nodes], graph, size, split) + start
-                )
-                start += size
-            nodes = torch.cat(parts)
+        self._y = None
+        if any('y' in store for store in encoded.stores):
+            self._y = join_labels(list(map(read_labels, encoded.stores, encoded.sizes))).values
+        if isinstance(input_nodes, str):
+            nodes = encoded.under(input_nodes, split)
         else:
-            nodes = read_nodes('input_nodes', input_nodes, ids_of(graphs), sum(sizes), split)
+            nodes = encoded.select(input_nodes, split, 'input_nodes')
         self._nodes = nodes.to(self._device)
 
     def __len__(self) -> int:
@@ -135,7 +124,7 @@ class GridLoader(DataLoader):
         batch_size: int = 1,
         shuffle: bool = False,
         *,
-        input_nodes: Nodes | None = None,
+        input_nodes: NodeSet | None = None,
         split: int = 0,
         materialize: bool = True,
         **kwargs: Any,
@@ -175,16 +164,9 @@ def _collate(items: list[Data]) -> Data:
     return batch
 
 
-def _portable(grids: GridBatch) -> GridBatch:
+def _portable(grids: Grids) -> Grids:
     """Only the rows that a batch reads should follow it out of a worker, or to a GPU."""
     if grids.x.device.type == 'cuda':
         return grids
     ids, at = grids.rows_read().unique(return_inverse=True)
     return grids.over(grids.x.take(ids), at)
-
-
-def _cat_labels(graphs: list[Data], sizes: list[int]) -> Tensor | None:
-    if all(graph.y is None for graph in graphs):
-        return None
-    pairs = zip(graphs, sizes, strict=True)
-    return join_labels([read_labels(graph, size) for graph, size in pairs]).values

@@ -9,10 +9,9 @@ import torch
 from torch_geometric.data import Data
 
 from .checks import check_int
-from .encoding.dense import PLAIN
-from .graph.edges import Edges, edges_of
+from .encoding import PLAIN
+from .graph import Edges, check_graph, read_graph
 from .graph.ids import node_names
-from .graph.stores import check_graph, features_of
 from .nn import Net
 from .selection import Selection, select_slots
 from .transform import Node2GridsTransform, to_grid
@@ -113,9 +112,9 @@ def _strongest(effects: torch.Tensor, count: int) -> torch.Tensor:
 def plot_grid(data: Data, node: int, transform: Node2GridsTransform | None = None) -> 'Figure':
     """Draws the neighbourhood of `node` beside the grid that `transform` makes of it."""
     t = transform or Node2GridsTransform()
-    num_nodes = features_of(check_graph(data)).num_rows
-    node = check_int('node', node, 0, num_nodes - 1)
-    edges = edges_of(data, num_nodes, t.flow).ranked_by(t.rank).to(torch.device('cpu'))
+    graph = read_graph(check_graph(data))
+    node = check_int('node', node, 0, graph.num_nodes - 1)
+    edges = graph.edges(t.flow).ranked_by(t.rank).to(torch.device('cpu'))
     row = select_slots(edges, Selection(t.k, t.second_hop, rank=t.rank), torch.tensor([node])).ids
     grid = to_grid(data.x, row, t.theta, nodes=[node], fill=t.fill)[0].detach().float().cpu()
     slots = [u for u in row[0].tolist() if u >= 0]

@@ -15,14 +15,15 @@ from .checks import (
     check_ids,
     check_int,
 )
-from .encoding.batch import FILLS, Fusion, GridBatch, check_grid_memory
+from .encoding import Fusion, Grids
+from .encoding.grids import FILLS, check_grid_memory
 from .encoding.storage import store_grid, store_table
 from .features import as_features
-from .graph.edges import FLOWS, edges_of
-from .graph.stores import check_graph, features_of
+from .graph import check_graph, read_graph
+from .graph.edges import FLOWS
 from .selection import Selection, select_slots
 from .selection.select import BACKENDS, RANKS, selection_device
-from .typing import Matrix, Nodes
+from .typing import Matrix, NodeSet
 
 
 @functional_transform('node2grids')
@@ -91,8 +92,9 @@ class Node2GridsTransform(BaseTransform):
         self.rank = rank
 
     def forward(self, data: Data) -> Data:
-        x = features_of(check_graph(data))
-        edges = edges_of(data, x.num_rows, self.flow).ranked_by(self.rank)
+        graph = read_graph(check_graph(data))
+        x = graph.table.parts[0].features()
+        edges = graph.edges(self.flow).ranked_by(self.rank)
         if self.materialize:
             check_grid_memory((x.num_rows, self.k, x.width), x.dtype, x.device)
 
@@ -101,7 +103,7 @@ class Node2GridsTransform(BaseTransform):
         slots = select_slots(edges, how, device=device)
 
         if self.materialize:
-            store_grid(data, to_grid(data.x, slots.ids, self.theta, fill=self.fill))
+            store_grid(data, to_grid(x, slots.ids, self.theta, fill=self.fill))
         else:
             store_table(data, slots.ids.to(x.device), Fusion(self.theta, self.fill))
         return data
@@ -121,7 +123,7 @@ def to_grid(
     neighbors: Tensor,
     theta: float = 0.4,
     *,
-    nodes: Nodes | None = None,
+    nodes: NodeSet | None = None,
     fill: str = 'fuse',
 ) -> Tensor:
     r"""Fuses each node's features with those of its slots (Eq. 1 of the paper).
@@ -163,4 +165,4 @@ def to_grid(
     check_ids('neighbors', neighbors, features.num_rows, low=-1)
     fusion = Fusion(theta, fill).weights(features.dtype, features.device)
     slots = neighbors.to(features.device, torch.int32)
-    return GridBatch(features, nodes.to(features.device), slots, fusion).dense()
+    return Grids(features, nodes.to(features.device), slots, fusion).dense()

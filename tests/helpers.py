@@ -31,7 +31,7 @@ QUIET = {'dropout': 0.0} | {
 MODELS = {
     'context': {'net': 'context'},
     'mean': {'net': 'mean', 'consistency_nodes': 32},
-    'paper': {'preset': 'default/v1'},
+    'paper': {'net': 'paper'},
     'blend': {'preset': 'best', 'consistency_nodes': 32},
 }
 
@@ -80,6 +80,7 @@ def small_task(seed=0, **kwargs):
 
 def classifier(preset='default', kind=Node2GridsClassifier, **kwargs):
     defaults = {'seed': 0, 'device': 'cpu', 'progress': False, 'epochs': 4, 'k': 6}
+    defaults |= {'epoch_steps': 1, 'try_without_edges': False}
     defaults['autocast'] = False  # A GPU would round more than the tests allow.
     return kind(preset, **defaults | kwargs)
 
@@ -90,7 +91,15 @@ def regressor(preset='default', **kwargs):
 
 def todays_call(call):
     """The arguments of an earlier release, after the changelog's upgrade steps."""
-    return call
+    call = {key: value for key, value in call.items() if key not in ('materialize', 'cached')}
+    if call.get('consistency') is True:
+        call['consistency'] = 1.0
+    preset = call.get('preset', 'default')
+    if preset == 'default/v1' or ('fill' in call and 'net' not in call):
+        call['net'] = 'paper'
+    if preset.endswith('/v2'):
+        call |= {'card_channels': 0, 'use_edge_attr': False, 'use_edge_type': False}
+    return call | {'preset': preset.removesuffix('/v1').removesuffix('/v2')}
 
 
 def assert_same_weights(a, b, tolerance=0.0):

@@ -14,23 +14,29 @@ from torch.testing import assert_close
 from pyg_node2grids import GridEncoder, GridLoader, Node2GridsClassifier, compiled
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.encoding import hops
-from pyg_node2grids.encoding.batch import GridBatch
+from pyg_node2grids.encoding.grids import Grids
 from pyg_node2grids.features import as_features, weighted_sums
 from pyg_node2grids.features.scaling import column_statistics
 from pyg_node2grids.graph.edges import as_edges
+from pyg_node2grids.nn.conv import Readout, try_readout
 from pyg_node2grids.nn.noise import drop_features, dropout
-from pyg_node2grids.nn.readout import Readout, try_readout
 from pyg_node2grids.selection import adjacency
 
 
 @pytest.fixture
 def both(monkeypatch):
     """Returns the plain and the compiled result of some work, which must run the loops `names`."""
-    module = compiled._module
+    module = compiled._module()
 
     def run(work, *names):
         loaded = set()
-        monkeypatch.setattr(compiled, '_module', lambda name: loaded.add(name) or module(name))
+
+        class Recorder:
+            def __getattr__(self, name):
+                loaded.add(name)
+                return getattr(module, name)
+
+        monkeypatch.setattr(compiled, '_module', Recorder)
         monkeypatch.setattr(compiled, 'MIN_ELEMENTS', math.inf)
         plain = work()
         assert not loaded
@@ -91,7 +97,8 @@ def test_the_gradients_of_weighted_sums(both, learns_weights):
     grad = torch.randn(11, 37)
     expected = torch.autograd.grad((rows[index] * weight[..., None]).sum(1), inputs, grad)
     for found in both(
-        lambda: torch.autograd.grad(weighted_sums(rows, index, weight), inputs, grad), 'sums'
+        lambda: torch.autograd.grad(weighted_sums(rows, index, weight), inputs, grad),
+        'sum_gradients',
     ):
         assert_close(found, expected)
 
@@ -113,9 +120,10 @@ def test_dropped_features_are_those_of_each_grid(both, is_sparse):
     x[4] = 0
     slots = torch.randint(-5, 23, (7, 3)).clamp(min=-1).int()
     features = as_features(x.to_sparse_csr() if is_sparse else x)
-    grids = GridBatch(features, torch.arange(7).repeat(2), slots.repeat(2, 1))
+    grids = Grids(features, torch.arange(7).repeat(2), slots.repeat(2, 1))
     clean = grids.with_center().dense()
-    for noisy in both(lambda: drop_features(grids, 0.25, 2).with_center().dense(), 'dropout'):
+    loop = 'drop_sparse_rows' if is_sparse else 'drop_dense_rows'
+    for noisy in both(lambda: drop_features(grids, 0.25, 2).with_center().dense(), loop):
         assert_close(noisy, clean * (noisy != 0) / 0.75)
         assert (noisy != 0).sum() / (clean != 0).sum() == pytest.approx(0.75, abs=0.03)
         first, second = (noisy != 0).chunk(2)
@@ -135,7 +143,7 @@ def graph_with_a_hub():
 def test_the_adjacency(both, dtype, monkeypatch):
     monkeypatch.setattr(adjacency, 'CHUNK_SIZE', 500)
     edges = as_edges(graph_with_a_hub().edge_index.to(dtype), 303)
-    plain, fast = both(lambda: adjacency.Adjacency(edges), 'edges')
+    plain, fast = both(lambda: adjacency.Adjacency(edges), 'read_keys')
     assert_close((fast.degree, *fast.whole), (plain.degree, *plain.whole))
 
 
@@ -152,7 +160,7 @@ def test_the_encoded_grids(both, case, monkeypatch):
     def grids():
         return next(iter(GridLoader(encoder(data), 300))).grid
 
-    plain, fast = both(grids, 'cards', 'edges')
+    plain, fast = both(grids, 'gather_cards', *[] if case == 'weights' else ['read_keys'])
     assert_close(fast, plain)
     for module in (adjacency, hops):  # Now the rows are read in several parts.
         monkeypatch.setattr(module, 'CHUNK_SIZE', 512)
@@ -176,7 +184,7 @@ def test_the_statistics_of_columns(both):
     x = torch.randn(1001, 13).clamp(min=0)
     x[:, 2] += 1e6
     x[:, 3] = 7
-    assert_close(*both(lambda: column_statistics(as_features(x)), 'statistics'))
+    assert_close(*both(lambda: column_statistics(as_features(x)), 'add_rows'))
     for value in (math.nan, math.inf, -math.inf):
         x[500, 5] = value
         assert not column_statistics(as_features(x)).is_finite
@@ -187,7 +195,9 @@ def test_a_whole_fit(both, net):
     data = small_task(num_features=200)
     data.x = (data.x > 1.5).float()
     options = QUIET | {'net': net, 'consistency': 0, 'lr': 1e-3}
-    found = both(lambda: classifier(**options).fit(data).predict_proba(data), 'sums', 'cards')
+    found = both(
+        lambda: classifier(**options).fit(data).predict_proba(data), 'sum_gradients', 'gather_cards'
+    )
     assert_close(*found, atol=1e-3, rtol=0)
 
 

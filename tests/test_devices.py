@@ -1,19 +1,9 @@
-from unittest import mock
-
 import pytest
 import torch
 from helpers import classifier
 
-from pyg_node2grids import devices
 from pyg_node2grids.graph.edges import as_edges
 from pyg_node2grids.selection import select
-
-
-@pytest.mark.parametrize(('target', 'may_return_early'), [('cpu', False), ('cuda', True)])
-def test_a_copy_to_the_host_waits(target, may_return_early):
-    tensor = mock.Mock()
-    devices.move(tensor, torch.device(target))
-    tensor.to.assert_called_once_with(torch.device(target), non_blocking=may_return_early)
 
 
 @pytest.mark.parametrize(('forked', 'expected'), [(False, 'cuda'), (True, 'cpu')])

@@ -125,7 +125,7 @@ def test_to_hetero_fails(model):
 
 def test_correct_and_smooth():
     data = small_task(homophily=0.95)
-    proba = classifier('default/v1', epochs=2).fit(data).predict_proba(data)
+    proba = classifier(net='paper', epochs=2).fit(data).predict_proba(data)
     post = CorrectAndSmooth(20, 0.8, 20, 0.8)
     known = (data.y[data.train_mask], data.train_mask, data.edge_index)
     smoothed = post.smooth(post.correct(proba, *known), *known)

@@ -5,7 +5,6 @@ from helpers import oracle, plain_grid, random_graph
 from torch.testing import assert_close
 
 from pyg_node2grids import to_grid
-from pyg_node2grids.encoding import batch
 
 TABLE = torch.tensor([[1, -1], [0, -1], [-1, -1]])
 X = torch.tensor([[4.0], [8.0], [16.0]])
@@ -46,7 +45,7 @@ def test_types(dtype):
     ],
 )
 def test_forms_of_x_in_chunks(form, monkeypatch):
-    monkeypatch.setattr(batch, 'CHUNK_ELEMENTS', 150)
+    monkeypatch.setattr('pyg_node2grids.encoding.grids.CHUNK_ELEMENTS', 150)
     data = random_graph()
     x, table = data.x.relu(), oracle(data.edge_index, 4, 30)
     assert_close(to_grid(form(x), table), plain_grid(x, table, 0.4))

@@ -137,7 +137,7 @@ def test_units_and_constant_columns_change_nothing(change, width, kind):
 def test_measurements_beside_one_hot_columns_are_standardised():
     data = small_task()
     data.x = torch.cat([1e3 + data.x[:, :3], torch.eye(60)[torch.randint(60, (300,))]], 1)
-    x = classifier('default/v1').fit(data).transform(data).x[:, :3]
+    x = classifier(net='paper').fit(data).transform(data).x[:, :3]
     assert_close(x.mean(0), torch.zeros(3), atol=1e-4, rtol=0)
 
 

@@ -20,9 +20,9 @@ class Compiler:
 
     def compile(self, *args, num_warps=4, num_stages=3, **kwargs):
         import triton
+        from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource
         from triton.runtime.jit import mangle_type
-        from triton.select.compiler import GPUTarget
 
         values = dict(zip(self.kernel.arg_names, args, strict=False)) | kwargs
         fixed = {name: value for name, value in values.items() if name.isupper() or value is None}
@@ -43,8 +43,7 @@ class Compiler:
 
 
 def compile_all(capability):
-    from pyg_node2grids.data.edges import as_edges
-
+    from pyg_node2grids.graph import as_edges
     from pyg_node2grids.nn import _launch
     from pyg_node2grids.selection import _triton
 

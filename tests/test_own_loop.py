@@ -65,8 +65,8 @@ def test_they_are_what_the_estimators_use(data, kind):
     clf = classifier(**kind).fit(data)
     assert type(clf.encoder) is GridEncoder
     assert_close(clf.model(clf.encoder(data)).softmax(1), clf.predict_proba(data))
-    if 'net' in kind:
-        assert type(clf.model) is GridNet and isinstance(clf.model, Node2GridsNet)
+    if kind.get('net') in ('context', 'mean'):
+        assert type(clf.model) is GridNet
 
 
 @pytest.mark.parametrize('make', [classifier, regressor])
@@ -225,7 +225,7 @@ def test_mistakes_are_named(data, encoder, model):
         (lambda: encoder.load_state_dict(model.state_dict()), ValueError, "of a 'GridEncoder'"),
         (lambda: GridNet(10, 16, 3), TypeError, "fitted 'GridEncoder'"),
         (lambda: model(data), ValueError, 'has no grid'),
-        (lambda: model(data.x, data.edge_index), ValueError, r'model\(encoder\(data\)\)'),
+        (lambda: model(data.x, data.edge_index), TypeError, r'model\(encoder\(data\)\)'),
         (lambda: model(GridEncoder(k=5).fit(data)(data)), ValueError, "'slots' of 6 rows"),
         (lambda: model(encoder(data).subgraph(data.train_mask)), ValueError, 'stale'),
         (lambda: Node2GridsNet(10, 8, 3, k=6)(encoder(data)), ValueError, "'GridNet' reads"),

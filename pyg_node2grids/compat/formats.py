@@ -1,10 +1,19 @@
-"""Brings the content of a model or checkpoint of format version 1 or 2 to the current format."""
+"""Brings the content of a model or checkpoint of an earlier format to the current format."""
 
+import json
 import re
+import zlib
+from importlib import resources
+from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
+from ..features import ScaledFeatures
+from ..graph import Split
 from ..typing import Stored
+from .calls import RETIRED, upgrade_call
+from .encoders import upgrade_encoder
 
 # From the weights of release 0.2.0's context net and mean net to those of `GridNet`.
 RENAMED = {
@@ -18,6 +27,7 @@ RENAMED = {
     r'blocks\.(\d+)\.(\d)\.': r'residuals.\1.lin\2.',
 }
 BUFFERS = ('shift', 'scale', 'running_mean', 'running_var', 'num_batches_tracked')
+# What the encoder's settings were before they had a name.
 ENCODER_OPTIONS = {
     'k': 16,
     'rank': 'degree',
@@ -29,7 +39,11 @@ ENCODER_OPTIONS = {
     'summaries': False,
     'card_channels': 0,
     'split': 0,
+    'use_edge_attr': False,
+    'use_edge_type': False,
 }
+if TYPE_CHECKING:
+    from ..estimators.fit import Run
 
 
 def upgrade(saved: Stored) -> Stored:
@@ -37,6 +51,8 @@ def upgrade(saved: Stored) -> Stored:
         saved = _from_1_to_2(saved)
     if saved['version'] == 2:
         saved = _from_2_to_3(saved)
+    if saved['version'] == 3:
+        saved = _from_3_to_4(saved)
     return saved
 
 
@@ -169,10 +185,71 @@ def _training(saved: Stored) -> Stored:
             step[key] = grid_net_weights(old[key], saved['encoder']['labels'])
     return {
         'call': old.get('call', saved['params']),
-        'recipes': [member['settings'] for member in members],  # Those that were begun.
-        'num_members': old.get('num_members', 1),
+        'recipes': _recipes(saved),
         'num_finished': len(members) - 1,
         'seed': old['seed'],
         'data': old['data'],
         'step': step,
     }
+
+
+def _recipes(saved: Stored) -> list[Stored]:
+    """Format 2 has the settings of only the nets that were begun. The others are of 'best'."""
+    recipes = [member['settings'] for member in saved['members']]
+    if len(recipes) == saved['training'].get('num_members', 1):
+        return recipes
+    lead = recipes[0]
+    table = json.loads(resources.files(__package__).joinpath('best_of_format_2.json').read_text())
+    kept = [*ENCODER_OPTIONS, 'neighbor_dropout', 'inductive', 'metric', 'class_weight']
+    kept += ['batch_size', 'epochs', 'patience', *(key for key in saved['params'] if key != 'net')]
+    shared = {key: value for key, value in lead.items() if key in kept}
+    return recipes + [recipe | shared for recipe in table[lead['net']][len(recipes) :]]
+
+
+def _from_3_to_4(saved: Stored) -> Stored:
+    def explicit(settings: Stored) -> Stored:
+        return (
+            ENCODER_OPTIONS
+            | settings
+            | ({'consistency': 1.0} if settings.get('consistency') is True else {})
+        )
+
+    content = saved | {
+        'version': 4,
+        'members': [
+            member | {'settings': explicit(member['settings'])} for member in saved['members']
+        ],
+        'encoder': upgrade_encoder(saved['encoder'] | {'version': 3}),
+        'params': upgrade_call(saved.get('params', {})),
+    }
+    if (training := saved.get('training')) is not None:
+        call = upgrade_call(training['call'])
+        if training['call'].get('preset') in RETIRED:  # Any preset may go on with its recipes.
+            call = {
+                key: value
+                for key, value in training['call'].items()
+                if key in call and key != 'preset'
+            }
+        content['training'] = training | {
+            'call': call,
+            'recipes': list(map(explicit, training['recipes'])),
+        }
+    return content
+
+
+def is_same_data(stored: str | int, run: 'Run', split: Split) -> bool:
+    """Whether `run` reads the data whose fingerprint a checkpoint has `stored`."""
+    if isinstance(stored, str):
+        return stored == run.fingerprint
+
+    # Format 1 has a checksum of the nodes, their slots and labels, and 16 rows of features.
+    train = run.train.grids[: len(run.train.y)]
+    assert isinstance(train.x, ScaledFeatures)
+    slots = train.slots.cpu()
+    if run.recipes[0].inductive:
+        slots = torch.where(slots < 0, slots, split.train.masked[slots].int())
+    rows = train.x.x.take(train.centers[:16]).dense().detach().float()
+    tensors = [rows, split.train.nodes, slots, run.train.y]
+    if run.val is not None:
+        tensors += [run.val.grids.centers, run.val.grids.slots, run.val.y]
+    return stored == zlib.crc32(b''.join(t.cpu().numpy().tobytes() for t in tensors))

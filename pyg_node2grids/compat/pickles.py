@@ -1,12 +1,13 @@
-"""Puts a class under each internal name that the pickles of releases 0.1.0 and 0.2.0 hold.
+"""Puts a class under each internal name that the pickles of earlier releases hold.
 
-A class that only moved is listed under its old name. One that is gone gets a stand-in, which takes
-its fields, and turns into today's class if users ever hold one.
+`old_names.json` lists them. A class that only moved stands for itself. One that is gone gets a
+stand-in, which takes its fields, and turns into today's class if users ever hold one.
 """
 
 import json
 import pkgutil
 import sys
+from dataclasses import replace
 from importlib import resources
 from types import ModuleType
 from typing import Any
@@ -14,13 +15,14 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ..encoding.batch import GridBatch
-from ..encoding.blocks import Block
+from ..encoding import Block, Channels, Grids
 from ..encoding.dense import Layout
-from ..encoding.storage import Table
-from ..features import as_features
+from ..encoding.storage import StoredTable, grids_of
+from ..features import as_features, concatenate
+from ..features.matrix import LazyFeatures, map_rows
 from ..graph.ids import restore_index
-from ..nn import GridNet, Node2GridsNet
+from ..nn import GridNet
+from .encoders import plain_channels
 from .formats import grid_net_weights
 
 OLD_RESTORE_INDEX = 'pyg_node2grids.data.names.restore_index'  # `weights_only` must allow it.
@@ -48,11 +50,13 @@ class OldNet(Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         old = Module()
         old.__setstate__(state)
-        weights = grid_net_weights(old.state_dict(keep_vars=True), state['layout'].labels)
+        features, labels, summaries = state['layout'][:3]
+        weights = grid_net_weights(old.state_dict(keep_vars=True), labels)
         settings = {key: state[key] for key in ('theta', 'heads', 'dropout', 'conv_dropout')}
+        channels = plain_channels(features, labels, summaries, state['k'])
         with torch.device('meta'):
             net = GridNet(
-                state['layout'].channels(state['k']),
+                {name: Channels(**block) for name, block in channels.items()},
                 state['hidden_channels'],
                 state['out_channels'],
                 conv_channels=state['_modules']['conv'].out_channels,
@@ -66,8 +70,6 @@ class OldNet(Module):
             )
         net.load_state_dict(weights, assign=True)
         net.act = state['_modules']['act']
-        net.cached = state['cached']
-        net._selection = state.get('_selection')
         _become(self, net.train(state['training']))
 
 
@@ -84,19 +86,37 @@ class OldBatch:
             _, blocks = Layout(0, labels, context.means.size(2) - labels).read_grid(grid)
         fusion = None if blocks else state['fusion']
         _become(
-            self, GridBatch(state['x'], state['centers'], state['slots'].ids, fusion, blocks=blocks)
+            self, Grids(state['x'], state['centers'], state['slots'].ids, fusion, blocks=blocks)
         )
 
 
 class OldTable:
-    """The grids of a `GridDataset`."""
+    """The grids of a `GridDataset` of release 0.2.0."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        table = Table(state['x'], state['offset'], state['fusion'], state.get('layout'))
+        table = StoredTable(state['x'], state['offset'], state['fusion'], state.get('layout'))
         if table.layout is not None:
             x, rest = table.x.dense().tensor_split([table.layout.features], dim=1)
             table = table._replace(x=as_features(x), columns=rest, share=state['shares'])
-        _become(self, table.grids())
+        _become(self, grids_of([table]))
+
+
+class OldGrids:
+    """Those of release 0.3.0."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        grids = Grids(state['x'], state['nodes'], state['slots'], state['fusion'])
+        _become(self, replace(grids, blocks=state['blocks'] | state['cards']))
+
+
+class OldFeatures(LazyFeatures):
+    """Rows that were mapped as they were read, or were those of several graphs."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if 'parts' in state:
+            _become(self, concatenate(state['parts']))
+        else:
+            _become(self, map_rows(state['x'], state['function'], state['width']))
 
 
 def register() -> None:
@@ -107,5 +127,3 @@ def register() -> None:
         for name, place in names.items():
             setattr(module, name, pkgutil.resolve_name(f'pyg_node2grids.{place}'))
     torch.serialization.add_safe_globals([(restore_index, OLD_RESTORE_INDEX)])
-    # An estimator's `model` has always been a `Node2GridsNet`.
-    Node2GridsNet.register(GridNet)

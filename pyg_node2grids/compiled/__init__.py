@@ -23,8 +23,8 @@ MIN_ELEMENTS = 2**15  # In the tensor that a loop writes or reads in each traini
 ONCE = 2**6  # Work that is done once must be this many times as large.
 
 
-def load(name: str, num_elements: int, *tensors: Tensor) -> ModuleType | None:
-    """The module `name` of this package, or `None` if the plain form must run on `tensors`."""
+def load(num_elements: int, *tensors: Tensor) -> ModuleType | None:
+    """The module of the loops, or `None` if the plain form must run on `tensors`."""
     if is_traced() or num_elements < MIN_ELEMENTS or torch.is_autocast_enabled('cpu'):
         return None
     for tensor in tensors:
@@ -32,7 +32,7 @@ def load(name: str, num_elements: int, *tensors: Tensor) -> ModuleType | None:
             return None
         if tensor.is_floating_point() and tensor.dtype != torch.float32:
             return None
-    return _module(name) if has_numba() else None
+    return _module() if has_numba() else None
 
 
 def is_traced() -> bool:
@@ -64,8 +64,8 @@ def over_rows(num_rows: int, size: int, task: Callable[[slice], object]) -> None
 
 
 @functools.cache
-def _module(name: str) -> ModuleType:
-    return importlib.import_module(f'{__name__}.{name}')
+def _module() -> ModuleType:
+    return importlib.import_module(f'{__name__}.loops')
 
 
 def require_numba() -> None:

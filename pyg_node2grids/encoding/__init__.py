@@ -1,1 +1,8 @@
 """From a `Graph` to the blocks that a net reads. `encoder.py` is the way in."""
+
+from .blocks import PLAIN, Block, Channels
+from .encoder import GridEncoder
+from .grids import Fusion, Grids
+from .source import EncoderSettings
+
+__all__ = ['PLAIN', 'Block', 'Channels', 'EncoderSettings', 'Fusion', 'GridEncoder', 'Grids']

@@ -1,31 +1,24 @@
-"""The blocks of a plain graph, and their places when they are written into one tensor.
+"""The edge at which named blocks are written into one tensor, and read from it.
 
 A node's row is its features, its known label, its log degree, its means hop by hop, and the rest of
 its card. A dense grid has such a row for the centre and for each slot, with two pool weights at the
 end. Only the centre's row has means there, and it has no label, nor the means of a card.
-Typed blocks are packed into one vector, which is the last part of the centre's row.
+The blocks of relations are packed into one vector, which is the last part of the centre's row.
 
-Users keep nets that were exported for this order, so it must not change.
+Users keep nets that were exported for this order, and caches in it, so it must not change.
 """
 
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..devices import check_memory
-from ..features import Features, as_features
-from ..graph.edges import Edges
-from ..selection import Slots
-from ..selection.adjacency import Adjacency
-from .batch import GridBatch, check_grid_memory
-from .blocks import Block, Channels
-from .cards import Cards, CardSlots, center_weights, label_weights
-from .grids import NodeGrids
+from .blocks import HOPS, PLAIN, Block, Cards, CardSlots, Channels, StoredBlock
+from .grids import Grids, check_grid_memory
 
-HOPS = 2
-PLAIN = ('center', 'slots', 'labels', 'summaries')
-PACKED = 'packed'  # The block that stands for all typed ones, until a net unpacks it.
+PACKED = 'packed'  # In a cache, the one block that stands for those of all relations.
 
 
 class Parts(NamedTuple):
@@ -52,28 +45,11 @@ class Layout(NamedTuple):
     packed: int = 0
 
     @classmethod
-    def of(cls, channels: dict[str, Channels]) -> 'Layout':
-        """The inverse of `channels`."""
-        slots = channels.get('slots', Channels('slots', 0, channels['center'].features))
-        labels = channels['labels'].labels if 'labels' in channels else 0
-        summaries = channels['summaries'].columns if 'summaries' in channels else 0
-        cards = slots.labels - labels, slots.columns // 2
-        return cls(slots.features, labels, summaries, *cards, packed_width(channels))
-
-    def channels(self, k: int, is_bag: bool = False) -> dict[str, Channels]:
-        own_columns = 1 + self.card_components
-        card_columns = own_columns + self.card_means
-        found = {
-            'center': Channels('center', 1, self.features, columns=own_columns, is_bag=is_bag),
-            'slots': Channels(
-                'slots', k, self.features, card_columns, self.labels + self.card_labels
-            ),
-        }
-        if self.labels:
-            found['labels'] = Channels('labels', HOPS, labels=self.labels)
-        if self.summaries:
-            found['summaries'] = Channels('means', HOPS, columns=self.summaries)
-        return found
+    def of(cls, features: int, channels: dict[str, Channels]) -> 'Layout':
+        _, slots, labels, summaries = (channels.get(name, Channels('', 0)) for name in PLAIN)
+        cards = slots.labels - labels.labels, slots.columns // 2
+        packed = sum(_packed_sizes(channels).values())
+        return cls(features, labels.labels, summaries.columns, *cards, packed)
 
     @property
     def card_components(self) -> int:
@@ -95,31 +71,6 @@ class Layout(NamedTuple):
         means = means.unflatten(-1, (HOPS, self.labels + self.summaries))
         return Parts(label, degree, *means.split([self.labels, self.summaries], dim=-1), *card)
 
-    def write_grid(self, grids: GridBatch) -> Tensor:
-        """The dense grids, `[n, 1 + k, width + 2]`."""
-        n, k, _ = grids.shape
-        check_grid_memory((n, 1 + k, self.features + self.width), torch.float, grids.x.device)
-        center, slots = grids.blocks['center'], grids.blocks['slots']
-        assert center.weights is not None and slots.weights is not None
-        assert center.columns is not None and slots.columns is not None
-
-        grid = slots.columns.new_zeros(n, 1 + k, self.width + 2)
-        grid[..., : self.features] = grids.with_center().dense()
-        parts = self.split(grid[..., self.features : self.width])
-        self._write_means(grids.blocks, Parts(*(part[:, 0] for part in parts)))
-        parts.degree[:, :1] = center.columns[..., :1]
-        parts.card_components[:, :1] = center.columns[..., 1:]
-        degree, components, means = slots.columns.tensor_split([1, 1 + self.card_components], dim=2)
-        parts.degree[:, 1:] = degree
-        parts.card_components[:, 1:] = components
-        parts.card_means[:, 1:] = means
-        if slots.labels is not None:
-            parts.label[:, 1:] = slots.labels[..., : self.labels]
-            parts.card_labels[:, 1:] = slots.labels[..., self.labels :]
-        grid[:, :1, -2:-1] = center.weights
-        grid[:, 1:, -2:] = slots.weights
-        return grid
-
     def read_grid(self, grid: Tensor) -> tuple[Tensor, dict[str, Block]]:
         """The features `[n, 1 + k, f]` and the blocks of dense grids."""
         parts = self.split(grid[..., self.features : self.width])
@@ -135,72 +86,22 @@ class Layout(NamedTuple):
         means = self._read_means(Parts(*(part[:, 0] for part in parts)))
         return grid[..., : self.features], blocks | means
 
-    def write_nodes(self, grids: NodeGrids) -> Tensor:
-        """`[N, width - features]`: the row of each node, from the grids of all nodes in order."""
-        cards = grids.plain_slots.cards
-        shape = len(grids), self.width - self.features
-        cure = 'Use an estimator, which stores each card once.'
-        check_memory(
-            'The blocks of all nodes',
-            4 * len(grids) * (shape[1] + 2 * self.packed),
-            cards.columns.device,
-            cure,
-        )
-        rows = cards.columns.new_zeros(shape)
+    def read_nodes(self, rows: Tensor, slots: Tensor, shares: Tensor) -> dict[str, StoredBlock]:
+        """The blocks of all nodes, from their `slots` and the results of `write_nodes`."""
         parts = self.split(rows)
-        gathered = {name: each.gather() for name, each in grids.cards.items() if name not in PLAIN}
-        self._write_means(grids.blocks | gathered, parts)
-        parts.degree[:] = cards.columns[:, :1]
-        parts.card_components[:] = cards.columns[:, 1:]
-        if cards.labels is not None:
-            parts.label[:] = cards.labels
-        if cards.label_sums is not None:
-            parts.card_labels[:] = cards.label_sums
-        if cards.column_means is not None:
-            parts.card_means[:] = cards.column_means
-        return rows
-
-    def read_nodes(
-        self,
-        x: Features,
-        rows: Tensor,
-        slots: Tensor,
-        weights: Tensor,
-        own_weights: Tensor | None,
-    ) -> NodeGrids:
-        """The grids of all nodes, from the `rows` of `write_nodes` and `Slots.pool_weights`."""
-        parts = self.split(rows)
-        nodes = torch.arange(len(rows), device=rows.device)
         cards = Cards(
             torch.cat([parts.degree, parts.card_components], dim=1),
             parts.label.contiguous() if self.labels else None,
             parts.card_means.contiguous() if self.card_means else None,
             parts.card_labels.contiguous() if self.card_labels else None,
         )
-        blocks = {'center': Block(cards.columns[:, None], weights=weights[:, :1, :1])}
-        blocks |= self._read_means(parts)
-        card_slots = CardSlots(cards, nodes, slots, weights[:, 1:], own_weights)
-        return NodeGrids(x, nodes, slots, None, blocks, {'slots': card_slots})
-
-    def read_graph(self, rows: Tensor, slots: Slots, edges: Edges) -> NodeGrids:
-        """The grids of all nodes, from their whole `rows`, `[N, width]`, and their edges."""
-        x, rest = rows.tensor_split([self.features], dim=1)
-        slots = slots.apply(lambda t: t.to(rows.device))
-        own_weights = None
-        if self.card_labels:
-            graph = label_weights(Adjacency(edges.to(rows.device)).whole)
-            nodes = torch.arange(len(rows), device=rows.device)
-            own_weights = center_weights(graph, nodes, slots.ids, self.split(rest).label)
-        return self.read_nodes(as_features(x), rest, slots.ids, slots.pool_weights(), own_weights)
-
-    def _write_means(self, blocks: dict[str, Block], parts: Parts) -> None:
-        if self.labels:
-            parts.label_means.copy_(blocks['labels'].values)
-        if self.summaries:
-            parts.summaries.copy_(blocks['summaries'].values)
-        if self.packed:
-            typed = [block.whole.flatten(1) for name, block in blocks.items() if name not in PLAIN]
-            parts.packed.copy_(torch.cat(typed, dim=1))
+        nodes = torch.arange(len(rows), device=rows.device)
+        own_weights = shares[:, 1:, 2] if self.card_labels else None
+        return {
+            'center': Block(cards.columns[:, None], weights=shares[:, :1, :1]),
+            'slots': CardSlots(cards, nodes, slots, shares[:, 1:, :2], own_weights),
+            **self._read_means(parts),
+        }
 
     def _read_means(self, parts: Parts) -> dict[str, Block]:
         blocks = {}
@@ -213,19 +114,82 @@ class Layout(NamedTuple):
         return blocks
 
 
+def layout_of(grids: Grids) -> Layout:
+    blocks = grids[:0].batch().blocks
+    return Layout.of(grids.x.width, {name: block.channels() for name, block in blocks.items()})
+
+
+def write_grid(grids: Grids) -> Tensor:
+    """A batch as one tensor: the paper's `[n, k, f]`, or with blocks `[n, 1 + k, width + 2]`."""
+    if not grids.blocks:
+        return grids.dense()
+    layout = layout_of(grids)
+    n, k, f = grids.shape
+    check_grid_memory((n, 1 + k, f + layout.width), torch.float, grids.x.device)
+    center = grids.blocks['center']
+    grid = center.columns.new_zeros(n, 1 + k, layout.width + 2)
+    grid[..., :f] = grids.with_center().dense()
+    _write_centers(grids.blocks, layout.split(grid[:, 0, f:-2]))
+    grid[:, :1, -2:-1] = center.weights
+    if (slots := grids.blocks.get('slots')) is not None:
+        parts = layout.split(grid[:, 1:, f:-2])
+        _write(slots.columns, parts.degree, parts.card_components, parts.card_means)
+        _write(slots.labels, parts.label, parts.card_labels)
+        grid[:, 1:, -2:] = slots.weights
+    return grid
+
+
+def write_nodes(grids: Grids, layout: Layout) -> tuple[Tensor, Tensor]:
+    """From the grids of all nodes in order: the row of each, but for its features, and its weights.
+
+    Those are `[N, 1 + k, 2]`: the pool weights, and as a third any `CardSlots.center_weights`.
+    """
+    center = grids.blocks['center']
+    width = layout.width - layout.features
+    size = 4 * len(grids) * (width + 2 * layout.packed)
+    cure = 'Use an estimator, which stores each card once.'
+    check_memory('The blocks of all nodes', size, center.columns.device, cure)
+    rows = center.columns.new_zeros(len(grids), width)
+    parts = layout.split(rows)
+    _write_centers({name: b.gather() for name, b in grids.blocks.items() if name != 'slots'}, parts)
+    if (slots := grids.blocks.get('slots')) is None:
+        return rows, F.pad(center.weights, (0, 1))
+    _write(slots.cards.labels, parts.label)
+    _write(slots.cards.label_sums, parts.card_labels)
+    _write(slots.cards.column_means, parts.card_means)
+    weights = slots.weights
+    if slots.center_weights is not None:
+        weights = torch.cat([weights, slots.center_weights[..., None]], dim=2)
+    return rows, torch.cat([F.pad(center.weights, (0, weights.size(2) - 1)), weights], dim=1)
+
+
+def _write_centers(blocks: dict[str, Block], parts: Parts) -> None:
+    _write(blocks['center'].values[:, 0], parts.degree, parts.card_components)
+    for name, part in (('labels', parts.label_means), ('summaries', parts.summaries)):
+        if name in blocks:
+            part.copy_(blocks[name].values)
+    if packed := [block.whole.flatten(1) for name, block in blocks.items() if name not in PLAIN]:
+        parts.packed.copy_(torch.cat(packed, dim=1))
+
+
+def _write(values: Tensor | None, *parts: Tensor) -> None:
+    """Divides the last dimension of any `values` among `parts`."""
+    if values is not None:
+        for part, own in zip(parts, values.split([t.size(-1) for t in parts], dim=-1), strict=True):
+            part.copy_(own)
+
+
 def _packed_sizes(channels: dict[str, Channels]) -> dict[str, int]:
     typed = {name: block for name, block in channels.items() if name not in PLAIN}
     return {name: c.rows * (c.width + (c.kind == 'cards')) for name, c in typed.items()}
 
 
-def packed_width(channels: dict[str, Channels]) -> int:
-    return sum(_packed_sizes(channels).values())
-
-
 def unpack(blocks: dict[str, Block], channels: dict[str, Channels]) -> dict[str, Block]:
-    """Puts the typed blocks of `channels` in the place of the packed one, if that has them."""
+    """Puts the relations' blocks of `channels` in the place of the packed one, if that has them."""
+    if PACKED not in blocks:
+        return blocks
     sizes = _packed_sizes(channels)
-    if PACKED not in blocks or blocks[PACKED].values.size(2) != sum(sizes.values()):
+    if blocks[PACKED].values.size(2) != sum(sizes.values()):
         return blocks
     found = {name: block for name, block in blocks.items() if name != PACKED}
     parts = blocks[PACKED].values[:, 0].split(list(sizes.values()), dim=1)
@@ -234,13 +198,9 @@ def unpack(blocks: dict[str, Block], channels: dict[str, Channels]) -> dict[str,
     return found
 
 
-def write_grid(grids: GridBatch) -> Tensor:
-    """The grids as one tensor: the paper's `[n, k, f]`, or with blocks `[n, 1 + k, channels]`."""
-    if not grids.blocks:
-        return grids.dense()
-    return Layout.of(channels_of(grids)).write_grid(grids)
-
-
-def channels_of(grids: GridBatch) -> dict[str, Channels]:
-    """The widths of the blocks that a batch holds."""
-    return {name: block.channels(grids.x.width) for name, block in grids.blocks.items()}
+def write_by_block(grids: Grids) -> dict[str, Tensor]:
+    """Of grids without slots of features: a tensor `[n, rows, width]` for each block."""
+    size = 8 * len(grids) * layout_of(grids).width
+    check_memory('A dense grid', size, grids.x.device, "Ask for fewer 'nodes' at a time.")
+    written = {name: block.whole.float() for name, block in grids.batch().blocks.items()}
+    return written | {'center': grids.x.take(grids.centers).dense()[:, None]}

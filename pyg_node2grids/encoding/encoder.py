@@ -1,6 +1,7 @@
-"""`GridEncoder`, the only route from a graph to what a net reads."""
+"""`GridEncoder`, the route from a graph to what a net reads: a list of sources of blocks."""
 
 import copy
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,20 +12,63 @@ from torch_geometric.transforms import BaseTransform
 
 from .. import devices, files
 from ..checks import check_choice
-from ..graph.graph import Graph
-from ..graph.masks import read_split
-from ..graph.stores import as_graphs
-from ..graph.times import Duration, storable_duration
-from ..tasks.quantities import TASK_FINDERS
-from ..typing import Graphs
+from ..compat.encoders import encoder_arguments, upgrade_encoder
+from ..features import Columns, ScaledFeatures, Scaler, Schema, cost
+from ..features.tails import Gaps, Tails
+from ..features.tokens import Vocabulary
+from ..graph import Graph, Relation, read_graph, read_split
+from ..graph.graph import as_graphs, read_later_graph, target_store, warn_of_unread
+from ..graph.labels import warn_of_copied_target
+from ..selection import NeighborTable
+from ..tasks import Classes, MultiLabel, Regression, Task
+from ..tasks.quantities import TASK_FINDERS, Counts
+from ..typing import Graphs, Stored
 from .blocks import Channels
-from .graph_encoder import GraphEncoder, sample_stride
-from .relations.reading import how_to_read
-from .state import Options, State
-from .storage import GRAPH_KEYS, NODE_KEYS, store_encoded
+from .grids import Fusion, Grids
+from .neighborhood import Neighborhood
+from .relations.columns import Identities
+from .relations.source import Relations
+from .source import EncoderSettings, PaperGrid, Request, SlotSource, Source
+from .storage import storable_features, store_encoded
+
+MAX_LABEL_OUTPUTS = 256  # Each takes four numbers a node.
+FIT_NODES = 2**16  # The most training nodes that `GridEncoder.fit` encodes.
+# The classes of a `state_dict`. Their names and fields are part of the file format.
+STORED = (
+    *(EncoderSettings, Fusion, PaperGrid, Neighborhood, Relations, Relation, Identities, Channels),
+    *(Columns, Schema, Vocabulary, Gaps, Tails, Scaler, Classes, MultiLabel, Regression, Counts),
+)
 
 
-class GridEncoder(GraphEncoder, BaseTransform):
+def choose_sources(graph: Graph, settings: EncoderSettings, is_papers: bool) -> list[type[Source]]:
+    """The one place that asks what kind of graph it is."""
+    if settings.label_delay is not None and graph.time_attr is None:
+        raise ValueError("'label_delay' needs times: name their attribute with 'time_attr'")
+    is_plain = graph.node_type is None and graph.time_attr is None
+    if is_papers and not is_plain:
+        raise TypeError(
+            "The paper's grid has no types and no times, so it cannot read 'HeteroData' or "
+            "'time_attr'. Use the preset 'default' or 'best', or a 'GridEncoder'"
+        )
+    if is_papers:
+        return [PaperGrid]
+    if not is_plain:
+        return [Relations]
+    has_relations = settings.flow == 'both' or len(settings.attributes_of(graph)) > 0
+    return [Neighborhood, Relations] if has_relations else [Neighborhood]
+
+
+def decided(settings: EncoderSettings, graph: Graph, task: Task | None) -> dict[str, Any]:
+    """The settings that the training graph decides: the ranking, and whether labels are input."""
+    rank = graph.suitable_rank(settings.flow) if settings.rank == 'auto' else settings.rank
+    are_few = task is not None and task.out_channels <= MAX_LABEL_OUTPUTS
+    are_known = (
+        settings.label_delay is not None if graph.time_attr else graph.target.has('train_mask')
+    )
+    return {'rank': rank, 'use_labels': settings.use_labels and are_few and are_known}
+
+
+class GridEncoder(BaseTransform):
     r"""Maps each node to the blocks that :class:`GridNet` reads.
 
     :meth:`fit` learns the scaling and the components of the features. Calling the encoder on a
@@ -80,45 +124,18 @@ class GridEncoder(GraphEncoder, BaseTransform):
         self,
         k: int = 16,
         *,
-        rank: str = 'auto',
-        second_hop: bool = True,
-        flow: str = 'source_to_target',
-        backend: str = 'auto',
-        scaling: str = 'auto',
-        missing: str = 'auto',
-        use_labels: bool = True,
-        summaries: bool = True,
-        card_channels: int = 8,
-        split: int = 0,
-        node_type: str | None = None,
-        use_edge_attr: bool = True,
-        use_edge_type: bool = True,
-        time_attr: str | None = 'auto',
-        label_delay: Duration | None = None,
         task: str = 'auto',
         device: torch.device | str | None = None,
+        **settings: Any,
     ) -> None:
-        check_choice('task', task, TASK_FINDERS)
-        options = Options(
-            k=k,
-            rank=rank,
-            second_hop=second_hop,
-            flow=flow,
-            backend=backend,
-            scaling=scaling,
-            missing=missing,
-            use_labels=use_labels,
-            summaries=summaries,
-            card_channels=card_channels,
-            split=split,
-            node_type=node_type,
-            use_edge_attr=use_edge_attr,
-            use_edge_type=use_edge_type,
-            time_attr=time_attr,
-            label_delay=storable_duration(label_delay),
-        )
-        super().__init__(options, devices.resolve(device))
-        self._task_name = task
+        self.task_name = check_choice('task', task, TASK_FINDERS)
+        self.device = devices.resolve(device)
+        self.given = self.settings = EncoderSettings(
+            k=k, **settings
+        )  # The second as `fit` decides.
+        self.fusion: Fusion | None = None  # An estimator sets one, for the paper's grid.
+        self.task: Task | None = None
+        self.sources: list[Source] = []
 
     def fit(self, data: Graphs) -> 'GridEncoder':
         r"""Learns from a graph, or from a list or dataset of graphs, and returns the encoder.
@@ -126,19 +143,18 @@ class GridEncoder(GraphEncoder, BaseTransform):
         Labels are read under :obj:`train_mask`, and under :obj:`val_mask` to count the classes.
         If there is no :obj:`train_mask` or no :obj:`y`, the grids get no labels.
         """
-        options = self._options
-        graph = Graph(data, node_type=options.node_type)
-        task = y = None
-        nodes = torch.arange(graph.num_nodes)
-        is_typed = how_to_read(graph, options).is_typed
-        if (options.use_labels or is_typed) and graph.has('train_mask') and graph.has('y'):
-            split = read_split(graph, None, options.split, TASK_FINDERS[self._task_name])
-            nodes, y, task = split.train.nodes, split.train.y, split.task
-        elif is_typed and graph.has('train_mask'):
-            nodes = graph.masked('train_mask', options.split)
-        stride = sample_stride(len(nodes))
-        nodes = nodes[::stride]
-        self._fit(graph, task, nodes, len(nodes), y=None if y is None else y[::stride])
+        settings = self.given
+        graph = read_graph(data, settings.node_type, settings.time_attr)
+        nodes, task, y = torch.arange(graph.num_nodes), None, None
+        learns = settings.use_labels or Relations in choose_sources(graph, settings, False)
+        if learns and graph.target.has('train_mask'):
+            nodes = graph.target.select('train_mask', settings.split)
+            if graph.target.has('y'):
+                split = read_split(graph, None, settings.split, TASK_FINDERS[self.task_name])
+                nodes, task, y = split.train.nodes, split.task, split.train.y
+        stride = max(math.ceil(len(nodes) / FIT_NODES), 1)
+        nodes, y = nodes[::stride], None if y is None else y[::stride]
+        self.fit_on(graph, nodes, task, num_training=len(nodes), y=y)
         return self
 
     def forward(self, data: Graphs) -> Any:
@@ -150,58 +166,138 @@ class GridEncoder(GraphEncoder, BaseTransform):
         """
         if not isinstance(data, (Data, HeteroData)):
             return [self(part) for part in as_graphs(data, typed=True)]
-        graph = self._read(data)
-        self._check_finite(graph)
-        grids = self._encode(graph, torch.arange(graph.num_nodes))
-        nodes = store_encoded(graph.parts[0], grids, self._state.layout, self._state.options.fusion)
-        if graph.node_type is None:
-            return nodes
-        for key in NODE_KEYS + GRAPH_KEYS:
-            data[graph.node_type][key] = getattr(nodes, key, None)
+        graph = self.read(data)
+        self.columns.check_finite(graph.table)
+        grids = self.encode(graph, torch.arange(graph.num_nodes))
+        store = target_store(data, graph.node_type)
+        store_encoded(store, grids, self.fusion, grid_x=storable_features(grids.x))
         return data
 
     @property
     def channels(self) -> dict[str, Channels]:
         r"""The name and the widths of each block: the first argument of :class:`GridNet`."""
-        if self._state.options.fusion is not None:
+        if self.fusion is not None:
             raise AttributeError("This encoder makes the paper's grid, which has no blocks")
-        return self._state.channels
+        return {name: block for each in self._fitted for name, block in each.channels.items()}
 
     def state_dict(self) -> dict[str, Any]:
         r"""Returns the options and all that :meth:`fit` learned, as plain values and tensors."""
-        return copy.deepcopy({'version': files.VERSION, **self._state.to_dict()})
+        settings = replace(self.settings, backend='auto')  # It may be missing on another machine.
+        state = {
+            'settings': settings,
+            'fusion': self.fusion,
+            'task': self.task,
+            'sources': self._fitted,
+        }
+        return copy.deepcopy(files.plain({'version': files.VERSION, **state}))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         r"""Takes the options and all that was learned from the result of :meth:`state_dict`."""
-        if state.get('version') != files.VERSION:
+        if state.get('version') not in range(3, files.VERSION + 1):
             raise ValueError(
-                f"Expected the 'state_dict' of a 'GridEncoder' of format version {files.VERSION} "
-                f'(got version {state.get("version")})'
+                "Expected the 'state_dict' of a 'GridEncoder' of format version 3 to "
+                f'{files.VERSION} (got version {state.get("version")})'
             )
-        fitted = State.from_dict(torch.utils._pytree.tree_map_only(Tensor, Tensor.cpu, state))
-        self._options = replace(fitted.options, backend=self._options.backend)
-        self._fitted = replace(fitted, options=self._options)
+        saved = files.restored(upgrade_encoder(state), STORED)
+        columns = saved['sources'][0].columns
+        width = len(columns.names())
+        for vector in (columns.scaler.shift, columns.scaler.scale):
+            if vector is not None and (vector.shape != (width,) or not vector.isfinite().all()):
+                raise ValueError(f'Its scaling is not {width} finite numbers')
+        self.given = self.settings = replace(saved['settings'], backend=self.given.backend)
+        self.fusion, self.task, self.sources = saved['fusion'], saved['task'], saved['sources']
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds plain values only, so that it outlives changes of the code."""
-        return {
-            'options': self._options.to_dict(),
-            'backend': self._options.backend,
-            'task': self._task_name,
-            'device': str(self._device),
-            'state': None if self._fitted is None else self.state_dict(),
-        }
+        arguments = vars(self.given) | {'task': self.task_name, 'device': str(self.device)}
+        return {'arguments': arguments, 'state': self.state_dict() if self.sources else None}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        device = saved['device'] if devices.has_cuda() else 'cpu'
-        GridEncoder.__init__(self, backend=saved['backend'], task=saved['task'], device=device)
+        arguments = encoder_arguments(saved)
+        if not devices.has_cuda():
+            arguments['device'] = 'cpu'
+        GridEncoder.__init__(self, **arguments)
         if saved['state'] is not None:
+            given = self.given
             self.load_state_dict(saved['state'])
-        self._options = replace(Options.from_dict(saved['options']), backend=saved['backend'])
+            self.given = given
 
     def __repr__(self) -> str:
         # PyG compares this text to spot a stale cache, so it tells one fit from another.
-        if self._fitted is None:
-            return f'{type(self).__name__}(k={self._options.k})'
-        fit = files.checksum(self._fitted.to_dict())[:8]
-        return f'{type(self).__name__}(k={self._options.k}, fit={fit!r})'
+        fit = f', fit={files.checksum(self.state_dict())[:8]!r}' if self.sources else ''
+        return f'{type(self).__name__}(k={self.settings.k}{fit})'
+
+    # The rest is the estimators' way in, and is no part of the API.
+
+    @property
+    def _fitted(self) -> list[Source]:
+        if not self.sources:
+            raise RuntimeError("The encoder is not fitted: call 'fit' or 'load_state_dict' first")
+        return self.sources
+
+    @property
+    def columns(self) -> Columns:
+        """How the nodes to predict, and those in their slots, read their features at full width."""
+        return self._fitted[0].columns
+
+    def read(self, data: Graphs, table: NeighborTable | None = None) -> Graph:
+        """A later graph, with the type and the times that the encoder was fitted on."""
+        settings = self.settings
+        takes_table = isinstance(self._fitted[0], SlotSource) and settings.flow != 'both'
+        if table is not None and not takes_table:
+            raise ValueError(
+                "A 'NeighborTable' has no types, times or directions, so this model cannot use "
+                "one. Leave out 'table': only the graph near 'nodes' is encoded"
+            )
+        num_nodes = getattr(table, 'num_nodes', None)
+        return read_later_graph(data, settings.node_type, settings.time_attr, num_nodes)
+
+    def request(self, graph: Graph, nodes: Tensor, **more: Any) -> Request:
+        """`more` are further fields."""
+        more.setdefault('k', self.settings.k)
+        return Request(graph, nodes, self.settings, self.fusion, self.task, self.device, **more)
+
+    def fit_on(self, graph: Graph, nodes: Tensor, task: Task | None, **more: Any) -> Grids:
+        """Fits, and returns the grids of `nodes`. `more` are as for `request`."""
+        warn_of_unread(graph, self.given.time_attr)
+        found: Stored = {'node_type': graph.node_type, 'time_attr': graph.time_attr}
+        settings = replace(self.given, **found, **decided(self.given, graph, task))
+        request = replace(
+            self.request(graph, nodes, is_training=True, **more), settings=settings, task=task
+        )
+
+        sources = [
+            kind.fit(request) for kind in choose_sources(graph, settings, self.fusion is not None)
+        ]
+        sources[0].columns.check_finite(graph.table)
+        if task is not None and request.y is not None:
+            labelled = nodes[: request.num_training]
+            warn_of_copied_target(graph.table, sources[0].columns.schema, labelled, request.y, task)
+        grids = _encode(sources, request)
+        self.sources = [each.measured(request, grids[: request.num_training]) for each in sources]
+        self.settings, self.task = settings, task
+        return grids
+
+    def encode(self, graph: Graph, nodes: Tensor, **more: Any) -> Grids:
+        """The grids of `nodes`. `more` are as for `request`."""
+        return _encode(self._fitted, self.request(graph, nodes, **more))
+
+    def exact_inputs(self, graph: Graph, grids: Grids) -> list[Any]:
+        """The values that `grids` follow from, for a fingerprint."""
+        found: list[Any] = []
+        for source in reversed(self._fitted):
+            found = source.exact_inputs(self.request(graph, grids.centers), grids, found)
+        return found
+
+
+def _encode(sources: list[Source], request: Request) -> Grids:
+    """Starts with the centres' features, and lets each source add to them."""
+    columns, table, nodes = sources[0].columns, request.graph.table, request.nodes
+    reads_few = cost.reads_few(table.num_rows, len(nodes) * (request.k + 1))
+    x = columns.features(table, may_convert=request.is_training or not reads_few)
+    grids = Grids(
+        ScaledFeatures(x, columns.scaler), nodes, torch.zeros(len(nodes), 0, dtype=torch.int32)
+    )
+    for source in sources:
+        grids = source.blocks(request, grids)
+    return grids

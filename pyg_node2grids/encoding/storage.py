@@ -8,25 +8,35 @@ These attributes end up in users' `pre_transform` caches: their meaning must not
 - `grid_theta`, `grid_fill`: one value, or in a batch one for each graph.
 - `grid_layout`, `[graphs, widths]`: the `Layout`, if the grids have blocks.
 - `grid_share`, `[N, 1 + k, 2]`: the pool weights, and as a third `CardSlots.center_weights`.
-- `grid_x` and `grid_columns`: the scaled features, and the rest of each node's row. Without
-  them, `x` holds both.
+- `grid_x` and `grid_columns`: the scaled features, and the rest of each node's row. What is not
+  there stands in `x`.
 """
 
+import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.data import Batch, Data
 
+from ..checks import HETERO
 from ..devices import CPU, check_memory
-from ..features import DenseFeatures, Features, SparseFeatures, as_features, concatenate
-from ..graph.stores import features_of
-from .batch import Fusion, check_grid_memory
-from .dense import Layout
-from .grids import NodeGrids
-from .placement import ScaledFeatures
+from ..features import (
+    Features,
+    ScaledFeatures,
+    SparseFeatures,
+    as_features,
+    concatenate,
+)
+from ..features.matrix import LazyFeatures
+from ..graph import Nodes, read_graph
+from ..graph.graph import as_graphs
+from ..graph.nodes import SCHEMA_KEYS, features_in
+from ..typing import Graphs, Store
+from .dense import Layout, layout_of, write_grid, write_nodes
+from .grids import Fusion, Grids, check_grid_memory
 
 NODE_KEYS = ('grid', 'grid_offset', 'grid_index', 'grid_share', 'grid_x', 'grid_columns')
 GRAPH_KEYS = ('grid_num_nodes', 'grid_theta', 'grid_fill', 'grid_layout')
@@ -54,34 +64,37 @@ def store_table(data: Data, slots: Tensor, fusion: Fusion, **more: Any) -> None:
     _replace(data, values | more)
 
 
-def store_encoded(data: Data, grids: NodeGrids, layout: Layout, fusion: Fusion | None) -> Data:
-    """Stores the grids of all nodes, and leaves `x` as it is."""
-    grids = grids.to(grids.x.device)
-    assert isinstance(grids.x, ScaledFeatures)
-    more = {'grid_x': _storable(grids.x)}
-    if fusion is None:
-        more |= block_attributes(data, grids, layout)
-        more['grid_columns'] = layout.write_nodes(grids)
+def store_encoded(data: Data, grids: Grids, fusion: Fusion | None, **more: Any) -> None:
+    """Stores the grids of all nodes, but for their features."""
+    grids = grids.moved(grids.x.device)
+    if grids.blocks:
+        layout = layout_of(grids)
+        more['grid_layout'] = torch.tensor(
+            [layout] * (data.num_graphs if _is_whole_batch(data) else 1)
+        )
+        more['grid_columns'], more['grid_share'] = write_nodes(grids, layout)
     store_table(data, grids.slots, fusion or Fusion(0.0), **more)
+
+
+def transformed_graph(data: Data, grids: Grids, fusion: Fusion | None, materialize: bool) -> Data:
+    """A copy of `data` with the `grids` of all its nodes, and their scaled features as `x`."""
+    cure = "Use 'predict', which reads 'x' in parts."
+    check_memory("A scaled copy of 'x'", 8 * grids.x.num_rows * grids.x.width, grids.x.device, cure)
+    data = copy.copy(data)
+    for key in SCHEMA_KEYS:  # They describe the user's own columns.
+        data[key] = None
+    data.x = grids.x.dense().clone()  # Without scaling it would be the user's own.
+    grids = replace(grids, x=as_features(data.x))
+    if materialize:
+        store_grid(data, write_grid(grids.batch()))
+    else:
+        store_encoded(data, grids, fusion)
     return data
 
 
-def block_attributes(data: Data, grids: NodeGrids, layout: Layout) -> dict[str, Tensor]:
-    """`grid_layout` and `grid_share`, of the grids of all nodes."""
-    center = grids.blocks['center'].weights
-    slots = grids.plain_slots
-    assert center is not None
-    weights = slots.weights
-    if slots.center_weights is not None:
-        weights = torch.cat([weights, slots.center_weights[..., None]], dim=2)
-    share = torch.cat([F.pad(center, (0, weights.size(2) - 1)), weights], dim=1)
-    num_graphs = data.num_graphs if _is_whole_batch(data) else 1
-    return {'grid_layout': torch.tensor([layout] * num_graphs), 'grid_share': share}
-
-
-def _storable(x: ScaledFeatures) -> Tensor | Features:
+def storable_features(x: Features) -> Tensor | Features:
     """A dense or sparse tensor. Only what may not fit in memory stays where it is."""
-    if x.x.is_large and not isinstance(x.x, (DenseFeatures, SparseFeatures)):
+    if isinstance(x, ScaledFeatures) and x.x.is_large and isinstance(x.x, LazyFeatures):
         return x
     if not x.is_sparse:
         cure = "Pass 'x' as a memory-mapped array."
@@ -112,8 +125,37 @@ def _replace(data: Data, values: dict[str, Any]) -> None:
         data._slice_dict, data._inc_dict = slices, shifts
 
 
-class Table(NamedTuple):
-    """The attributes of one graph, or of several after one another."""
+def encoded_nodes(data: Graphs) -> Nodes:
+    """The nodes that have been given grids."""
+    graphs = as_graphs(data, typed=True)
+    if isinstance(graphs[0], Data):
+        return read_graph(graphs).target
+    encoded = [name for name, store in graphs[0].node_items() if 'grid_offset' in store]
+    if len(encoded) != 1:
+        raise TypeError(f'One node type must have grids (got {encoded}). {HETERO}')
+    return read_graph(graphs, encoded[0]).target
+
+
+def read_grids(stores: Sequence[Store]) -> Tensor | Grids:
+    """The grids of all nodes of some graphs, dense if they were stored so."""
+    written = [store['grid'] for store in stores if 'grid' in store]
+    tables = [_read_table(store) for store in stores if 'grid' not in store]
+    if written and tables:
+        raise ValueError("The graphs were transformed with different values of 'materialize'")
+    shapes = {tuple(grid.shape[1:]) for grid in written}
+    shapes |= {(t.offset.size(1), *(t.layout or [t.x.width])) for t in tables}
+    if len(shapes) > 1:
+        raise ValueError(f'The graphs have grids of different shapes (k, f): {sorted(shapes)}')
+    if tables:
+        return grids_of(tables)
+    if len(written) > 1:
+        shape = sum(map(len, written)), *shapes.pop()
+        check_grid_memory(shape, written[0].dtype, written[0].device)
+    return _cat(written, written[0].device)
+
+
+class StoredTable(NamedTuple):
+    """The attributes of one graph."""
 
     x: Features
     offset: Tensor  # [N, k]
@@ -122,59 +164,34 @@ class Table(NamedTuple):
     columns: Tensor | None = None
     share: Tensor | None = None
 
-    def grids(self) -> NodeGrids:
-        device = self.x.device
-        nodes = torch.arange(len(self.offset), device=device)
-        offset = self.offset.to(device)
-        slots = (offset + nodes.int()[:, None]).masked_fill_(offset == 0, -1)
-        if self.layout is None or self.columns is None or self.share is None:
-            return NodeGrids(self.x, nodes, slots, self.fusion.to(device))
-        share = self.share.to(device)
-        center_weights = share[:, 1:, 2] if self.layout.card_labels else None
-        columns = self.columns.to(device)
-        return self.layout.read_nodes(self.x, columns, slots, share[..., :2], center_weights)
+
+def grids_of(tables: Sequence[StoredTable]) -> Grids:
+    parts, offsets, fusions, (layout, *_), columns, shares = zip(*tables, strict=True)
+    x = concatenate(parts)
+    offset = _cat(offsets, x.device)
+    nodes = torch.arange(len(offset), device=x.device)
+    slots = (offset + nodes.int()[:, None]).masked_fill_(offset == 0, -1)
+    if layout is None:
+        return Grids(x, nodes, slots, _cat(fusions, x.device))
+    blocks = layout.read_nodes(_cat(columns, x.device), slots, _cat(shares, x.device))
+    return Grids(x, nodes, slots, blocks=blocks)
 
 
-def read_grids(graphs: Sequence[Data]) -> tuple[Tensor | NodeGrids, list[int]]:
-    """The grids of all nodes, dense if they were stored so, and the size of each graph."""
-    dense = [data.grid for data in graphs if 'grid' in data]
-    tables = [_read_table(data) for data in graphs if 'grid' not in data]
-    if dense and tables:
-        raise ValueError("The graphs were transformed with different values of 'materialize'")
-    shapes = {tuple(grid.shape[1:]) for grid in dense}
-    shapes |= {(table.offset.size(1), *(table.layout or [table.x.width])) for table in tables}
-    if len(shapes) > 1:
-        raise ValueError(f'The graphs have grids of different shapes (k, f): {sorted(shapes)}')
-    if tables:
-        return _joined(tables).grids(), [len(table.offset) for table in tables]
-    sizes = [len(grid) for grid in dense]
-    if len(dense) == 1:
-        return dense[0], sizes
-    check_grid_memory((sum(sizes), *shapes.pop()), dense[0].dtype, dense[0].device)
-    return torch.cat(dense), sizes
+def _cat(parts: Sequence[Tensor], device: torch.device) -> Tensor:
+    return (parts[0] if len(parts) == 1 else torch.cat(list(parts))).to(device)
 
 
-def _joined(tables: list[Table]) -> Table:
-    if len(tables) == 1:
-        return tables[0]
-    x, offset, fusion, layout, columns, share = zip(*tables, strict=True)
-    joined = Table(concatenate(x), torch.cat(offset), torch.cat(fusion))
-    if layout[0] is None:
-        return joined
-    return joined._replace(layout=layout[0], columns=torch.cat(columns), share=torch.cat(share))
-
-
-def _read_table(data: Data) -> Table:
+def _read_table(data: Store) -> StoredTable:
     if 'grid_offset' not in data:
         raise ValueError(
             "The graph has no grid: apply 'Node2GridsTransform' or a 'GridEncoder', or call the "
-            "net as 'model(data.x, data.edge_index)'. If the transform is a dataset's "
+            "paper's net as 'model(data.x, data.edge_index)'. If the transform is a dataset's "
             "'pre_transform', the cache on disk is older than it: pass 'force_reload=True'"
         )
-    x = as_features(data.grid_x) if 'grid_x' in data else features_of(data)
-    offset = data.grid_offset
-    counts = torch.as_tensor(data.grid_num_nodes, device=offset.device).view(-1)
-    is_in_order = torch.equal(data.grid_index, torch.arange(len(offset), device=offset.device))
+    x = as_features(data['grid_x']) if 'grid_x' in data else features_in(data).features()
+    offset = data['grid_offset']
+    counts = torch.as_tensor(data['grid_num_nodes'], device=offset.device).view(-1)
+    is_in_order = torch.equal(data['grid_index'], torch.arange(len(offset), device=offset.device))
     if not (len(offset) == x.num_rows == int(counts.sum()) and is_in_order):
         raise ValueError(
             'The neighbour table is stale: nodes were removed, added or reordered after '
@@ -182,19 +199,18 @@ def _read_table(data: Data) -> Table:
             "'materialize=True' for subgraph loaders"
         )
 
-    table = Table(x, offset, _read_fusion(data, x.dtype, counts))
+    fusion = _read_fusion(data, x.dtype, counts)
     if 'grid_layout' not in data:
-        return table
-    layout = Layout(*data.grid_layout[0].tolist())
-    table = table._replace(layout=layout, share=data.grid_share)
-    if 'grid_columns' in data:
-        return table._replace(columns=data.grid_columns)
-    features, columns = x.dense().tensor_split([layout.features], dim=1)
-    return table._replace(x=as_features(features), columns=columns)
+        return StoredTable(x, offset, fusion)
+    layout = Layout(*data['grid_layout'][0].tolist())
+    if (columns := data.get('grid_columns')) is None:
+        features, columns = x.dense().tensor_split([layout.features], dim=1)
+        x = as_features(features)
+    return StoredTable(x, offset, fusion, layout, columns, data['grid_share'])
 
 
-def _read_fusion(data: Data, dtype: torch.dtype, counts: Tensor) -> Tensor:
-    thetas, fills = data.grid_theta, data.grid_fill
+def _read_fusion(data: Store, dtype: torch.dtype, counts: Tensor) -> Tensor:
+    thetas, fills = data['grid_theta'], data['grid_fill']
     thetas = thetas.view(-1).tolist() if isinstance(thetas, Tensor) else [thetas]
     while isinstance(fills, list) and isinstance(fills[0], list):  # A batch of batches.
         fills = [fill for inner in fills for fill in inner]

@@ -11,65 +11,29 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
-from torch_geometric.data import Data
 from torch_geometric.utils import index_to_mask
 
-from .. import files
 from ..checks import as_array, as_tensor, is_missing
-from ..encoding.encoder import GridEncoder
-from ..features.schema import SCHEMA_KEYS
-from ..graph.edges import OTHER_WEIGHT_KEYS
-from ..graph.graph import MEMO, Graph
-from ..graph.ids import ID_KEYS, read_nodes
-from ..graph.masks import read_weights, relative
+from ..graph import Nodes, read_graph
+from ..graph.graph import AnyGraph, target_store
+from ..graph.labels import SPLIT_KEY, read_weights, relative
 from ..graph.splitting import by_time, held_out
-from ..graph.stores import NODE, AnyGraph, node_store, node_view
-from ..graph.times import TIME_KEYS, Times, find_time_attr
-from ..tasks import UNKNOWN, Labels, Regression, evaluate, plain_names
-from .presets import for_graph
+from ..tasks import UNKNOWN, Labels, evaluate, plain_names
 
 VALIDATION_SHARE = 0.2
-KEPT = (
-    'x',
-    'edge_index',
-    'adj_t',
-    'adj',
-    *('edge_weight', 'edge_attr', 'edge_type', 'node_type', 'input_time', *TIME_KEYS),
-    *OTHER_WEIGHT_KEYS,
-    *ID_KEYS,
-    *SCHEMA_KEYS,
-)
-LABEL_KEYS = ('y', 'class_names', 'train_mask', 'val_mask', 'test_mask')
+LABEL_KEYS = ('y', 'class_names')
 
 
 def bind(estimator: Any, data: AnyGraph) -> 'Bound':
-    kind = BoundRegressor if Regression in estimator._tasks else BoundClassifier
-    settings = estimator.settings
-    graph = Graph(data, node_type=settings['node_type'])
-    if graph.node_type is not None:
-        data = _with_memo(data, {})
-        data[graph.node_type].num_nodes = graph.num_nodes
-        for store in data.node_stores:
-            for key in LABEL_KEYS:
-                store[key] = None
-        return kind(clone(estimator), data, graph.node_type)
-
-    kept = {key: data[key] for key in (*KEPT, settings['time_attr']) if key in data}
-    data = _with_memo(Data(**kept, num_nodes=graph.num_nodes), {})
-    # Done now, this work travels with the graph to the workers of a parallel search.
-    graph = Graph(data)
-    options = estimator._candidates
-    lead = for_graph(options.get('context') or next(iter(options.values())), graph)[0]
-    if not lead.inductive and find_time_attr(graph, lead.time_attr) is None:
-        encoder = GridEncoder._of(lead.encoder_options(), estimator.device)
-        encoder._fit(graph, None, torch.arange(1), 1, lead.training_slots)
-    return kind(clone(estimator), data)
-
-
-def _with_memo(data: AnyGraph, memo: dict[Any, Any]) -> AnyGraph:
+    """Keeps a copy of the graph without its labels and its split."""
+    kind = BoundRegressor if estimator._is_regressor else BoundClassifier
+    graph = read_graph(data, estimator.settings['node_type'])
     data = copy.copy(data)
-    setattr(data, MEMO, memo)
-    return data
+    target_store(data, graph.node_type).num_nodes = graph.num_nodes
+    for store in data.node_stores:
+        for key in [key for key in store if key in LABEL_KEYS or SPLIT_KEY.fullmatch(key)]:
+            del store[key]
+    return kind(clone(estimator), data, graph.node_type)
 
 
 class Bound:
@@ -83,13 +47,13 @@ class Bound:
         self.node_type = node_type
 
     @property
-    def _samples(self) -> Data:
+    def _samples(self) -> Nodes:
         """The nodes that `X` names."""
-        return node_view(self.graph, self.node_type)
+        return read_graph(self.graph, self.node_type).target
 
     @property
     def _is_multi_label(self) -> bool:
-        return node_store(self.graph_, self.node_type or NODE).y.dim() == 2
+        return target_store(self.graph_, self.node_type).y.dim() == 2
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return self.estimator.get_params()
@@ -101,22 +65,8 @@ class Bound:
     def __sklearn_clone__(self) -> 'Bound':
         return type(self)(clone(self.estimator), self.graph, self.node_type)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Of the kept work, only dicts of tensors travel, and only to the same format version."""
-        state = dict(vars(self))
-        kept = {key: item for key, item in getattr(self.graph, MEMO).items() if type(item) is dict}
-        for name in {'graph', 'graph_'} & set(state):
-            state[name] = _with_memo(state[name], {})
-        return state | {'kept': {files.VERSION: kept}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        memo = state.pop('kept', {}).get(files.VERSION, {})
-        for name in {'graph', 'graph_'} & set(state):
-            state[name] = _with_memo(state[name], memo)
-        vars(self).update(state)
-
     def __repr__(self, N_CHAR_MAX: int = 0) -> str:
-        return f'{self.estimator!r}.bind(a graph of {self._samples.num_nodes:,} nodes)'
+        return f'{self.estimator!r}.bind(a graph of {len(self._samples):,} nodes)'
 
     def _nodes(self, X: ArrayLike) -> Tensor:
         """An `Index` holds ids, as does what is no number. Other integers are rows."""
@@ -130,7 +80,7 @@ class Bound:
                 nodes = nodes.astype(np.int64)
             if nodes.dtype == bool:
                 raise ValueError("'X' must be [n, 1] node ids, and not a mask")
-        return read_nodes('X', nodes, self._samples, self._samples.num_nodes).cpu()
+        return self._samples.select(nodes, 0, 'X')
 
     def _fit(
         self,
@@ -142,8 +92,8 @@ class Bound:
     ) -> 'Bound':
         nodes = self._nodes(X)
         graph = copy.copy(self.graph)
-        store = node_store(graph, self.node_type or NODE)
-        size = self._samples.num_nodes
+        store = target_store(graph, self.node_type)
+        size = len(self._samples)
         estimator = clone(self.estimator)
         if len(nodes) != len(y):
             raise ValueError(f"'X' has {len(nodes)} nodes, but 'y' has {len(y)} labels")
@@ -169,13 +119,9 @@ class Bound:
 
     def _held_out(self, data: AnyGraph, nodes: Tensor, strata: Tensor) -> Tensor:
         """`[n]`: the nodes to validate on. With times, they are the latest."""
-        time_attr = self.estimator.settings['time_attr']
-        if self.node_type is not None or time_attr not in ('auto', None):
-            graph = Graph(data)
-            if (time_attr := find_time_attr(graph, time_attr)) is not None:
-                times = Times(graph, time_attr).examples[nodes]
-                if len(times.unique()) > 1:
-                    return by_time(times, [VALIDATION_SHARE])[1]
+        times = read_graph(data, self.node_type, self.estimator.settings['time_attr']).times
+        if times is not None and len(times.examples[nodes].unique()) > 1:
+            return by_time(times.examples[nodes], [VALIDATION_SHARE])[1]
         return held_out(strata, [VALIDATION_SHARE], self.estimator.seed)[0]
 
     def _call(self, method: str, X: ArrayLike) -> np.ndarray:
@@ -188,15 +134,16 @@ class Bound:
         check_is_fitted(self)
         fitted = self.estimator_._fitted
         nodes = self._nodes(X)
-        logits = self.estimator_._infer(fitted.encoder._read(self.graph_), nodes, None).cpu()
+        logits = self.estimator_._infer(fitted.encoder.read(self.graph_), nodes, None).cpu()
         task = fitted.task
         labels = task.encode(self._labels(nodes, y))
         weights = torch.ones(len(nodes))
         if sample_weight is not None:
             weights = read_weights(sample_weight, len(nodes))
         counts = task.is_known(labels) & (weights > 0)
-        metric = fitted.settings.metric_for(task)
-        return evaluate(metric, task, logits[counts], labels[counts], relative(weights[counts]))
+        return evaluate(
+            fitted.metric, task, logits[counts], labels[counts], relative(weights[counts])
+        )
 
     def _labels(self, nodes: Tensor, y: ArrayLike) -> Labels:
         return Labels(nodes, as_tensor('y', y))

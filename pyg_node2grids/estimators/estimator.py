@@ -1,6 +1,6 @@
 """All that the classifier and the regressor share."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -15,24 +15,25 @@ from tqdm.auto import tqdm
 
 from .. import devices, files
 from ..checks import check_bool, warn
-from ..compat.estimators import ATTRIBUTES, upgrade_state
+from ..compat.calls import upgrade_state
 from ..compat.formats import upgrade
-from ..encoding.encoder import GridEncoder
-from ..graph.graph import Graph
-from ..graph.stores import check_graph
+from ..devices import CPU
+from ..encoding import GridEncoder
+from ..encoding.dense import write_by_block, write_grid
+from ..encoding.storage import transformed_graph
+from ..graph import Graph, check_graph
 from ..selection import NeighborTable
-from ..tasks import evaluate
+from ..tasks import Regression, classification, evaluate, regression
 from ..tasks.metrics import check_metric
 from ..training.group import Group, current_rank
-from ..typing import Graphs, Metric, Nodes
-from .checkpoint import Checkpoint, read_model
+from ..typing import Graphs, Metric, NodeSet
 from .explain import explain
-from .export import grids_by_block, grids_of_nodes, transformed_graph
-from .params import Params
-from .run import Run
-from .trained import TrainedModel
+from .fit import Run, prepare
+from .model import Checkpoint, Model, read_model
+from .settings import Params
 
 Self = TypeVar('Self', bound='Estimator')
+ATTRIBUTES = ('_params', '_call', '_chosen', '_result', 'seed', 'device', 'progress')
 Callback = Callable[[dict[str, float]], object]
 
 
@@ -40,8 +41,8 @@ class NotFittedError(RuntimeError, AttributeError):
     """An `AttributeError` too, so that `hasattr(estimator, 'classes_')` is false."""
 
 
-class Estimator(Params):
-    _result: TrainedModel | None = None
+class Estimator(Params, ABC):
+    _result: Model | None = None
 
     @abstractmethod
     def _columns(self, logits: Tensor) -> dict[Any, Any]:
@@ -56,7 +57,7 @@ class Estimator(Params):
     def encoder(self) -> GridEncoder:
         """The fitted :class:`GridEncoder`, which maps a graph to the input of :attr:`model`."""
         encoder = self._fitted.encoder
-        encoder._device = self.device
+        encoder.device = self.device
         return encoder
 
     @property
@@ -65,7 +66,7 @@ class Estimator(Params):
         return [] if self._result is None else self._result.history
 
     @property
-    def _fitted(self) -> TrainedModel:
+    def _fitted(self) -> Model:
         if self._result is None:
             raise NotFittedError("The estimator is not trained yet: call 'fit' or 'load' first")
         return self._result
@@ -73,7 +74,7 @@ class Estimator(Params):
     def __sklearn_is_fitted__(self) -> bool:
         return self._result is not None
 
-    def _keep(self, fitted: TrainedModel | None) -> None:
+    def _keep(self, fitted: Model | None) -> None:
         if fitted is not None:
             self._result, self._chosen = fitted, fitted.settings
 
@@ -106,9 +107,26 @@ class Estimator(Params):
         if callback is not None and not callable(callback):
             raise TypeError(f"'callback' must be callable (got {callback!r})")
         start = self._result if check_bool('warm_start', warm_start) else None
-        group = Group(self.device, self.settings['distributed'])
+        group = Group(self.device, self._call.lead.distributed)
         with group.naming_failures(), devices.current(self.device), torch.enable_grad():
-            run = self._prepare(data, val_data, sample_weight, group, start, checkpoint)
+            resumed = (
+                None if checkpoint is None else group.from_first(partial(self._open, checkpoint))
+            )
+            find_task = (
+                partial(regression, loss=self._call.lead.loss)
+                if self._is_regressor
+                else classification
+            )
+            arguments = self._call, find_task, data, val_data, sample_weight, self.device, group
+            needs_fingerprint = checkpoint is not None or group.size > 1
+            progress = self.progress and group.rank == 0
+            run = group.on_all(
+                partial(prepare, *arguments, start, resumed, needs_fingerprint, progress)
+            )
+            if group.size > 1:
+                group.check_same(run.signature())
+            if resumed is None:
+                run.seed = group.from_first(self._draw_seed)
             if start is not None and run.is_done:
                 warn(
                     f"The checkpoint '{checkpoint}' is of a finished run, so no epoch is trained. "
@@ -121,33 +139,20 @@ class Estimator(Params):
         run.warn_of_missed_classes(self._fitted)
         return self
 
-    def _prepare(
-        self,
-        data: Graphs,
-        val_data: Graphs | None,
-        sample_weight: ArrayLike | None,
-        group: Group,
-        start: TrainedModel | None,
-        path: files.PathLike | None,
-    ) -> Run:
-        """Reads and encodes the graph. All ranks end with the same run, or with an error."""
-        checkpoint = None if path is None else group.from_first(partial(Checkpoint.read, path))
-        make_run = partial(
-            Run,
-            self,
-            data,
-            val_data,
-            group,
-            start=start,
-            checkpoint=checkpoint,
-            sample_weight=sample_weight,
-        )
-        run = group.on_all(partial(make_run, with_fingerprint=path is not None or group.size > 1))
-        if group.size > 1:
-            group.check_same(run.signature())
-        if checkpoint is None:
-            run.seed = group.from_first(self._draw_seed)
-        return run
+    def _open(self, path: files.PathLike) -> Checkpoint | None:
+        """The run to resume, if there is one. The path must be writable."""
+        files.check_writable(path)
+        if not files.locate(path).exists():
+            return None
+        model, content = read_model(path, CPU)
+        if 'training' not in content:
+            raise ValueError(f"'{path}' is a saved model, not a checkpoint")
+        checkpoint = Checkpoint(path, content)
+        if isinstance(model.task, Regression) != self._is_regressor:
+            raise checkpoint.refusal('task')
+        if self.seed not in (None, checkpoint.training['seed']):
+            raise checkpoint.refusal('seed')
+        return checkpoint
 
     def _draw_seed(self) -> int:
         return int(torch.randint(2**62, ()) if self.seed is None else self.seed)
@@ -176,23 +181,22 @@ class Estimator(Params):
                     return
 
     def _read(
-        self, data: Graphs, nodes: Nodes | None, table: NeighborTable | None
+        self, data: Graphs, nodes: NodeSet | None, table: NeighborTable | None
     ) -> tuple[Graph, Tensor]:
-        graph = self.encoder._read(data, table)
-        return graph, graph.nodes(nodes, self._fitted.settings.split)
+        graph = self.encoder.read(data, table)
+        return graph, graph.target.select(nodes, self._fitted.settings.split)
 
     def _infer(
         self, graph: Graph, nodes: Tensor, table: NeighborTable | None, embeds: bool = False
     ) -> Tensor:
         """The logits of `nodes`, or their embeddings."""
         model = self._fitted.on(self.device)
-        # It saves a tenth of a few nodes' time. Without a table, the graph may keep what is made.
-        with nullcontext() if table is None else torch.inference_mode():
-            out = model.infer(self.encoder._encode(graph, nodes, table), self.device, embeds)
+        with nullcontext() if table is None else torch.inference_mode():  # A tenth less latency.
+            out = model.infer(self.encoder.encode(graph, nodes, table=table), self.device, embeds)
         return out if table is None else out.clone()
 
     def predict(
-        self, data: Graphs, nodes: Nodes | None = None, *, table: NeighborTable | None = None
+        self, data: Graphs, nodes: NodeSet | None = None, *, table: NeighborTable | None = None
     ) -> Tensor:
         r"""Returns class ids :obj:`[n]`, zeros and ones :obj:`[n, c]`, or a regression's values.
 
@@ -206,24 +210,24 @@ class Estimator(Params):
         return self._fitted.task.predict(self._infer(*self._read(data, nodes, table), table))
 
     def embed(
-        self, data: Graphs, nodes: Nodes | None = None, *, table: NeighborTable | None = None
+        self, data: Graphs, nodes: NodeSet | None = None, *, table: NeighborTable | None = None
     ) -> Tensor:
         r"""Returns the input of the last layer, of shape :obj:`[n, hidden_channels]`."""
         return self._infer(*self._read(data, nodes, table), table, embeds=True)
 
     def predict_frame(
-        self, data: Graphs, nodes: Nodes | None = None, *, table: NeighborTable | None = None
+        self, data: Graphs, nodes: NodeSet | None = None, *, table: NeighborTable | None = None
     ) -> Any:
         r"""Returns the predictions as a :class:`pandas.DataFrame`, indexed by the nodes' names."""
         import pandas
 
         graph, ids = self._read(data, nodes, table)
         return pandas.DataFrame(
-            self._columns(self._infer(graph, ids, table).cpu()), graph.names(ids)
+            self._columns(self._infer(graph, ids, table).cpu()), graph.target.names(ids)
         )
 
     def score(
-        self, data: Graphs, nodes: Nodes | None = None, metric: Metric | None = None
+        self, data: Graphs, nodes: NodeSet | None = None, metric: Metric | None = None
     ) -> float:
         r"""Scores those of :obj:`nodes` that have a label. Higher is better.
 
@@ -232,12 +236,11 @@ class Estimator(Params):
             metric: A name or a callable. (default: the estimator's :obj:`metric`)
         """
         task = self._fitted.task
-        check_metric('auto' if metric is None else metric)
-        if metric in (None, 'auto'):
-            metric = self._fitted.settings.metric_for(task)
+        metric = check_metric('metric', 'auto' if metric is None else metric)
+        metric = self._fitted.metric if metric == 'auto' else metric
         graph, ids = self._read(data, nodes, None)
         ids = ids.sort().values
-        y = task.encode(graph.labels(ids))
+        y = task.encode(graph.target.labels(ids))
         if not (known := task.is_known(y)).any():
             raise ValueError("None of 'nodes' has a label to score")
         return evaluate(metric, task, self._infer(graph, ids[known], None), y[known])
@@ -266,40 +269,43 @@ class Estimator(Params):
         data: Data | HeteroData,
         *,
         materialize: bool = True,
-        nodes: Nodes | None = None,
+        nodes: NodeSet | None = None,
         table: NeighborTable | None = None,
     ) -> Data:
         r"""Returns a copy of the graph as :attr:`model` expects it: scaled, and with grids.
 
-        Its :obj:`x` is dense and in memory. With :obj:`nodes` or :obj:`table`, the result
+        Its :obj:`x` has the scaled features, densely. With :obj:`nodes` or :obj:`table`, the result
         has only :obj:`grid` and :obj:`n_id`, of just those nodes. So has that of a
         :obj:`HeteroData` or of times, whose :obj:`grid` is a dict of tensors by block.
         """
         materialize = check_bool('materialize', materialize)
         graph, ids = self._read(check_graph(data, typed=True), nodes, table)
-        grids = self.encoder._encode(graph, ids, table)
-        if not self.encoder._state.is_plain:
-            return grids_by_block(grids)
-        if nodes is None and table is None:
-            return transformed_graph(data, grids, self.encoder._state, materialize)
-        return grids_of_nodes(grids, materialize)
+        grids = self.encoder.encode(graph, ids, table=table)
+        grids = grids.moved(grids.x.device)
+        if grids.shape[1] == 0:  # Without slots of features, one tensor would be mostly padding.
+            grid: Any = write_by_block(grids)
+        elif nodes is None and table is None:
+            return transformed_graph(data, grids, self.encoder.fusion, materialize)
+        else:
+            grid = write_grid(grids.batch()) if materialize else grids.batch().compact(once=False)
+        return Data(grid=grid, n_id=grids.centers, num_nodes=len(grids))
 
     def bind(self, data: Data | HeteroData) -> Any:
         r"""Returns a scikit-learn estimator on this graph. Its :obj:`X` is :obj:`[n, 1]` ids.
 
-        It reads no label of :obj:`data`, and prepares what does not depend on labels once.
+        It reads no label of :obj:`data`.
         """
         from .bound import bind
 
         return bind(self, check_graph(data, typed=True))
 
-    def _content(self, model: TrainedModel) -> dict[str, Any]:
-        return model.to_dict() | {'params': self._stored_call()}
+    def _content(self, model: Model) -> dict[str, Any]:
+        return model.to_dict() | {'params': self._call.stored()}
 
     def save(self, path: files.PathLike) -> None:
         r"""Writes weights, settings and scaling, atomically. Among several ranks, 0 writes."""
         content = self._content(self._fitted)
-        if not self.settings['distributed'] or current_rank() == 0:
+        if not self._call.lead.distributed or current_rank() == 0:
             files.write(path, content)
 
     @classmethod
@@ -308,8 +314,8 @@ class Estimator(Params):
     ) -> Self:
         r"""Opens a saved model, or the best weights of a checkpoint. No code in it is run."""
         fitted, saved = read_model(path, devices.resolve(device))
-        if not isinstance(fitted.task, cls._tasks):
-            other = 'Regressor' if 'Classifier' in cls.__name__ else 'Classifier'
+        if isinstance(fitted.task, Regression) != cls._is_regressor:
+            other = 'Classifier' if cls._is_regressor else 'Regressor'
             raise ValueError(f"'{path}' holds a 'Node2Grids{other}', not a '{cls.__name__}'")
         params = {key: value for key, value in saved['params'].items() if key != 'backend'}
         estimator = cls(device=device, **params)
@@ -325,6 +331,7 @@ class Estimator(Params):
             settings = self._result.settings  # A file holds neither of these.
             live = {'metric': settings.metric, 'backend': settings.backend}
         return {
+            'version': files.VERSION,
             'params': self.get_params(),
             'model': model,
             'live': live,
@@ -336,9 +343,7 @@ class Estimator(Params):
         state = upgrade_state(state)
         Params.__init__(self, **state['params'])
         if state['model'] is not None:
-            self._keep(
-                TrainedModel.from_dict(upgrade(state['model']), self.device, **state['live'])
-            )
+            self._keep(Model.from_dict(upgrade(state['model']), self.device, **state['live']))
         if state['is_changed']:
             self._chosen = None
         vars(self).update(state['others'])

@@ -13,18 +13,18 @@ from torch import Tensor
 from torch_geometric.explain import Explanation
 
 from ..devices import CPU, check_memory
-from ..encoding.batch import GridBatch
-from ..encoding.blocks import Block
-from ..encoding.dense import HOPS, PLAIN, Layout
+from ..encoding import PLAIN, Block, Grids
+from ..encoding.blocks import HOPS
+from ..encoding.dense import Layout, layout_of
+from ..encoding.hops import Around
 from ..encoding.neighborhood import Neighborhood
-from ..encoding.relations.grids import typical_block
+from ..encoding.relations.source import typical_block
+from ..encoding.source import SlotSource
 from ..features import as_features, subset
-from ..graph.edges import Edges
-from ..graph.graph import Graph
+from ..graph import Edges, Graph, known_labels
 from ..graph.ids import ID_KEYS
-from ..graph.known_labels import known_labels
 from ..tasks import Classes, Regression, Task
-from .trained import TrainedModel
+from .model import Model
 
 STEPS = 64
 
@@ -32,19 +32,22 @@ STEPS = 64
 @torch.inference_mode(False)
 @torch.enable_grad()
 def explain(
-    model: TrainedModel, graph: Graph, node: Tensor, target: Any, device: torch.device
+    model: Model, graph: Graph, node: Tensor, target: Any, device: torch.device
 ) -> Explanation:
     """`node` has shape `[1]`. See `Estimator.explain`."""
-    state, task = model.encoder._state, model.task
-    shape = graph.num_nodes if state.is_plain else 1, state.layout.features
-    on_path = 4 * STEPS * (1 + state.options.k)  # Rows of inputs and their gradients.
+    encoder, task = model.encoder, model.task
+    source, settings = encoder.sources[0], encoder.settings
+    has_slots = isinstance(source, SlotSource)  # Only their effects can be handed on to nodes.
+    feature_names = encoder.columns.names()
+    shape = graph.num_nodes if has_slots else 1, len(feature_names)
+    on_path = 4 * STEPS * (1 + settings.k)  # Rows of inputs and their gradients.
     check_memory(
         f"An explanation, with a 'node_mask' of shape {list(shape)},",
         4 * (shape[0] + on_path) * shape[1],
         CPU,
         "Explain the node in a subgraph of three hops around it: see 'k_hop_subgraph'.",
     )
-    grids = model.encoder._encode(graph, node)
+    grids = encoder.encode(graph, node)
     logits = model.infer(grids, device).cpu()
     names = list(task.names or range(task.out_channels))
     if target is None:
@@ -52,7 +55,7 @@ def explain(
     if target not in names:
         raise ValueError(f"'target' must be one of {names} (got {target!r})")
 
-    grid = grids.to(grids.x.device).batch()
+    grid = grids.moved(grids.x.device).batch()
     read = grid.rows_read()[0].cpu()
     rows = grid.x.take(read).dense()
     grid = grid.over(as_features(rows))
@@ -60,64 +63,61 @@ def explain(
     on_rows, on_blocks = _mean_gradients(model, grid.to(device), starts, names.index(target))
     grid = grid.to('cpu')
     explanation = Explanation(
-        block_effects=_block_effects(model, grid, starts, on_rows, on_blocks),
+        block_effects=_block_effects(grid, starts, on_rows, on_blocks),
         index=node,
         prediction=task.predict(logits),
         target_name=str(target),
         num_nodes=graph.num_nodes,
     )
-    if graph.has_ids:
-        explanation.update({key: graph.parts[0][key] for key in ID_KEYS if key in graph.parts[0]})
-    if not state.is_plain:
+    if graph.target.has_ids:
+        explanation.update(
+            {key: graph.target.ids[key] for key in ID_KEYS if key in graph.target.ids}
+        )
+    if not has_slots:
         return explanation
 
     features = torch.zeros(graph.num_nodes, rows.size(1))
     labels = torch.zeros(graph.num_nodes)
     features.index_add_(0, read, on_rows * rows.cpu())
 
-    layout = state.layout
+    layout = layout_of(grids)
     if layout.labels:
         slots = _labels(on_blocks['slots']) * _labels(grid.blocks['slots'])
         labels.index_add_(0, read[1:], slots[:, : layout.labels].sum(1))
     if layout.labels or layout.summaries:
         ids, weights = _weights_in_means(model, graph, node)
-    if state.columns.basis is not None:
-        on_own, on_means = _component_gradients(on_blocks, layout, state.columns.num_counts)
-        basis = state.columns.basis
+    if isinstance(source, Neighborhood) and (basis := source.columns.basis) is not None:
+        on_own, on_means = _component_gradients(on_blocks, layout, source.num_counts)
         is_filled = F.pad(grid.slots[0] >= 0, (1, 0), value=True)[:, None]
         features.index_add_(0, read, (on_own @ basis) * rows.cpu() * is_filled)
         for part, x in subset(grids.x, ids).chunks():
             features[ids[part]] += (weights[:, part].t() @ on_means @ basis) * x.dense().cpu()
     if layout.labels:
-        known = known_labels(graph, ids, task, state.options.split) * (ids != node)[:, None]
+        known = known_labels(graph.target, ids, task, settings.split) * (ids != node)[:, None]
         labels[ids] += _label_effects(grid, on_blocks, layout, task, weights, known)
 
-    edges = graph.edges(state.options.flow).to(torch.device('cpu'))
+    edges = graph.edges(settings.flow).to(torch.device('cpu'))
     edge_index = torch.stack([edges.source, edges.target]).long()
     edge_mask = _edge_mask(edges, int(node), features.sum(1) + labels)
-    if state.options.flow == 'target_to_source':
+    if settings.flow == 'target_to_source':
         edge_index = edge_index.flip(0)
-    if state.options.flow == 'both':  # Each edge stands twice, and has the larger effect.
+    if settings.flow == 'both':  # Each edge stands twice, and has the larger effect.
         edge_index = edge_index[:, : edge_index.size(1) // 2]
         edge_mask = edge_mask.view(2, -1).amax(0)
     masks = {'node_mask': features, 'label_mask': labels, 'edge_mask': edge_mask}
-    return explanation.update(
-        masks | {'edge_index': edge_index, 'feature_names': state.feature_names()}
-    )
+    return explanation.update(masks | {'edge_index': edge_index, 'feature_names': feature_names})
 
 
-def _starts(model: TrainedModel, grid: GridBatch) -> dict[str, Tensor]:
+def _starts(model: Model, grid: Grids) -> dict[str, Tensor]:
     """Where the path starts, for the columns of each block of one `grid`."""
-    state = model.encoder._state
-    channels = state.channels
-    card_means = state.layout.card_means
-    counts = state.columns.num_counts
+    card_means = layout_of(grid).card_means
+    counts = getattr(model.encoder.sources[0], 'num_counts', 1)
     starts = {}
     for name, block in grid.blocks.items():
         if block.columns is None:
             continue
         if name not in PLAIN:
-            starts[name] = _columns(typical_block(channels[name], 1))[None]
+            starts[name] = _columns(typical_block(model.encoder.channels[name], 1))[None]
             continue
         stays = torch.zeros(block.columns.size(2))
         stays[:counts] = 1  # The numbers of neighbours and of words stay as they are.
@@ -128,8 +128,7 @@ def _starts(model: TrainedModel, grid: GridBatch) -> dict[str, Tensor]:
 
 
 def _block_effects(
-    model: TrainedModel,
-    grid: GridBatch,
+    grid: Grids,
     starts: dict[str, Tensor],
     on_rows: Tensor,
     on_blocks: dict[str, Block],
@@ -143,7 +142,7 @@ def _block_effects(
         if block.labels is not None:
             effect += float((_labels(on_blocks[name]) * block.labels).sum())
         effects[name] = effect
-    return {name: effects[name] for name in model.encoder._state.channels}
+    return {name: effects[name] for name in grid.blocks or effects}
 
 
 def _labels(block: Block) -> Tensor:
@@ -158,7 +157,7 @@ def _columns(block: Block) -> Tensor:
 
 
 def _mean_gradients(
-    model: TrainedModel, grid: GridBatch, starts: dict[str, Tensor], column: int
+    model: Model, grid: Grids, starts: dict[str, Tensor], column: int
 ) -> tuple[Tensor, dict[str, Block]]:
     """Along the path, for the rows `[1 + k, f]` of one compact `grid`, and for its blocks."""
     rows = grid.x.dense()
@@ -199,15 +198,15 @@ def _explained(task: Task, logits: Tensor, column: int) -> Tensor:
     return output
 
 
-def _weights_in_means(model: TrainedModel, graph: Graph, node: Tensor) -> tuple[Tensor, Tensor]:
+def _weights_in_means(model: Model, graph: Graph, node: Tensor) -> tuple[Tensor, Tensor]:
     """The `m` nodes within two hops, and `[2 + k, m]`: the weight of each in each mean.
 
     The means are those of the two hops, and then that on the card of each slot.
     """
-    options = model.encoder._state.options
-    topology = model.encoder._topology(graph, options)
-    around = Neighborhood(topology.neighbors, node, topology.slots(node, options.k), True, True)
-    shape = len(around.degree), HOPS + options.k
+    request = model.encoder.request(graph, node)
+    topology = request.topology()
+    around = Around(topology.neighbors, node, topology.slots(node, request.k), True, True)
+    shape = len(around.degree), HOPS + request.k
     values = torch.zeros(shape, device=around.device, requires_grad=True)
     one_hop = around.hops.first_means(values)
     ((_, both_hops),) = around.hops.means(one_hop)
@@ -234,7 +233,7 @@ def _component_gradients(
 
 
 def _label_effects(
-    grid: GridBatch,
+    grid: Grids,
     on_blocks: dict[str, Block],
     layout: Layout,
     task: Task,

@@ -1,241 +1,277 @@
-"""What a training run can be told."""
+"""An estimator's arguments, and from a preset and overrides to the settings that they may mean.
 
+An entry of `presets.json` is a recipe, or has `recipes`: for each net that may lead, a list of
+changes to the recipe of that net in its `base`, on top of the `changes` that all such nets share.
+"""
+
+import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import resources
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
-from ..checks import check_bool, check_choice, check_float, check_int
-from ..encoding.batch import FILLS, Fusion
-from ..encoding.blocks import Channels
-from ..encoding.dense import Layout
-from ..encoding.state import Options
-from ..graph.times import storable_duration
+from .. import devices
+from ..checks import check_bool, check_choice, check_int, setting
+from ..compat.calls import RETIRED
+from ..encoding import EncoderSettings, Fusion, GridEncoder
+from ..encoding.grids import FILLS
+from ..encoding.source import PaperGrid
 from ..nn import GridNet, Net, Node2GridsNet
-from ..nn.noise import Noise
-from ..tasks import LOSSES, Classes, Regression, Task, plain_names
-from ..tasks.metrics import check_metric
-from ..training.balance import BALANCES
-from ..training.step import OPTIMIZERS
-from ..typing import ClassWeight, Metric
+from ..nn.base import NetSettings
+from ..tasks import LOSSES
+from ..training.settings import TrainingSettings
 
-AUTOMATIC = ('weight_decay', 'consistency', 'feature_dropout')
-COUNTS = {'epochs': 1, 'batch_size': 1, 'consistency_nodes': 1, 'views': 1}  # The least of each.
-COUNTS |= {'consistency_warmup': 0, 'depth': 0, 'epoch_steps': 1}
-WEIGHTS = ('lr', 'attention_decay', 'temperature', 'weight_decay', 'consistency')
-RATES = (
-    *('feature_dropout', 'node_dropout', 'neighbor_dropout', 'label_dropout'),
-    *('label_smoothing', 'averaging'),
-)
-SWITCHES = (
-    *('inductive', 'distributed', 'calibrate', 'share_slots', 'try_without_edges'),
-    'cuda_graph',
-)
-CHOICES = {
-    'net': ('paper', 'context', 'mean'),
-    'fill': FILLS,
-    'loss': LOSSES,
-    'optimizer': OPTIMIZERS,
-    'balance': BALANCES,
-    'schedule': ('constant', 'cosine'),
-    'autocast': ('auto', True, False),
-}
-TYPED = ('node_type', 'use_edge_attr', 'use_edge_type', 'time_attr', 'label_delay')
-# What the nets of a blend have in common, as they read the same grids.
-SHARED = (
-    *('k', 'second_hop', 'flow', 'backend', 'rank', 'scaling', 'missing', 'use_labels'),
-    *('summaries', 'card_channels', 'neighbor_dropout', 'inductive', 'split', 'metric'),
-    *('class_weight', 'loss', *TYPED),
-)
-# What fitted weights depend on.
-SHAPING = (
-    *('net', 'k', 'hidden_channels', 'conv_channels', 'kernel_size', 'heads', 'depth'),
-    *('batch_norm', 'share_slots', 'use_labels', 'summaries', 'card_channels', 'scaling'),
-    *('loss', *TYPED),
+PAPER_ONLY = ('kernel_size', 'fill', 'share_slots')
+# What only the context net reads.
+WITHOUT_CONTEXT = {'use_labels': False, 'summaries': False, 'card_channels': 0}
+WITHOUT_CONTEXT |= {'use_edge_attr': False, 'use_edge_type': False}
+if TYPE_CHECKING:
+    from sklearn.utils import Tags
+
+Self = TypeVar('Self', bound='Params')
+
+OWN = {'preset': 'default', 'seed': None, 'device': None, 'progress': True}
+# The settings that `get_params` lists even if they were not given.
+LISTED = (
+    *('use_labels', 'summaries', 'rank', 'metric', 'class_weight', 'missing', 'node_type'),
+    *('use_edge_attr', 'use_edge_type', 'time_attr', 'label_delay'),
 )
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Every setting, each explained in docs/api.md.
+class Settings(EncoderSettings, NetSettings, TrainingSettings):
+    """Those of one net. docs/api.md explains each, and a saved model holds them all, by name."""
 
-    A preset in `presets.json` overrides these values, and a saved model holds them all.
-    So the default of a field must leave behaviour as it is without that field. The names are
-    public, and are the keys of the file format too.
-    """
-
-    # The grid.
-    k: int = 16
-    theta: float = 0.4
-    second_hop: bool = True
-    fill: str = 'fuse'
-    flow: str = 'source_to_target'
-    backend: str = 'auto'
-    rank: str = 'degree'
-    scaling: str = 'auto'
-    missing: str = 'auto'
-    use_labels: bool = False
-    summaries: bool = False
-    card_channels: int = 0
-    # Types and times.
-    node_type: str | None = None
-    use_edge_attr: bool = False
-    use_edge_type: bool = False
-    time_attr: str | None = 'auto'
-    label_delay: float | str | None = None
-    # The net.
-    net: str = 'paper'
-    depth: int = 0
-    hidden_channels: int = 64
-    conv_channels: int = 32
-    kernel_size: int = 2
-    heads: int = 50
-    act: str | None = 'elu'
-    dropout: float = 0.5
-    conv_dropout: float = 0.0
-    batch_norm: bool = False
-    share_slots: bool = False
-    try_without_edges: bool = False
-    # The optimiser.
-    optimizer: str = 'adam'
-    lr: float = 0.005
-    schedule: str = 'constant'
-    weight_decay: float = 5e-4  # Or 'auto', until `resolved`.
-    attention_decay: float = 0.0
-    batch_size: int = 256
-    epochs: int = 200
-    epoch_steps: int = 1
-    patience: int | None = 20
-    averaging: float = 0.0
-    autocast: bool | str = 'auto'
-    cuda_graph: bool = True
-    # Noise, and consistency under it.
-    feature_dropout: float = 0.0  # Or 'auto', until `resolved`.
-    label_dropout: float = 0.0
-    node_dropout: float = 0.0
-    neighbor_dropout: float = 0.0
-    label_smoothing: float = 0.0
-    consistency: float = 0.0  # Or 'auto', until `resolved`.
-    consistency_nodes: int = 400
-    consistency_warmup: int = 200
-    views: int = 2
-    temperature: float = 0.5
-    balance: str = 'limit'
-    # The objective.
-    loss: str = 'squared_error'  # Of a regression.
-    metric: Metric = 'auto'
-    class_weight: ClassWeight | None = None
-    calibrate: bool = False
-    # The data.
-    inductive: bool = False
-    split: int = 0
-    distributed: bool = True
+    net: str = setting('paper', check_choice, ('paper', 'context', 'mean'), is_fixed=True)
+    fill: str = setting('fuse', check_choice, FILLS)
+    try_without_edges: bool = setting(False, check_bool)
+    loss: str = setting('squared_error', check_choice, LOSSES, is_fixed=True, is_shared=True)
+    inductive: bool = setting(False, check_bool, is_shared=True)
 
     def __post_init__(self) -> None:
-        for name, value in list(vars(self).items()):
-            if name != 'metric' and not callable(value):
-                object.__setattr__(self, name, storable(value))
-        for name, least in COUNTS.items():
-            check_int(name, getattr(self, name), least)
-        for name in (*WEIGHTS, *RATES):
-            value = getattr(self, name)
-            if (name in AUTOMATIC and value == 'auto') or (name == 'consistency' and value is True):
-                continue
-            if check_float(name, value, 1 if name in RATES else math.inf) == 1 and name in RATES:
-                raise ValueError(f"'{name}' must be less than 1")
-        for name in SWITCHES:
-            check_bool(name, getattr(self, name))
-        for name, choices in CHOICES.items():
-            check_choice(name, getattr(self, name), choices)
-        if self.temperature == 0:
-            raise ValueError("'temperature' must be more than 0")
-        if self.patience is not None:
-            check_int('patience', self.patience, 1)
-        check_metric(self.metric)
-        if isinstance(self.class_weight, Mapping):
-            for weight in self.class_weight.values():
-                check_float('class_weight', weight)
-        elif self.class_weight not in (None, 'balanced'):
-            raise ValueError(
-                "'class_weight' must be None, 'balanced', or a mapping from classes to weights "
-                f'(got {self.class_weight!r})'
-            )
-        # The encoder and the net check their own arguments.
-        self.empty_net(Layout(1).channels(self.encoder_options().k), 1)
+        super().__post_init__()
+        if self.net == 'paper':
+            check_int('kernel_size', self.kernel_size, 1, self.k)
+        elif given := [key for key in PAPER_ONLY if getattr(self, key) != getattr(Settings, key)]:
+            raise ValueError(f"Only the paper's net has {given}: pass net='paper'")
+
+    @property
+    def shared(self) -> dict[str, Any]:
+        """What the nets of one fit have in common, as they read the same grids."""
+        names = [*EncoderSettings.__dataclass_fields__, *self.noted('is_shared')]
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def training_slots(self) -> int:
+        """More than `k` if some are to be dropped, but not for a walk, which would be another."""
+        spare = (
+            0 if self.rank == 'walk' else 2 * self.neighbor_dropout / (1 - self.neighbor_dropout)
+        )
+        return math.ceil(self.k * (1 + spare))
 
     def resolved(self, num_labels: int, is_bag: bool = False) -> 'Settings':
-        """Replaces 'auto'. The first two make up for scarce labels, and fade as those grow."""
+        """As training takes them. The first two make up for scarce labels."""
         automatic: dict[str, Any] = {
             'weight_decay': min(4 / num_labels**1.5, 0.01),
             'consistency': float(num_labels < 500),
             'feature_dropout': 0.5 if is_bag else 0.0,  # A word can be spared, a measurement not.
         }
-        chosen = {name: automatic[name] for name in AUTOMATIC if getattr(self, name) == 'auto'}
-        return replace(self, **chosen) if chosen else self
+        chosen = {name: value for name, value in automatic.items() if getattr(self, name) == 'auto'}
+        if not self.use_labels or self.net != 'context':
+            chosen['label_dropout'] = 0.0
+        return replace(self, **chosen)
 
-    def rounds(self, num_labels: int) -> int:
-        """How often an epoch goes through the labelled nodes, to take `epoch_steps` steps."""
-        return math.ceil(self.epoch_steps / math.ceil(num_labels / self.batch_size))
+    def new_encoder(self, device: torch.device) -> GridEncoder:
+        encoder = GridEncoder(
+            device=device, **{n: getattr(self, n) for n in EncoderSettings.__dataclass_fields__}
+        )
+        encoder.fusion = Fusion(self.theta, self.fill) if self.net == 'paper' else None
+        return encoder
 
-    def to_dict(self) -> dict[str, Any]:
-        return {name: storable(value) for name, value in vars(self).items()}
-
-    def metric_for(self, task: Task) -> Any:
-        if self.metric != 'auto':
-            return self.metric
-        is_weighted = self.class_weight is not None and isinstance(task, Classes)
-        return 'balanced_accuracy' if is_weighted else task.metric
-
-    def calibrates(self, task: Task) -> bool:
-        return self.calibrate and self.class_weight is None and not isinstance(task, Regression)
-
-    def encoder_options(self) -> Options:
-        names = [field.name for field in fields(Options) if field.name != 'fusion']
-        options = Options(**{name: getattr(self, name) for name in names})
-        if self.net != 'paper':
-            return options
-        no_blocks: dict[str, Any] = {'use_labels': False, 'summaries': False, 'card_channels': 0}
-        return replace(options, fusion=Fusion(self.theta, self.fill), **no_blocks)
-
-    def noise(self) -> Noise:
-        reads_labels = self.use_labels and self.net == 'context'
-        labels = self.label_dropout if reads_labels else 0.0
-        return Noise(self.neighbor_dropout, self.node_dropout, self.feature_dropout, labels)
-
-    @property
-    def training_slots(self) -> int:
-        """More than `k` if some are to be dropped, but not for a walk, which would be another."""
-        return self.k if self.rank == 'walk' else self.noise().slots_needed(self.k)
-
-    def empty_net(self, channels: dict[str, Channels], out_channels: int) -> Net:
+    def empty_net(self, encoder: GridEncoder, num_features: int | None = None) -> Net:
         """A net without values, for which no random number is drawn."""
+        assert encoder.task is not None
         names = 'conv_channels', 'act', 'theta', 'heads', 'batch_norm', 'dropout', 'conv_dropout'
         common = {name: getattr(self, name) for name in names}
-        sizes = self.hidden_channels, out_channels
-        net: Net
+        sizes = self.hidden_channels, encoder.task.out_channels
+        num_features = num_features or len(encoder.columns.names())
         with torch.device('meta'):
-            if self.net == 'paper':
+            if isinstance(source := encoder.sources[0], PaperGrid):
                 common |= {'kernel_size': self.kernel_size, 'share_slots': self.share_slots}
-                net = Node2GridsNet(channels['slots'].features, *sizes, k=self.k, **common)
-                net._fill = self.fill
-            else:  # The training step adds the noise on the input.
-                common |= {'feature_dropout': 0.0, 'node_dropout': 0.0, 'label_dropout': 0.0}
-                pool_first = self.net == 'mean'
-                net = GridNet(channels, *sizes, depth=self.depth, pool_first=pool_first, **common)
-        net._selection = self.encoder_options().selection
-        return net
+                net = Node2GridsNet(num_features, *sizes, k=self.k, **common)
+                net._fill, net._selection, net._check_scaled = (
+                    self.fill,
+                    tuple(self.selection),
+                    source.lengths,
+                )
+                return net
+            channels = {
+                name: replace(block, features=num_features) if block.features else block
+                for name, block in encoder.channels.items()
+            }
+            # The training step adds the noise on the input.
+            common |= {'feature_dropout': 0.0, 'node_dropout': 0.0, 'label_dropout': 0.0}
+            return GridNet(
+                channels, *sizes, depth=self.depth, pool_first=self.net == 'mean', **common
+            )
 
 
-def storable(value: Any) -> Any:
-    """As the types of Python itself, which load with `weights_only`. No function can be stored."""
-    if isinstance(value, Mapping) or hasattr(value, 'to_dict'):
-        pairs = dict(value.items())
-        return dict(zip(plain_names(pairs), map(storable, pairs.values()), strict=True))
-    if callable(value):
-        return 'auto'
-    value = storable_duration(value)
-    if hasattr(value, 'item'):
-        return value.item() if math.prod(value.shape) == 1 else value.tolist()
-    return value
+def storable(settings: dict[str, Any]) -> dict[str, Any]:
+    """A file can hold no function, so a `metric` that is one becomes 'auto'."""
+    return {name: 'auto' if callable(value) else value for name, value in settings.items()}
+
+
+@cache
+def all_presets() -> dict[str, Any]:
+    return json.loads(resources.files(__package__).joinpath('presets.json').read_text())
+
+
+class Call(NamedTuple):
+    """What an estimator was told.
+
+    Attributes:
+        overrides: The checked settings that replace the preset's.
+        candidates: The recipes that a problem may get, by the net that leads them.
+    """
+
+    preset: str
+    overrides: dict[str, Any]
+    candidates: dict[str, list[Settings]]
+
+    @property
+    def lead(self) -> Settings:
+        """Of the first candidate, for the settings that all share."""
+        return next(iter(self.candidates.values()))[0]
+
+    def stored(self) -> dict[str, Any]:
+        return {'preset': self.preset} | storable(self.overrides)
+
+    def common_settings(self) -> dict[str, Any]:
+        """Those of the leading net, with 'auto' for those that depend on the problem."""
+        leads = [vars(recipes[0]) for recipes in self.candidates.values()]
+        return {
+            key: value if all(other[key] == value for other in leads) else 'auto'
+            for key, value in leads[0].items()
+        }
+
+
+def read_call(preset: str, given: dict[str, Any]) -> Call:
+    presets = all_presets()
+    if isinstance(preset, str) and preset in RETIRED:
+        now = ', '.join(f'{key}={value!r}' for key, value in RETIRED[preset].items())
+        raise ValueError(f"The preset '{preset}' is no longer offered. In its place, pass {now}")
+    preset = check_choice('preset', preset, presets)
+    entry = presets[preset]
+
+    def is_left_open(name: str, value: Any) -> bool:
+        """'auto' leaves a setting to the preset, unless a single recipe can take it as a value."""
+        is_value = name in ('weight_decay', 'consistency', 'feature_dropout', 'scaling')
+        is_auto = (
+            isinstance(value, str) and value == 'auto' and name in Settings.__dataclass_fields__
+        )
+        return is_auto and not (is_value and 'recipes' not in entry)
+
+    overrides = {
+        name: Settings.check(name, v) for name, v in given.items() if not is_left_open(name, v)
+    }
+    if 'recipes' not in entry:
+        settings = Settings(**entry | overrides)
+        return Call(preset, overrides, {settings.net: [settings]})
+
+    leads = [net for net in entry['recipes'] if net != 'paper']
+    if 'net' in overrides:
+        leads = [check_choice('net', overrides['net'], entry['recipes'])]
+    bases = presets[entry.get('base', preset)]['recipes']
+    candidates = {}
+    for lead in leads:
+        recipes: list[Settings] = []
+        for member in entry['recipes'][lead]:
+            net = member.get('net', lead)
+            values = bases[net][0] | entry.get('changes', {}).get(net, {}) | member | overrides
+            if values.get('try_without_edges') == 'auto':  # Unless the call has chosen the net.
+                values['try_without_edges'] = len(leads) > 1
+            recipes.append(
+                Settings(**values | {'net': net} | (recipes[0].shared if recipes else {}))
+            )
+        candidates[lead] = recipes
+    return Call(preset, overrides, candidates)
+
+
+DEFAULTS = OWN | {name: getattr(Settings, name) for name in (*LISTED, 'loss')}
+
+
+class Params:
+    _is_regressor = False
+
+    def __init__(
+        self,
+        preset: str = 'default',
+        *,
+        seed: int | None = None,
+        device: torch.device | str | None = None,
+        progress: bool = True,
+        **settings: Any,
+    ) -> None:
+        listed = {name: DEFAULTS[name] for name in LISTED + ('loss',) * self._is_regressor}
+        own = {'preset': preset, 'seed': seed, 'device': device, 'progress': progress}
+        self._assign(own | listed | settings)
+
+    def _assign(self, params: dict[str, Any]) -> None:
+        """Changes nothing unless all are valid."""
+        if params['seed'] is not None:
+            check_int('seed', params['seed'], 0)
+        check_bool('progress', params['progress'] or False)
+        device = devices.resolve(params['device'])
+        call = read_call(
+            params['preset'], {k: v for k, v in _changed(params).items() if k not in OWN}
+        )
+        if self._is_regressor and call.lead.class_weight is not None:
+            raise ValueError("'class_weight' is for the classifier: a regression has no classes")
+        if not self._is_regressor and 'loss' in call.overrides:
+            raise ValueError("'loss' is for the regressor: a classifier learns by cross-entropy")
+        self._params = params
+        self._call = call
+        self.seed = params['seed']
+        self.device = device
+        self.progress = params['progress']
+        self._chosen: Settings | None = None  # By the last fit.
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """A copy of all settings. Until :meth:`fit`, those that the problem decides are 'auto'."""
+        return self._call.common_settings() if self._chosen is None else dict(vars(self._chosen))
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The arguments of the constructor: the named ones, and the overrides that were given."""
+        params = self._params | {'seed': self.seed, 'progress': self.progress}
+        is_moved = devices.resolve(params['device']) != self.device
+        return params | {'device': self.device} if is_moved else params
+
+    def set_params(self: Self, **params: Any) -> Self:
+        """Sets arguments or any setting for the next :meth:`fit`. A fitted model stays."""
+        self._assign(self.get_params() | params)
+        return self
+
+    def __sklearn_tags__(self) -> 'Tags':
+        from sklearn.utils import ClassifierTags, InputTags, RegressorTags, Tags, TargetTags
+
+        tags = Tags(None, TargetTags(required=False), input_tags=InputTags(two_d_array=False))
+        if self._is_regressor:
+            return replace(tags, estimator_type='regressor', regressor_tags=RegressorTags())
+        return replace(
+            tags, estimator_type='classifier', classifier_tags=ClassifierTags(multi_label=True)
+        )
+
+    def __repr__(self) -> str:
+        arguments = [f'{key}={value!r}' for key, value in _changed(self.get_params()).items()]
+        return f'{type(self).__name__}({", ".join(arguments)})'
+
+
+def _changed(params: dict[str, Any]) -> dict[str, Any]:
+    def is_default(key: str, value: Any) -> bool:
+        return key in DEFAULTS and type(value) is type(DEFAULTS[key]) and value == DEFAULTS[key]
+
+    return {key: value for key, value in params.items() if not is_default(key, value)}

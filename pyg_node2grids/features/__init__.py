@@ -1,13 +1,20 @@
 """Rows of `x`, wherever they live, and how their columns are read."""
 
-from .matrix import DenseFeatures, Features, SparseFeatures, concatenate, subset
-from .read import as_features
+from .columns import Columns
+from .matrix import DenseFeatures, Features, SparseFeatures, as_features, concatenate, subset
+from .scaling import ScaledFeatures, Scaler
+from .schema import Schema, Table
 from .sums import distinct, ranges, weighted_sums
 
 __all__ = [
+    'Columns',
     'DenseFeatures',
     'Features',
+    'ScaledFeatures',
+    'Scaler',
+    'Schema',
     'SparseFeatures',
+    'Table',
     'as_features',
     'concatenate',
     'distinct',

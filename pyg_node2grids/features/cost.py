@@ -14,9 +14,9 @@ UNIQUE_COST = 16_384  # Finding a repeated row, at which the search starts to pa
 MAX_SPARSE_DENSITY = 0.15  # Above this, a dense product is faster, dropout included.
 
 
-def reads_few(x: Features, reads: int) -> bool:
+def reads_few(num_rows: int, reads: int) -> bool:
     """Whether any pass over all of `x` would cost more than the work, as in serving."""
-    return 8 * reads < x.num_rows
+    return 8 * reads < num_rows
 
 
 def stores_sparse(x: Features, density: float) -> bool:

@@ -1,20 +1,31 @@
-"""Feature matrices that are read by row: dense, sparse, memory-mapped, or of several graphs."""
+"""Feature matrices that are read by row, and the one reader of `x`."""
 
 import functools
+import math
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Number
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.index import index2ptr, ptr2index
+from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import cumsum
 
+from ..checks import HETERO, as_array, as_tensor, can_view, is_frame, is_scipy
+from ..typing import Matrix
 from .sums import Bags, ranges
 
 LARGE_BYTES = 2**27  # A larger matrix is read in parts, and never copied whole on the host.
 CHUNK_ELEMENTS = {'cpu': 2**19, 'cuda': 2**24}  # A part suits the cache, or fills a GPU.
+NO_FEATURES = (
+    "The paper's grid needs features. The estimators' default preset needs none, or add some "
+    "with 'T.LocalDegreeProfile()' or 'T.OneHotDegree(max_degree)'"
+)
 
 
 class Features(ABC):
@@ -73,42 +84,25 @@ class Features(ABC):
 
 
 class DenseFeatures(Features):
-    def __init__(self, x: Tensor) -> None:
+    """With a `width`, the other columns are zeros that align each row for a GPU's widest loads."""
+
+    def __init__(self, x: Tensor, width: int | None = None) -> None:
         self.x = x[:, None] if x.dim() == 1 else x
-        super().__init__((len(x), self.x.size(1)), x, x.numel() * x.element_size())
+        super().__init__((len(x), width or self.x.size(1)), x, x.numel() * x.element_size())
         if self.x.is_floating_point() and self.x.is_contiguous():
             self.stored = self.x
 
     def take(self, ids: Tensor) -> Features:
-        return DenseFeatures(self.x.index_select(0, ids.to(self.device)))
+        return DenseFeatures(self.x.index_select(0, ids.to(self.device)), self.width)
 
     def narrow(self, start: int, end: int) -> Features:
-        return DenseFeatures(self.x[start:end])
+        return DenseFeatures(self.x[start:end], self.width)
 
     def dense(self) -> Tensor:
-        return self.x
+        return self.x if self.x.size(1) == self.width else self.x[:, : self.width]
 
     def apply(self, function: Callable[[Tensor], Tensor]) -> Features:
-        return DenseFeatures(function(self.x))
-
-
-class PaddedFeatures(Features):
-    """Rows with zeros at their end, so that each is aligned for a GPU's widest loads."""
-
-    stored: Tensor
-
-    def __init__(self, stored: Tensor, width: int) -> None:
-        self.stored = stored
-        super().__init__((len(stored), width), stored, stored.nbytes)
-
-    def take(self, ids: Tensor) -> Features:
-        return PaddedFeatures(self.stored.index_select(0, ids), self.width)
-
-    def dense(self) -> Tensor:
-        return self.stored[:, : self.width]
-
-    def apply(self, function: Callable[[Tensor], Tensor]) -> Features:
-        return PaddedFeatures(function(self.stored), self.width)
+        return DenseFeatures(function(self.x), self.width)
 
     map_values = apply
 
@@ -192,32 +186,50 @@ class SparseFeatures(Features):
         return self._bags.sums(weight.t().contiguous(), self.value)
 
 
-class StackedFeatures(Features):
-    """Matrices that are too large to concatenate."""
+class LazyFeatures(Features):
+    """Rows that `read` makes from their ids. By default it has the shape of `like`."""
 
-    def __init__(self, parts: Sequence[Features]) -> None:
-        self.parts = parts
-        self.ptr = cumsum(torch.tensor([part.num_rows for part in parts]))
-        dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
-        like = torch.empty(0, dtype=dtype, device=parts[0].device)
-        num_bytes = sum(part.num_bytes for part in parts)
-        super().__init__((int(self.ptr[-1]), parts[0].width), like, num_bytes)
-        self.is_large = True
+    def __init__(
+        self,
+        read: Callable[[Tensor], Features],
+        like: Features,
+        num_rows: int | None = None,
+        width: int | None = None,
+    ) -> None:
+        self.read = read
+        shape = like.num_rows if num_rows is None else num_rows, width or like.width
+        empty = torch.empty(0, dtype=like.dtype, device=like.device)
+        super().__init__(shape, empty, math.prod(shape) * like.dtype.itemsize)
+        self.is_large |= like.is_large
 
     def take(self, ids: Tensor) -> Features:
-        ids = ids.cpu().long()
-        owner = torch.bucketize(ids, self.ptr[1:], right=True)
-        out = torch.empty(len(ids), self.width, dtype=self.dtype, device=self.device)
-        for i in owner.unique().tolist():
-            rows = self.parts[i].take(ids[owner == i] - self.ptr[i])
-            out[owner == i] = rows.dense().to(self.dtype)
-        return DenseFeatures(out)
+        return self.read(ids)
 
     def dense(self) -> Tensor:
-        return torch.cat([part.dense() for part in self.parts])
+        return self.narrow(0, self.num_rows).dense()
 
     def apply(self, function: Callable[[Tensor], Tensor]) -> Features:
-        return StackedFeatures([part.apply(function) for part in self.parts])
+        return self.narrow(0, self.num_rows).apply(function)
+
+    def project(self, weight: Tensor) -> Tensor:
+        return torch.cat([part.project(weight) for _, part in self.chunks()])
+
+
+def map_rows(x: Features, function: Callable[[Tensor], Tensor], width: int) -> Features:
+    """`function` maps dense rows of `x` to rows of `width` columns, when they are read."""
+    return LazyFeatures(functools.partial(_read_mapped, x, function), x, width=width)
+
+
+def _read_mapped(x: Features, function: Callable[[Tensor], Tensor], ids: Tensor) -> Features:
+    return DenseFeatures(function(x.take(ids).dense()))
+
+
+def subset(x: Features, ids: Tensor) -> Features:
+    """The rows `ids`, copied unless `x` is large."""
+    if x.is_sparse or not x.is_large:
+        return x.take(ids)
+    ids = ids.to(x.device)
+    return LazyFeatures(lambda at: x.take(ids[at.to(x.device)]), x, len(ids))
 
 
 def concatenate(parts: Sequence[Features]) -> Features:
@@ -234,43 +246,102 @@ def concatenate(parts: Sequence[Features]) -> Features:
             torch.cat([part.value for part in sparse]),
             parts[0].width,
         )
-    padded = [part.stored for part in parts if isinstance(part, PaddedFeatures)]
-    if len(padded) == len(parts):
-        return PaddedFeatures(torch.cat(padded), parts[0].width)
-    if sparse or any(part.is_large for part in parts):
-        return StackedFeatures(parts)
-    return DenseFeatures(torch.cat([part.dense() for part in parts]))
+    if not sparse and not any(part.is_large for part in parts):
+        rows = [part.dense() if part.stored is None else part.stored for part in parts]
+        return DenseFeatures(torch.cat(rows), parts[0].width)
+    widest = max(parts, key=lambda part: part.dtype.itemsize)
+    read = functools.partial(_read_stacked, parts, widest.dtype)
+    stacked = LazyFeatures(read, widest, sum(part.num_rows for part in parts))
+    stacked.is_large = True
+    return stacked
 
 
-class View(Features):
-    """The rows `ids` of `x`, or all, each mapped by `function` to `width` columns."""
-
-    def __init__(
-        self,
-        x: Features,
-        ids: Tensor | None = None,
-        function: Callable[[Tensor], Tensor] | None = None,
-        width: int | None = None,
-    ) -> None:
-        self.x = x
-        self.function = function
-        self.ids = None if ids is None else ids.to(x.device)
-        shape = x.num_rows if ids is None else len(ids), width or x.width
-        like = torch.empty(0, dtype=x.dtype, device=x.device)
-        super().__init__(shape, like, shape[0] * shape[1] * x.dtype.itemsize)
-        self.is_large |= x.is_large
-
-    def take(self, ids: Tensor) -> Features:
-        rows = self.x.take(ids if self.ids is None else self.ids[ids.to(self.device)])
-        return rows if self.function is None else DenseFeatures(self.function(rows.dense()))
-
-    def dense(self) -> Tensor:
-        return self.narrow(0, self.num_rows).dense()
-
-    def apply(self, function: Callable[[Tensor], Tensor]) -> Features:
-        return DenseFeatures(function(self.dense()))
+def _read_stacked(parts: Sequence[Features], dtype: torch.dtype, ids: Tensor) -> Features:
+    ids = ids.cpu().long()
+    starts = cumsum(torch.tensor([part.num_rows for part in parts]))
+    owner = torch.bucketize(ids, starts[1:], right=True)
+    out = torch.empty(len(ids), parts[0].width, dtype=dtype, device=parts[0].device)
+    for i in owner.unique().tolist():
+        out[owner == i] = parts[i].take(ids[owner == i] - starts[i]).dense().to(dtype)
+    return DenseFeatures(out)
 
 
-def subset(x: Features, ids: Tensor) -> Features:
-    """The rows `ids`, copied unless `x` is large."""
-    return View(x, ids) if x.is_large and not x.is_sparse else x.take(ids)
+def as_features(x: Matrix) -> Features:
+    """Wraps a user's `x`. A dense one is not copied."""
+    if x is None:
+        raise ValueError(f"There are no node features 'x'. {NO_FEATURES}")
+    if isinstance(x, Features):
+        return x
+    if isinstance(x, dict):
+        raise TypeError(HETERO)
+    if isinstance(x, list) and x and all(getattr(part, 'ndim', 0) == 2 for part in x):
+        return concatenate([as_features(part) for part in x])  # PyG batches arrays into a list.
+    if isinstance(x, SparseTensor):
+        x = x.to_torch_sparse_coo_tensor()
+    if not (is_scipy(x) or isinstance(x, Tensor)):
+        x = _numbers(x)
+    is_sparse = is_scipy(x) or (isinstance(x, Tensor) and x.layout != torch.strided)
+    if x.ndim not in ((2,) if is_sparse else (1, 2)) or 0 in x.shape[1:]:
+        raise ValueError(f"'x' must have shape [num_nodes, num_features] (got {list(x.shape)})")
+    if isinstance(x, Tensor) and x.is_complex():
+        raise TypeError(f"'x' must hold real numbers (got {x.dtype})")
+    if is_scipy(x):
+        x = x.tocsr(copy=not getattr(x, 'has_canonical_format', False))
+        x.sum_duplicates()
+        ptr, col, value = (as_tensor('x', t) for t in (x.indptr, x.indices, x.data))
+        return SparseFeatures(ptr.long(), col.long(), value, x.shape[1])
+    if is_sparse:
+        return SparseFeatures.from_tensor(x)
+    if isinstance(x, np.ndarray) and (x.nbytes > LARGE_BYTES or _file_of(x) is not None):
+        return MappedFeatures(x[:, None] if x.ndim == 1 else x)
+    return DenseFeatures(as_tensor('x', x))
+
+
+def _numbers(x: Matrix) -> np.ndarray:
+    if not hasattr(x, '__len__') or isinstance(x, str):
+        raise TypeError(f"'x' must be a tensor or a NumPy array (got '{type(x).__name__}')")
+    array = as_array(x)
+    if array.dtype.kind in 'biuf':
+        return array
+    if is_frame(x):
+        found: Any = [name for name, c in x.items() if as_array(c).dtype.kind not in 'biuf']
+    else:
+        found = next((item for item in array.flat if not isinstance(item, Number)), array.dtype)
+    raise TypeError(
+        f"'x' must hold numbers, which {found!r:.80} does not. 'from_pandas' encodes text and dates"
+    )
+
+
+class MappedFeatures(LazyFeatures):
+    """A NumPy array that must not be copied, as it is large or lies in a file."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        like = DenseFeatures(as_tensor('x', array if can_view(array) else array[:0]))
+        super().__init__(like.take if can_view(array) else self._convert, like, len(array))
+        self.is_large = True
+        self.stored = like.stored if can_view(array) else None
+
+    def _convert(self, ids: Tensor) -> Features:
+        return DenseFeatures(as_tensor('x', self.array[ids.cpu().numpy()]))
+
+    def narrow(self, start: int, end: int) -> Features:
+        return DenseFeatures(as_tensor('x', self.array[start:end]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker maps the file again, where pickling would copy it.
+        file, array = _file_of(self.array), self.array
+        if file is None or file.mode == 'c' or file.filename is None:
+            return DenseFeatures, (self.dense(),)
+        offset = file.offset + array.ctypes.data - file.ctypes.data
+        return _reopen, (file.filename, array.shape, array.dtype, offset, array.strides)
+
+
+def _file_of(array: object) -> np.memmap | None:
+    while isinstance(array, np.ndarray) and not isinstance(array.base, mmap.mmap):
+        array = array.base
+    return array if isinstance(array, np.memmap) else None
+
+
+def _reopen(path: str, shape: Any, dtype: np.dtype, offset: int, strides: Any) -> Features:
+    return MappedFeatures(np.ndarray(shape, dtype, np.memmap(path, mode='r'), offset, strides))

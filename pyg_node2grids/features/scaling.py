@@ -12,7 +12,7 @@ from torch_geometric.utils import scatter
 
 from .. import compiled
 from ..files import as_bytes
-from .matrix import DenseFeatures, Features, SparseFeatures
+from .matrix import DenseFeatures, Features, LazyFeatures, SparseFeatures
 
 STATISTICS_SAVING = 8 * compiled.ONCE  # torch's own passes are quick too.
 SCALINGS = ('auto', 'none', 'l1', 'l2', 'standard')
@@ -77,7 +77,7 @@ def _moments(part: Features, elements_in_all: int) -> _Moments:
     if isinstance(part, SparseFeatures):
         return _of_sparse(part)
     rows = part.dense()
-    loops = compiled.load('preparation', elements_in_all // STATISTICS_SAVING, rows)
+    loops = compiled.load(elements_in_all // STATISTICS_SAVING, rows)
     if loops is None or not rows.is_floating_point():
         return _of_dense(rows)
     return _of_floats(loops, rows)
@@ -264,3 +264,32 @@ def _unit(peak: Tensor) -> Tensor:
 
 def _unless_ones(scale: Tensor) -> Tensor | None:
     return None if (scale == 1).all() else scale.contiguous()
+
+
+class ScaledFeatures(LazyFeatures):
+    """Leaves `x` as it is, and scales its rows as they are read."""
+
+    def __init__(self, x: Features, scaler: Scaler, dtype: torch.dtype = torch.float) -> None:
+        super().__init__(x.take, x)
+        self.x = x
+        self.scaler = scaler.to(x.device)
+        self.dtype = dtype
+        self.num_bytes = x.num_bytes
+        self.is_large = True
+        self.is_sparse = x.is_sparse and scaler.shift is None
+
+    def take(self, ids: Tensor) -> Features:
+        return self.scaler(self.x.take(ids), self.dtype, inplace=True)
+
+    def narrow(self, start: int, end: int) -> Features:
+        return self.scaler(self.x.narrow(start, end), self.dtype)
+
+    def project(self, weight: Tensor) -> Tensor:
+        out = self.scaler.try_project(self.x, weight)
+        return super().project(weight) if out is None else out
+
+    def project_rows(self, ids: Tensor, weight: Tensor) -> Tensor:
+        rows = self.x.take(ids)
+        if (out := self.scaler.try_project(rows, weight)) is not None:
+            return out
+        return self.scaler(rows, self.dtype, inplace=True).project(weight)

@@ -1,180 +1,223 @@
-"""Features with names, which are matched by name."""
+"""The features of one type as its graphs hold them, and their names, by which they are matched."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Batch, Data
-from torch_geometric.utils import index_to_mask
 
-from ..checks import is_frame
+from ..checks import naming
 from ..devices import CPU, check_memory
-from .matrix import DenseFeatures, Features, View
+from .matrix import NO_FEATURES, DenseFeatures, Features, concatenate, map_rows, subset
 from .tokens import TOKEN_KINDS, Strings, Tokens, Vocabulary
 
-# The attributes of a graph that its schema is read from.
-SCHEMA_KEYS = ('feature_names', 'feature_columns', 'column_kinds', 'column_values')
 EXACT_INTEGERS = 2**24  # In float32.
 MISSING = '{} is missing'
 
 
-class Table(NamedTuple):
-    """One graph's features, as it has them itself."""
+class Part(NamedTuple):
+    """The features in one graph."""
 
-    graph: Data
-    x: Features
-    schema: 'Schema | None'
+    size: int
+    x: Features | None
+    names: Sequence[tuple[str, str]] | None = None  # Each feature's, and that of its column.
+    kinds: Mapping[str, str] = {}  # Of each column, as its own table suggests it.
+    strings: Mapping[str, Callable[[], Strings]] = {}  # Of the columns that hold no numbers.
+    marks_gaps: bool = False  # Whether it is of `from_pandas`, where a NaN is a gap.
+    hint: str = ''  # Where features that are missing, or NaN, may have been lost.
+
+    def features(self) -> Features:
+        if self.x is None:
+            raise ValueError(f"The graph has no node features 'x'. {self.hint or NO_FEATURES}")
+        return self.x
+
+    def as_strings(self, column: str) -> Strings:
+        """The values of a column as strings, even if this graph has them as numbers."""
+        if column in self.strings:
+            return self.strings[column]()
+        names = [name for name, _ in self.names or ()]
+        if column not in names:
+            raise _missing([column])
+        rows = self.features().dense().detach().cpu().numpy()
+        numbers = rows[:, names.index(column)]
+        if np.abs(numbers).max(initial=0) > EXACT_INTEGERS:
+            raise _changed(column, 'categories', "numbers. Convert it with .astype('category')")
+        numbers = numbers.astype(str).astype(float)  # So that float32's 0.1 is 0.1 again.
+        if MISSING.format(column) in names:
+            numbers[rows[:, names.index(MISSING.format(column))] != 0] = np.nan
+        return Strings.of(numbers)
 
 
 @dataclass(frozen=True)
-class Schema:
-    """Each feature is a number named as its column, a category of its column, or its `MISSING`."""
+class Table:
+    """The features of one type of node or edge, in each of the graphs that were given.
 
-    names: tuple[str, ...]
-    columns: tuple[str, ...]  # Of the table, for each feature.
-    vocabularies: tuple[Vocabulary, ...] = ()  # Of the columns that are read beside `x`.
+    Attributes:
+        name: That of the type, for errors.
+        origin: If only some rows count, the sorted number of each among all.
+    """
 
-    @classmethod
-    def of(cls, graph: Data, width: int) -> 'Schema | None':
-        if is_frame(graph.x):
-            names = tuple(graph.x.columns)
-            is_named = all(isinstance(name, str) for name in names) and len(set(names)) == width
-            return cls(tuple(map(str, names)), tuple(map(str, names))) if is_named else None
-        has_names = 'feature_columns' in graph and graph.x is not None
-        if not has_names and 'column_values' not in graph:
-            return None
-        if isinstance(graph, Batch):
-            raise TypeError("Pass the graphs of 'from_pandas' as a list, and not as a 'Batch'")
-        if graph.x is None:
-            return cls((), ())
-        if not has_names:
-            names = tuple(f'added feature {i}' for i in range(width))
-            return cls(names, names)
-        if len(graph.feature_names) > width:
+    parts: Sequence[Part]
+    name: object = None
+    origin: Tensor | None = None
+    memo: dict[Hashable, Any] = field(default_factory=dict)  # What was made of it, for one call.
+
+    @property
+    def num_rows(self) -> int:
+        return sum(part.size for part in self.parts) if self.origin is None else len(self.origin)
+
+    def take(self, rows: Tensor) -> 'Table':
+        return self if len(rows) == self.num_rows else replace(self, origin=rows, memo={})
+
+    def read(self, schema: 'Schema') -> tuple[Features, list[Tokens]]:
+        """The features of `schema`, and its tokens. A schema without any has a column of zeros."""
+        if schema not in self.memo:
+            with naming(self.name):
+                x = concatenate([schema.align(part) for part in self.parts])
+                tokens = [_tokens(vocabulary, self.parts) for vocabulary in schema.vocabularies]
+            self.memo[schema] = x if self.origin is None else subset(x, self.origin), tokens
+        return self.memo[schema]
+
+    def refuse_row(self, row: int) -> NoReturn:
+        """Raises the error for a NaN or an infinite value."""
+        row = row if self.origin is None else int(self.origin[row])
+        starts = list(accumulate((part.size for part in self.parts), initial=0))
+        i = bisect_right(starts, row) - 1
+        where = f'row {row - starts[i]}' + (f' of graph {i}' if len(self.parts) > 1 else '')
+        with naming(self.name):
             raise ValueError(
-                f"'x' has {width} columns, but there are {len(graph.feature_names)} "
-                "'feature_names'. Drop columns from the table, before 'from_pandas'"
+                f"'x' has a NaN or infinite value in {where}. missing='mean' fills NaN. "
+                f'{self.parts[i].hint}'.strip()
             )
-        added = [f'added feature {i}' for i in range(width - len(graph.feature_names))]
-        return cls((*graph.feature_names, *added), (*graph.feature_columns, *added))
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    """The features that a model was trained on.
+
+    Attributes:
+        width: That of `x`, or 0 without one.
+        names: If the features have any, the column that each comes from. A feature is a number
+            that is named as its column, a category of its column, or its `MISSING`.
+        vocabularies: Of the columns that are read beside `x`.
+    """
+
+    width: int
+    names: dict[str, str] | None = None
+    vocabularies: tuple[Vocabulary, ...] = ()
 
     @classmethod
-    def fit(cls, tables: Sequence[Table]) -> 'Schema':
-        """All features of the training graphs. A column that has tokens in one has them in all."""
-        kinds = {
-            column: kind
-            for table in tables
-            for column, kind in kinds_of(table.graph).items()
-            if kind in TOKEN_KINDS
-        }
+    def fit(cls, table: Table, has_dates: bool = True) -> 'Schema':
+        """All features of any of the graphs, with the tokens of the rows that count."""
+        parts = table.parts
+        has_x = [part.x is not None for part in parts]
+        if any(has_x) and not all(has_x) and not all(part.strings for part in parts):
+            raise ValueError(f"Graph {has_x.index(False)} has no 'x', but others do")
+        if all(part.names is None for part in parts):
+            return cls(0 if parts[0].x is None else parts[0].x.width)
+
+        kinds = [pair for part in parts for pair in part.kinds.items()]
+        of_tokens = {column: kind for column, kind in kinds if kind in TOKEN_KINDS}
+        left_out = {*of_tokens, *(c for c, kind in kinds if kind == 'date' and not has_dates)}
+        pairs = [pair for part in parts for pair in part.names or ()]
+        names = {name: column for name, column in pairs if column not in left_out}
         vocabularies = []
-        for column, kind in kinds.items():
-            parts = [_strings(table, column) for table in tables]
-            vocabularies.append(Vocabulary.fit(column, kind, parts))
-        schemas = [table.schema for table in tables if table.schema is not None]
-        pairs = {name: c for schema in schemas for name, c in schema._pairs() if c not in kinds}
-        return cls(tuple(pairs), tuple(pairs.values()), tuple(v for v in vocabularies if v.tokens))
+        for column, kind in of_tokens.items():
+            codes, distinct = Strings.joined([part.as_strings(column) for part in parts])
+            codes = codes if table.origin is None else codes[table.origin.numpy()]
+            vocabularies.append(Vocabulary.fit(column, kind, Strings(codes, distinct)))
+        return cls(len(names), names, tuple(each for each in vocabularies if each.tokens))
 
-    def without(self, columns: Sequence[str]) -> 'Schema':
-        pairs = {name: column for name, column in self._pairs() if column not in columns}
-        return Schema(tuple(pairs), tuple(pairs.values()), self.vocabularies)
+    @property
+    def has_features(self) -> bool:
+        return self.width > 0 or len(self.vocabularies) > 0
 
-    def with_tokens_of(self, tables: Sequence[Table], rows: Tensor) -> 'Schema':
-        """With vocabularies from only some `rows` of the tables, which are numbered through."""
-        sizes = [table.x.num_rows for table in tables]
-        masks = index_to_mask(rows, sum(sizes)).split(sizes)
-        vocabularies = []
-        for column, kind, _ in self.vocabularies:
-            parts = [_strings(table, column) for table in tables]
-            pairs = zip(parts, masks, strict=True)
-            parts = [part._replace(codes=part.codes[mask.numpy()]) for part, mask in pairs]
-            vocabularies.append(Vocabulary.fit(column, kind, parts))
-        return Schema(self.names, self.columns, tuple(v for v in vocabularies if v.tokens))
-
-    def _pairs(self) -> list[tuple[str, str]]:
-        return list(zip(self.names, self.columns, strict=True))
-
-    def _kinds(self) -> dict[str, str]:
-        """Of the columns that have any value."""
-        pairs = [(name, column) for name, column in self._pairs() if name != MISSING.format(column)]
-        return {column: 'numbers' if name == column else 'categories' for name, column in pairs}
-
-    def values(self) -> list[tuple[str, str]]:
+    def values(self) -> dict[str, str]:
         """The features of `align`: all but the flags of missing numbers, which become NaN."""
-        flags = {MISSING.format(name) for name, column in self._pairs() if name == column}
-        return [(name, column) for name, column in self._pairs() if name not in flags]
+        names = self.names
+        if names is None:
+            return {f'x[{i}]': f'x[{i}]' for i in range(self.width)}
+        flags = {MISSING.format(name) for name, column in names.items() if name == column}
+        return {name: column for name, column in names.items() if name not in flags}
 
-    def tokens(self, tables: Sequence[Table]) -> list[Tokens]:
-        """Those of each vocabulary, for the nodes of all `tables`."""
-        found = []
-        for vocabulary in self.vocabularies:
-            column, kind, _ = vocabulary
-            for table in tables:
-                now = kinds_of(table.graph).get(column)
-                if now == 'date' or (
-                    now == 'number' and not any(map(_is_number, vocabulary.tokens))
-                ):
-                    raise _changed(column, kind, 'numbers')
-            found.append(Tokens(vocabulary, [_strings(table, column) for table in tables]))
-        return found
+    def align(self, part: Part) -> Features:
+        """The features `values` of any graph. A category that it lacks is zero."""
+        if self.names is None or part.names is None:
+            if self.width == 0 and part.x is not None:
+                raise ValueError(
+                    "The model was trained without features, but this graph has an 'x'"
+                )
+            if self.width > 0 and (width := part.features().width) != self.width:
+                raise ValueError(f"'x' has {width} features, but training has {self.width}")
+            part = part._replace(names=list((self.names or {}).items()))
+        if self.width == 0:
+            return DenseFeatures(torch.zeros(1, 1).expand(part.size, 1))
+        if self.names is None:
+            return part.features()
 
-    def align(self, table: Table) -> Features:
-        """The features `values` of another table. A category that it lacks is zero."""
-        x, given = self._completed(table)
-        position = {name: i for i, name in enumerate(given.names)}
-        values = self.values()
-        if not values:
-            return DenseFeatures(torch.zeros(1, 1, device=x.device).expand(x.num_rows, 1))
+        x, given = _completed(part, self.names)
+        position = {name: i for i, name in enumerate(given)}
+        values = self.values().items()
         source = [position.get(name, -1) for name, _ in values]
         flag = [position.get(MISSING.format(c), -1) if name == c else -1 for name, c in values]
         if source == list(range(x.width)) and max(flag) < 0:
             return x
         indices = torch.tensor([source, flag], device=x.device)
-        return View(x, None, partial(_gather_columns, indices), len(source))
-
-    def _completed(self, table: Table) -> tuple[Features, 'Schema']:
-        """`x` and its names, followed by the columns that it lacks or has in another form."""
-        x, given = table.x, table.schema or self
-        if lacking := sorted(set(self.columns) - {*given.columns, *kinds_of(table.graph)}):
-            raise _missing(lacking)
-        theirs = given._kinds()
-        added: dict[str, np.ndarray] = {}
-        for column, kind in self._kinds().items():
-            if column in given.columns and theirs.get(column, kind) == kind:
-                continue
-            check_memory(
-                f"The column '{column}'",
-                8 * x.num_rows * (x.width + self.columns.count(column)),
-                CPU,
-                'Pass fewer rows.',
-            )
-            if column not in kinds_of(table.graph):
-                raise _changed(column, kind, theirs[column])
-            read = _as_numbers if kind == 'numbers' else self._as_categories
-            added |= read(column, _strings(table, column), theirs.get(column))
-        if not added:
-            return x, given
-        own = x.dense()[:, : len(given.names)]
-        rows = torch.from_numpy(np.stack(list(added.values()), axis=1)).to(x.device, x.dtype)
-        names = *given.names, *added  # Of two equal names, the later one counts.
-        return DenseFeatures(torch.cat([own.to(x.dtype), rows], dim=1)), Schema(names, names)
-
-    def _as_categories(
-        self, column: str, strings: Strings, now: str | None
-    ) -> dict[str, np.ndarray]:
-        names = [name for name, origin in self._pairs() if origin == column]
-        if now == 'numbers' and not any(_is_number(name[len(column) + 1 :]) for name in names):
-            raise _changed(column, 'categories', now)
-        code = {f'{column}={value}': i for i, value in enumerate(strings.distinct)}
-        code[MISSING.format(column)] = -1
-        return {name: strings.codes == code.get(name, -2) for name in names}
+        return map_rows(x, partial(_gather_columns, indices), len(source))
 
 
-def _as_numbers(column: str, strings: Strings, now: str | None) -> dict[str, np.ndarray]:
+def _forms(names: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """How each column that has any value stands in `x`."""
+    pairs = [(name, column) for name, column in names if name != MISSING.format(column)]
+    return {column: 'numbers' if name == column else 'categories' for name, column in pairs}
+
+
+def _completed(part: Part, wanted: dict[str, str]) -> tuple[Features, list[str]]:
+    """`x` and its names, followed by the `wanted` columns that it lacks or has in another form."""
+    x, given = part.x or DenseFeatures(torch.zeros(part.size, 1)), part.names or ()
+    present = {column for _, column in given}
+    if lacking := sorted(set(wanted.values()) - {*present, *part.kinds}):
+        raise _missing(lacking)
+    theirs = _forms(given)
+    added: dict[str, np.ndarray] = {}
+    for column, form in _forms(wanted.items()).items():
+        if column in present and theirs.get(column, form) == form:
+            continue
+        names = [name for name, origin in wanted.items() if origin == column]
+        size = 8 * part.size * (x.width + len(names))
+        check_memory(f"The column '{column}'", size, CPU, 'Pass fewer rows.')
+        are_numbers = any(_is_number(name[len(column) + 1 :]) for name in names)
+        if column not in part.kinds or (theirs.get(column) == 'numbers' and not are_numbers):
+            raise _changed(column, form, theirs[column])
+        strings = part.as_strings(column)
+        if form == 'numbers':
+            added |= _as_numbers(column, strings)
+        else:
+            code = {f'{column}={value}': i for i, value in enumerate(strings.distinct)}
+            code[MISSING.format(column)] = -1
+            added |= {name: strings.codes == code.get(name, -2) for name in names}
+    names = [*(name for name, _ in given), *added]  # Of two equal names, the later one counts.
+    if not added:
+        return x, names
+    own = x.dense()[:, : len(given)].to(x.dtype)
+    rows = torch.from_numpy(np.stack(list(added.values()), axis=1)).to(x.device, x.dtype)
+    return DenseFeatures(torch.cat([own, rows], dim=1)), names
+
+
+def _tokens(vocabulary: Vocabulary, parts: Sequence[Part]) -> Tokens:
+    for now in (part.kinds.get(vocabulary.column) for part in parts):
+        if now == 'date' or (now == 'number' and not any(map(_is_number, vocabulary.tokens))):
+            raise _changed(vocabulary.column, vocabulary.kind, 'numbers')
+    strings = Strings.joined([part.as_strings(vocabulary.column) for part in parts])
+    return Tokens(vocabulary, strings)
+
+
+def _as_numbers(column: str, strings: Strings) -> dict[str, np.ndarray]:
     if strays := [text for text in strings.distinct if not _is_number(text)]:
         raise _changed(column, 'numbers', f'{strays[:5]}')
     numbers = np.append(strings.distinct.astype(float), np.nan)[strings.codes]
@@ -189,23 +232,6 @@ def _is_number(text: str) -> bool:
     return True
 
 
-def _strings(table: Table, column: str) -> Strings:
-    """The values of a column as strings, even if this table has them as numbers."""
-    if (strings := strings_of(table.graph, column)) is not None:
-        return strings
-    names = () if table.schema is None else table.schema.names
-    if column not in names:
-        raise _missing([column])
-    rows = table.x.dense().detach().cpu().numpy()
-    numbers = rows[:, names.index(column)]
-    if np.abs(numbers).max(initial=0) > EXACT_INTEGERS:
-        raise _changed(column, 'categories', "numbers. Convert it with .astype('category')")
-    numbers = numbers.astype(str).astype(float)  # So that float32's 0.1 is 0.1 again.
-    if MISSING.format(column) in names:
-        numbers[rows[:, names.index(MISSING.format(column))] != 0] = np.nan
-    return Strings.of(numbers)
-
-
 def _missing(columns: list[str]) -> ValueError:
     return ValueError(f'The model was trained with the columns {columns}, which are missing')
 
@@ -217,19 +243,3 @@ def _changed(column: str, before: str, now: str) -> ValueError:
 def _gather_columns(indices: Tensor, rows: Tensor) -> Tensor:
     rows = torch.cat([rows, rows.new_zeros(len(rows), 1, dtype=torch.float)], dim=1)  # At -1.
     return rows[:, indices[0]].masked_fill_(rows[:, indices[1]] != 0, torch.nan)
-
-
-def kinds_of(graph: Data) -> dict[str, str]:
-    """The kind of each column, as its own table suggests it."""
-    return dict(graph.column_kinds.tolist()) if 'column_kinds' in graph else {}
-
-
-def strings_of(graph: Data, column: str) -> Strings | None:
-    """The values of each node, unless the column holds numbers or is not there."""
-    if 'column_values' not in graph or column not in graph.column_values.names:
-        return None
-    values = graph.column_values
-    level = values.names.index(column)
-    codes = values.codes[level][graph.node_row.cpu().numpy()].astype(np.int64)
-    codes[~graph.node_has_name.cpu().numpy()] = -1
-    return Strings(codes, values.levels[level].to_numpy(object))

@@ -28,7 +28,7 @@ class Bags:
         weight = weight.to(rows.dtype)
         if rows.requires_grad and not compiled.is_traced():
             return _WeightedSums.apply(rows, weight, self)
-        return _embedding_bag(rows, self.index, weight, self.ptr)
+        return row_sums(self.ptr, self.index, weight, rows)
 
     @cached_property
     def by_row(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -46,9 +46,17 @@ def weighted_sums(rows: Tensor, index: Tensor, weight: Tensor) -> Tensor:
     return out.view(*index.shape[:-1], rows.size(1))
 
 
-def _embedding_bag(rows: Tensor, index: Tensor, weight: Tensor, ptr: Tensor) -> Tensor:
+def row_sums(ptr: Tensor, index: Tensor, weight: Tensor | None, rows: Tensor) -> Tensor:
+    """The product of a CSR matrix and `rows`. Without a `weight`, its values are ones."""
+    weight = None if weight is None else weight.to(rows.dtype)
+    ptr = ptr.to(index.dtype) if len(index) < 2**31 else ptr
     return F.embedding_bag(
-        index, rows, ptr, mode='sum', per_sample_weights=weight, include_last_offset=True
+        index.to(ptr.dtype),
+        rows,
+        ptr,
+        mode='sum',
+        per_sample_weights=weight,
+        include_last_offset=True,
     )
 
 
@@ -59,14 +67,14 @@ class _WeightedSums(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bags: Bags) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
         ctx.bags = bags
-        return _embedding_bag(rows.detach(), bags.index, weight.detach(), bags.ptr)
+        return row_sums(bags.ptr, bags.index, weight.detach(), rows.detach())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         rows, weight = ctx.saved_tensors  # `rows` only if `weight` needs a gradient.
         bags = ctx.bags
         grad = grad.contiguous()
-        loops = compiled.load('steps', len(weight) * grad.size(1) // SAVING, grad, weight)
+        loops = compiled.load(len(weight) * grad.size(1) // SAVING, grad, weight)
         if loops is not None and not torch.is_grad_enabled():
             rows_grad = grad.new_zeros(bags.num_rows, grad.size(1))
             weight_grad = weight.new_empty(0 if rows is None else len(weight))
@@ -81,11 +89,11 @@ class _WeightedSums(torch.autograd.Function):
             return rows_grad, None if rows is None else weight_grad, None
 
         order, bag_of_entry, starts = bags.by_row
-        rows_grad = _embedding_bag(grad, bag_of_entry, weight.index_select(0, order), starts)
+        rows_grad = row_sums(starts, bag_of_entry, weight.index_select(0, order), grad)
         if rows is None:
             return rows_grad, None, None
         with torch.enable_grad():
-            sums = _embedding_bag(rows.detach(), bags.index, weight, bags.ptr)
+            sums = row_sums(bags.ptr, bags.index, weight, rows.detach())
         return rows_grad, torch.autograd.grad(sums, weight, grad)[0], None
 
 

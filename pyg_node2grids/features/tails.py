@@ -1,15 +1,17 @@
-"""Mends the columns in which standardising would squeeze all but a few large values to a point.
+"""Mends columns that have gaps, or heavy tails.
 
-Such a column gets a second feature, each value's rank. The column itself stays, as a target may
-grow in proportion to it. A few values that lie far beyond all others count as gaps, with a flag.
+Standardising would squeeze all but a few large values of a heavy tail to a point. So such a column
+gets a second feature, each value's rank. The column itself stays, as a target may grow in
+proportion to it. A few values that lie far beyond all others count as gaps, with a flag.
 """
 
 from dataclasses import dataclass, fields
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from .matrix import Features, View
+from .matrix import Features, map_rows
 from .scaling import ColumnStatistics
 
 MAX_WIDTH = 4096  # A wider matrix is no table of measurements.
@@ -22,7 +24,36 @@ WILD_SHARE = 0.03  # At most so many values are wild,
 WILD_JUMP = 10  # and they lie so many times as far from the median as any other.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Gaps:
+    """Fills NaN with the column's mean. Columns that had gaps in training get an indicator."""
+
+    mean: Tensor  # float64 [f]
+    flagged: Tensor  # The columns with an indicator.
+
+    @classmethod
+    def fit(cls, x: Features) -> 'Gaps':
+        total, count = torch.zeros(2, x.width, dtype=torch.double, device=x.device)
+        for _, part in x.chunks():
+            rows = part.dense().detach().double()
+            total += rows.nan_to_num(0, 0, 0).sum(0)
+            count += (~rows.isnan()).sum(0)
+        flagged = (count < x.num_rows).nonzero().view(-1)
+        return cls((total / count.clamp(min=1)).cpu(), flagged.cpu())
+
+    def __call__(self, x: Features) -> Features:
+        fill = partial(_fill, self.mean.to(x.device), self.flagged.to(x.device))
+        return map_rows(x, fill, x.width + len(self.flagged))
+
+
+def _fill(mean: Tensor, flagged: Tensor, rows: Tensor) -> Tensor:
+    if rows.dtype not in (torch.float, torch.double):
+        rows = rows.double()
+    is_gap = rows.isnan()
+    return torch.cat([torch.where(is_gap, mean.to(rows.dtype), rows), is_gap[:, flagged]], dim=1)
+
+
+@dataclass(frozen=True, eq=False)
 class Tails:
     """Maps each of `columns` to normal scores, linearly between knots and flat beyond them."""
 
@@ -46,14 +77,10 @@ class Tails:
         knots, scores, reach = (torch.stack(parts) for parts in zip(*found, strict=True))
         return cls(columns, knots, scores, reach, reach.isfinite().nonzero().view(-1))
 
-    @property
-    def num_added(self) -> int:
-        return len(self.columns) + len(self.flagged)
-
     def __call__(self, x: Features) -> Features:
         """`x` with the median for each wild value, then the scores, then the flags."""
         here = Tails(*(getattr(self, field.name).to(x.device) for field in fields(self)))
-        return View(x, None, here._map_rows, x.width + self.num_added)
+        return map_rows(x, here._map_rows, x.width + len(self.columns) + len(self.flagged))
 
     def _map_rows(self, rows: Tensor) -> Tensor:
         if rows.dtype not in (torch.float, torch.double):

@@ -2,16 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .matrix import Features, SparseFeatures, concatenate
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_matrix
+from .matrix import Features, LazyFeatures, SparseFeatures
 
 TOKEN_KINDS = ('large category', 'text', 'tags')
 MAX_TOKENS = 2**14  # Of one column.
@@ -39,28 +38,37 @@ class Strings(NamedTuple):
         order = self.distinct.argsort()
         return Strings(np.append(order.argsort(), -1)[self.codes], self.distinct[order])
 
+    @classmethod
+    def joined(cls, parts: Sequence['Strings']) -> 'Strings':
+        """The rows of one after another. A value that several have stands several times."""
+        starts = accumulate((len(part.distinct) for part in parts), initial=0)
+        codes = [
+            np.where(p.codes < 0, -1, p.codes + at) for p, at in zip(parts, starts, strict=False)
+        ]
+        return cls(np.concatenate(codes), np.concatenate([part.distinct for part in parts]))
+
 
 def as_text(value: object) -> str:
     """Whole numbers turn into floats when a value is missing, and keep their names."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-class Vocabulary(NamedTuple):
+@dataclass(frozen=True)
+class Vocabulary:
     column: str
     kind: str
     tokens: tuple[str, ...]
 
     @classmethod
-    def fit(cls, column: str, kind: str, parts: Sequence[Strings]) -> 'Vocabulary':
+    def fit(cls, column: str, kind: str, strings: Strings) -> 'Vocabulary':
         """Keeps the commonest of the tokens that two rows or more have."""
         split = _splitter(kind)
         counts: Counter[str] = Counter()
-        for codes, distinct in parts:
-            uses = np.bincount(codes[codes >= 0], minlength=len(distinct))
-            used = np.flatnonzero(uses)
-            stride = -(-len(used) // SAMPLE_TEXTS) if kind == 'text' else 1
-            for i in used[:: max(stride, 1)]:
-                counts.update(dict.fromkeys(split(distinct[i]), int(uses[i])))
+        uses = np.bincount(strings.codes[strings.codes >= 0], minlength=len(strings.distinct))
+        used = np.flatnonzero(uses)
+        stride = -(-len(used) // SAMPLE_TEXTS) if kind == 'text' else 1
+        for i in used[:: max(stride, 1)]:
+            counts.update(dict.fromkeys(split(strings.distinct[i]), int(uses[i])))
         ranked = sorted((-count, token) for token, count in counts.items() if count > 1)
         return cls(column, kind, tuple(sorted(token for _, token in ranked[:MAX_TOKENS])))
 
@@ -82,28 +90,23 @@ def _splitter(kind: str) -> Callable[[str], list[str]]:
 class Tokens:
     """The tokens of one column, for each node. A few nodes' are found without reading all."""
 
-    def __init__(self, vocabulary: Vocabulary, parts: Sequence[Strings]) -> None:
+    def __init__(self, vocabulary: Vocabulary, strings: Strings) -> None:
         from sklearn.feature_extraction.text import CountVectorizer
 
-        codes, distinct = [], [np.array([''], object)]  # The first stands for a missing value.
-        for part in parts:
-            start = sum(map(len, distinct))
-            codes.append(np.where(part.codes < 0, 0, part.codes + start))
-            distinct.append(part.distinct)
         self.width = len(vocabulary.tokens)
-        self._codes = np.concatenate(codes)
-        self._distinct = np.concatenate(distinct)
+        self._codes = strings.codes + 1
+        self._distinct = np.concatenate([np.array([''], object), strings.distinct])  # '' is none.
         self._counter = CountVectorizer(
             analyzer=_splitter(vocabulary.kind),
             vocabulary=vocabulary.tokens,
             binary=True,
             dtype=np.float32,
         )
-        self._of_all: csr_matrix | None = None
+        self._of_all: Any = None
         self._num_read = 0
 
-    def take(self, rows: np.ndarray) -> 'csr_matrix':
-        """`[len(rows), width]`, with rows of length one, or zero if they have no known token."""
+    def take(self, rows: np.ndarray) -> Any:
+        """CSR `[len(rows), width]`, with rows of length one, or zero without a known token."""
         codes = self._codes[rows]
         self._num_read += len(rows)
         if self._of_all is None and 10 * self._num_read < len(self._distinct) and len(rows) > 0:
@@ -112,7 +115,7 @@ class Tokens:
             self._of_all = self._count(np.arange(len(self._distinct)))
         return self._of_all[codes]
 
-    def _count(self, codes: np.ndarray) -> 'csr_matrix':
+    def _count(self, codes: np.ndarray) -> Any:
         from sklearn.preprocessing import normalize
 
         found = normalize(self._counter.transform(self._distinct[codes]), copy=False)
@@ -120,39 +123,21 @@ class Tokens:
         return found
 
 
-class Joined(Features):
-    """Rows are made as they are read. In a subgraph, `origin` has the node of each."""
+def with_tokens(x: Features, tokens: Sequence[Tokens], origin: Tensor | None) -> Features:
+    """`x` and the tokens side by side, in sparse rows. `origin` has the node of each row of `x`."""
+    width = x.width + sum(part.width for part in tokens)
 
-    is_sparse = True
-
-    def __init__(self, x: Features, tokens: Sequence[Tokens], origin: Tensor | None = None) -> None:
-        self.x = x
-        self.tokens = tokens
-        self.origin = origin
-        shape = x.num_rows, x.width + sum(part.width for part in tokens)
-        num_bytes = 12 * x.num_rows * (x.width + TOKENS_PER_ROW * len(tokens))
-        super().__init__(shape, torch.empty(0, dtype=x.dtype, device=x.device), num_bytes)
-
-    def take(self, ids: Tensor) -> Features:
+    def read(ids: Tensor) -> Features:
         from scipy import sparse
 
-        own = self.x.take(ids).dense().detach().to(torch.promote_types(self.dtype, torch.float))
-        nodes = ids.cpu() if self.origin is None else self.origin[ids.cpu()]
-        parts = [
-            sparse.csr_matrix(own.cpu().numpy()),
-            *(t.take(nodes.numpy()) for t in self.tokens),
-        ]
+        own = x.take(ids).dense().detach().to(torch.promote_types(x.dtype, torch.float))
+        nodes = ids.cpu() if origin is None else origin[ids.cpu()]
+        parts = [sparse.csr_matrix(own.cpu().numpy()), *(t.take(nodes.numpy()) for t in tokens)]
         rows = sparse.hstack(parts, format='csr')
-        ptr, col, value = (
-            torch.from_numpy(a).to(self.device) for a in (rows.indptr, rows.indices, rows.data)
-        )
-        return SparseFeatures(ptr.long(), col.long(), value, self.width)
+        ptr, col, value = map(torch.from_numpy, (rows.indptr, rows.indices, rows.data))
+        return SparseFeatures(ptr.long(), col.long(), value, width).apply(lambda t: t.to(x.device))
 
-    def whole(self) -> Features:
-        return concatenate([part for _, part in self.chunks()])
-
-    def dense(self) -> Tensor:
-        return self.narrow(0, self.num_rows).dense()
-
-    def apply(self, function: Callable[[Tensor], Tensor]) -> Features:
-        return self.whole().apply(function)
+    joined = LazyFeatures(read, x, width=width)
+    joined.is_sparse = True
+    joined.num_bytes = 12 * x.num_rows * (x.width + TOKENS_PER_ROW * len(tokens))
+    return joined

@@ -1,6 +1,6 @@
 """Every form of connectivity that PyG has, as two vectors of node ids."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from ..checks import (
     is_scipy,
     warn,
 )
-from ..typing import Matrix
+from ..typing import Matrix, Store
 
 FLOWS = ('source_to_target', 'target_to_source')
 OTHER_WEIGHT_KEYS = ('weight', 'weights', 'edge_weights')  # `from_networkx` gives the first.
@@ -34,16 +34,32 @@ LOW = 2**32 - 1  # The second id of two that are packed into one int64.
 
 
 class Edges(NamedTuple):
-    """Checked edges `source -> target`, as int32 or int64 views of the input."""
+    """Checked edges `source -> target`. Their ids may be int32 or int64 views of the input."""
 
     source: Tensor
     target: Tensor
-    num_nodes: int
+    num_nodes: int  # Of the targets' type.
     weight: Tensor | None = None  # As given, until `ranked_by` has checked it.
+    time: Tensor | None = None  # The latest of each edge's own and its ends'.
+    row: Tensor | None = None  # Of each, among the features of the edges.
+
+    def apply(self, function: Callable[[Tensor], Tensor]) -> 'Edges':
+        """Maps `function` over the tensors."""
+        return Edges._make(function(t) if isinstance(t, Tensor) else t for t in self)
 
     def to(self, device: torch.device) -> 'Edges':
-        weight = None if self.weight is None else self.weight.to(device)
-        return Edges(self.source.to(device), self.target.to(device), self.num_nodes, weight)
+        return self.apply(lambda t: t.to(device))
+
+    def take(self, at: Tensor) -> 'Edges':
+        """Those at some positions, or under a mask."""
+        return self.apply(lambda t: t[at])
+
+    def until(self, time: Tensor | None) -> 'Edges':
+        """Those that are there at `time`, if there are times."""
+        return self if self.time is None or time is None else self.take(self.time <= time)
+
+    def flipped(self) -> 'Edges':
+        return self._replace(source=self.target, target=self.source)
 
     def among(self, nodes: Tensor) -> 'Edges':
         """The subgraph of `nodes`, numbered in their order."""
@@ -98,7 +114,7 @@ class Edges(NamedTuple):
         return self._replace(weight=None)
 
 
-def connectivity_key(data: Data) -> str | None:
+def connectivity_key(data: Store) -> str | None:
     """The attribute that holds the edges, if there is one."""
     for key in ('edge_index', 'adj_t', 'adj'):
         if key in data and (key != 'adj' or is_scipy(data[key])):
@@ -106,15 +122,15 @@ def connectivity_key(data: Data) -> str | None:
     return None
 
 
-def connectivity(data: Data) -> Any:
+def connectivity(data: Store) -> Any:
     key = connectivity_key(data)
     if key is None:
         raise ValueError("The graph has neither 'edge_index' nor 'adj_t'")
     return data[key].T if key == 'adj_t' and is_scipy(data[key]) else data[key]
 
 
-def edges_of(data: Data, num_nodes: int | None, flow: str) -> Edges:
-    edges = as_edges(connectivity(data), num_nodes, flow, getattr(data, 'edge_weight', None))
+def edges_of(data: Store, num_nodes: int | None, flow: str) -> Edges:
+    edges = as_edges(connectivity(data), num_nodes, flow, data.get('edge_weight'))
     for key in OTHER_WEIGHT_KEYS:
         if edges.weight is None and key in data and _could_weigh(data[key], edges):
             warn(
@@ -134,13 +150,13 @@ def _could_weigh(values: object, edges: Edges) -> bool:
     )
 
 
-def join_edges(parts: Sequence[Edges]) -> Edges:
-    """The disjoint union."""
+def join_edges(parts: Sequence[Edges], source_starts: Sequence[int]) -> Edges:
+    """The disjoint union. `source_starts` has the first id of the sources' type in each part."""
     if len(parts) == 1:
         return parts[0]
     sources, targets, start = [], [], 0
-    for part in parts:
-        sources.append(part.source.long() + start)
+    for part, source_start in zip(parts, source_starts, strict=True):
+        sources.append(part.source.long() + source_start)
         targets.append(part.target.long() + start)
         start += part.num_nodes
     weight = None
@@ -148,6 +164,19 @@ def join_edges(parts: Sequence[Edges]) -> Edges:
         weights = [torch.ones_like(p.source) if p.weight is None else p.weight for p in parts]
         weight = torch.cat([t.reshape(-1) for t in weights])
     return Edges(torch.cat(sources), torch.cat(targets), start, weight)
+
+
+def typed_edges(store: Store, name: object, num_sources: int, num_targets: int) -> Edges:
+    """The edges of one type of a `HeteroData`. A type that is absent has none."""
+    if connectivity_key(store) is None:
+        return Edges(torch.arange(0), torch.arange(0), num_targets)
+    source, target, values, _ = read_connectivity(connectivity(store))
+    check_ids(f'{name}.edge_index', source, num_sources)
+    check_ids(f'{name}.edge_index', target, num_targets)
+    weight = store.get('edge_weight', values)
+    if weight is not None:
+        weight = as_tensor('edge_weight', weight).detach().reshape(-1)
+    return Edges(source, target, num_targets, weight)
 
 
 def as_edges(

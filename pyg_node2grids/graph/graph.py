@@ -1,275 +1,303 @@
-"""The user's graphs as one `Graph`. Past this file, nothing reads a `Data` object's attributes."""
+"""`read_graph`, the door: the user's graphs become one `Graph`, and only this folder reads them."""
 
-from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterator
-from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch.utils.data import DataLoader
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.typing import EdgeType
+from torch_geometric.utils import index_to_mask
 
-from ..checks import warn
-from ..features import Features, as_features, concatenate, subset
-from ..features.schema import Schema, Table
-from ..features.tokens import Vocabulary
-from ..tasks import Labels
-from ..typing import Graphs, Nodes, Stored
-from .edges import Edges, edges_of, join_edges
-from .ids import aligned, has_ids, ids_of, node_names, read_nodes
-from .labels import join_labels, read_labels
-from .stores import HOMOGENEOUS, as_graphs, features_of, lost_features, node_view, target_type
+from ..checks import HETERO, MAX_NODES, warn
+from ..features import Table, as_features
+from ..typing import Graphs, Store
+from .edges import Edges, edges_of, join_edges, typed_edges
+from .nodes import Nodes
+from .times import Times, read_times, time_keys_in
 
 T = TypeVar('T')
+AnyGraph: TypeAlias = Data | HeteroData
 
-MEMO = '_node2grids_memo'  # A dict of this name on a `Data` keeps label-free work between fits.
-
-
-class Inputs(NamedTuple):
-    """The features that a model was trained on."""
-
-    width: int  # Of `x`, or 0 without one.
-    schema: Schema | None = None
-
-    @property
-    def has_features(self) -> bool:
-        return self.width > 0 or (self.schema is not None and len(self.schema.vocabularies) > 0)
-
-    def to_dict(self) -> Stored:
-        schema = self.schema
-        return {
-            'width': self.width,
-            'schema': None if schema is None else (schema.names, schema.columns),
-            'vocabularies': [] if schema is None else list(map(tuple, schema.vocabularies)),
-        }
-
-    @classmethod
-    def from_dict(cls, saved: Stored) -> 'Inputs':
-        if saved['schema'] is None:
-            return cls(saved['width'])
-        names, columns = saved['schema']
-        vocabularies = tuple(Vocabulary(*each) for each in saved['vocabularies'])
-        return cls(saved['width'], Schema(names, columns, vocabularies))
+NODE = 'node'  # The one type of node of a `Data`. Its one type of edge is `None`.
+LINKED = 'linked_tables'  # The attribute that marks a graph of `from_tables`, and its unit of time.
 
 
+@dataclass(frozen=True)
 class Graph:
     """A graph, or the disjoint union of a list or dataset of them.
 
     Edges, masks and labels are read when they are asked for, so a prediction for one node need
     not read them all.
 
-    Args:
-        data: What the user gave.
-        inputs: The features of an earlier fit, which `x` then has too.
-        num_nodes: For a graph that has neither features nor a number of nodes of its own.
-        node_type: Of a `HeteroData`, the type whose nodes this is. (default: the one with labels)
-
     Attributes:
-        wholes: The user's graphs. `TypedGraph` reads their other types, and their times.
-        parts: The same graphs, or of each `HeteroData` the nodes of `node_type` without edges.
-        x: The features, `[N, f]`. A graph without any gets one column of zeros.
-        tokens: The features that a table has beside `x`, for each column that has some.
+        nodes: By type.
+        links: For each type of edge, its attributes in each graph.
+        node_type: The type to predict, in a `HeteroData`.
+        time_attr: The name of the times, if any are read.
+        unit: In a graph of `from_tables`, that of its times.
+        origin: In a subgraph, the sorted nodes to predict that it has kept. `table` and `edges`
+            number those anew. All else keeps the numbers of the whole graph.
     """
 
-    origin: Tensor | None = None  # Of a subgraph: each node's id in the whole graph.
+    nodes: dict[str, Nodes]
+    links: dict[EdgeType | None, list[Store]]
+    node_type: str | None
+    time_attr: str | None
+    unit: str | None
+    origin: Tensor | None = None
+    memo: dict[Hashable, Any] = field(default_factory=dict)
 
-    def __init__(
-        self,
-        data: Graphs,
-        inputs: Inputs | None = None,
-        num_nodes: int | None = None,
-        node_type: str | None = None,
-    ) -> None:
-        self.wholes = as_graphs(data, typed=True)
-        if inputs is not None and node_type is None and not isinstance(self.wholes[0], Data):
-            raise TypeError("The model is trained on 'Data', so it cannot read 'HeteroData'")
-        self.node_type = target_type(self.wholes, node_type)
-        self.parts = [node_view(whole, self.node_type) for whole in self.wholes]
-        self.is_reused = hasattr(self.parts[0], MEMO)
-        self._memo: dict[Hashable, Any] = getattr(self.parts[0], MEMO, {})
-        self._own_memo: dict[Hashable, Any] = {}
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The result of `make`, which runs once for each `key`."""
+        if key not in self.memo:
+            self.memo[key] = make()
+        return self.memo[key]
 
-        has_x = _has_x(self) if inputs is None else inputs.width > 0
-        by_name = inputs is None or inputs.schema is not None
-        tables = []
-        for part in self.parts:
-            # Whether a table has an `x` depends on what its own rows look like.
-            is_read = 'x' in part if by_name and 'column_values' in part else has_x
-            x = features_of(part) if is_read else _no_features(part, num_nodes)
-            tables.append(Table(part, x, Schema.of(part, x.width)))
-        self.tables = tables
-        self.sizes = [table.x.num_rows for table in tables]
-        self.starts = list(accumulate(self.sizes, initial=0))[:-1]
+    @property
+    def target_type(self) -> str:
+        return self.node_type or NODE
 
-        self.inputs = inputs or _joint_inputs(tables, has_x)
-        if inputs is None and not self.inputs.has_features and self.node_type is None:
-            self._check_for_lost_features()
-        self.x = concatenate([self._aligned(table) for table in tables])
-        self.tokens = [] if self.inputs.schema is None else self.inputs.schema.tokens(tables)
+    @property
+    def target(self) -> Nodes:
+        """The nodes to predict, with their labels and masks."""
+        return self.nodes[self.target_type]
+
+    @property
+    def num_graphs(self) -> int:
+        return len(self.target.sizes)
 
     @property
     def num_nodes(self) -> int:
-        return self.x.num_rows
+        return len(self.target if self.origin is None else self.origin)
 
-    @property
-    def is_table(self) -> bool:
-        """Whether the features are those of `from_pandas`."""
-        return self.inputs.width > 0 and any(
-            'feature_columns' in part or 'column_kinds' in part for part in self.parts
-        )
+    @cached_property
+    def table(self) -> Table:
+        """The features of the nodes to predict."""
+        return self.target.table if self.origin is None else self.target.table.take(self.origin)
 
-    @property
-    def has_ids(self) -> bool:
-        return all(map(has_ids, self.parts))
+    @cached_property
+    def times(self) -> Times | None:
+        return None if self.time_attr is None else read_times(self, self.time_attr)
 
-    def _check_for_lost_features(self) -> None:
-        hint = lost_features(self.parts[0], self.sizes[0])
-        if hint is None:
-            return
-        message = f"The graph has no node features 'x'. {hint}"
-        if 'node_type' in self.parts[0]:
-            raise ValueError(message)
-        warn(message)
+    def of_type(self, node_type: str) -> Nodes:
+        """A type that is absent has no nodes."""
+        absent = Nodes([{}] * self.num_graphs, [0] * self.num_graphs, node_type)
+        return self.nodes.get(node_type, absent)
 
-    def _aligned(self, table: Table) -> Features:
-        width, schema = self.inputs
-        if width and table.x.width != width and (schema is None or table.schema is None):
-            raise ValueError(f"'x' has {table.x.width} features, but training has {width}")
-        return table.x if schema is None else schema.align(table)
+    def stores(self, edge_type: EdgeType | None) -> list[Store]:
+        """A type that is absent has no attributes."""
+        return self.links.get(edge_type, [{}] * self.num_graphs)
 
-    def once(self, key: Hashable, make: Callable[[], T], is_shared: bool = True) -> T:
-        """The result of `make`, which runs once for each `key`. It must read no label.
+    def ends(self, edge_type: EdgeType | None) -> tuple[str, str]:
+        """The types of its sources and of its targets."""
+        return (NODE, NODE) if edge_type is None else edge_type[::2]
 
-        If it `is_shared`, the later fits of a reused graph get it too.
-        """
-        memo = self._memo if is_shared else self._own_memo
-        if key not in memo:
-            memo[key] = make()
-        return memo[key]
-
-    def has(self, key: str) -> bool:
-        """Whether the graphs have the attribute `key`. Either all must, or none."""
-        found = [key in part for part in self.parts]
-        if any(found) and not all(found):
-            raise ValueError(f"Graph {found.index(False)} has no '{key}', but others do")
-        return all(found)
-
-    def _each(self) -> Iterator[tuple[Data, int, int]]:
-        return zip(self.parts, self.sizes, self.starts, strict=True)
-
-    def edges(self, flow: str) -> Edges:
-        if flow == 'both':
-            return self.edges('source_to_target').both_ways()
-
-        def read() -> Edges:
-            return join_edges([edges_of(part, size, flow) for part, size, _ in self._each()])
-
-        return self.once(('edges', flow), read, is_shared=False)
+    def subgraph(self, nodes: Tensor) -> 'Graph':
+        return replace(self, origin=nodes, memo={})
 
     def in_whole(self, nodes: Tensor) -> Tensor:
-        """The ids that `nodes` have in the whole graph, if this is a subgraph."""
-        return nodes if self.origin is None else self.origin[nodes]
+        """The numbers that `nodes` have in the whole graph."""
+        return nodes if self.origin is None else self.origin[nodes.cpu()]
+
+    def rows_until(self, node_type: str, time: Tensor | None) -> Tensor:
+        """The nodes of one type that are there at `time`, if there are times."""
+        is_there = torch.ones(len(self.of_type(node_type)), dtype=torch.bool)
+        if node_type == self.target_type and self.origin is not None:
+            is_there = index_to_mask(self.origin, len(is_there))
+        if self.times is not None and time is not None and node_type in self.times.nodes:
+            is_there &= self.times.nodes[node_type] <= time
+        return is_there.nonzero().view(-1)
+
+    def edges_in_each(self, edge_type: EdgeType | None) -> list[Edges]:
+        """The checked edges of one type, as each graph stores them."""
+
+        def read(store: Store, num_sources: int, num_targets: int) -> Edges:
+            if edge_type is None:
+                return edges_of(store, num_targets, 'source_to_target')
+            return typed_edges(store, edge_type, num_sources, num_targets)
+
+        sizes = (self.of_type(name).sizes for name in self.ends(edge_type))
+        return self.once(
+            ('edges', edge_type), lambda: list(map(read, self.stores(edge_type), *sizes))
+        )
+
+    def stored_edges(self, edge_type: EdgeType | None) -> Edges:
+        """Those of all graphs."""
+        sources = self.of_type(self.ends(edge_type)[0])
+        return join_edges(self.edges_in_each(edge_type), sources.starts)
+
+    def edges(self, flow: str) -> Edges:
+        """Those of a `Data`, turned so that each node reads its incoming ones."""
+        edges = self.stored_edges(None)
+        edges = edges if self.origin is None else edges.among(self.origin)
+        if flow == 'both':
+            return edges.both_ways()
+        return edges.flipped() if flow == 'target_to_source' else edges
 
     def suitable_rank(self, flow: str) -> str:
         """What `rank='auto'` means."""
-        return self.edges(flow).suitable_rank() if self.node_type is None else 'degree'
+        return self.edges(flow).suitable_rank() if None in self.links else 'degree'
 
-    def masked(self, key: str, split: int) -> Tensor:
-        """The sorted nodes under the attribute `key`."""
-        if not self.has(key):
-            raise ValueError(f"No attribute '{key}' among {sorted(self.parts[0].keys())}")
-        found = [
-            read_nodes(key, part[key], part, size, split).cpu().unique() + start
-            for part, size, start in self._each()
+
+def read_graph(
+    data: Graphs,
+    node_type: str | None = None,
+    time_attr: str | None = None,
+    num_nodes: int | None = None,
+) -> Graph:
+    """Reads each graph of a list or dataset once, and copies none of its values.
+
+    Args:
+        node_type: The type of a `HeteroData` to predict. (default: the one with labels)
+        time_attr: `'auto'` means the times of `from_tables`, and no others.
+        num_nodes: For a `Data` that has neither features nor a number of nodes of its own.
+    """
+    graphs = as_graphs(data, typed=True)
+    are_plain = [isinstance(each, Data) for each in graphs]
+    if any(are_plain) != all(are_plain):
+        raise TypeError("The graphs must be all 'Data' or all 'HeteroData'")
+    if are_plain[0]:
+        if node_type is not None:
+            raise TypeError(f"Expected 'HeteroData' with the node type {node_type!r} (got 'Data')")
+        stores = [each.to_dict() for each in graphs]
+        sizes = [
+            _count(store, num_nodes) or each.num_nodes or 0
+            for store, each in zip(stores, graphs, strict=True)
         ]
-        return torch.cat(found)
+        time_attr = None if time_attr == 'auto' else time_attr
+        return Graph({NODE: Nodes(stores, sizes)}, {None: stores}, None, time_attr, None)
 
-    def nodes(self, nodes: Nodes | None, split: int) -> Tensor:
-        """The ids that the argument `nodes` of an estimator stands for."""
-        if nodes is None:
-            return torch.arange(self.num_nodes)
-        if isinstance(nodes, str) and (self.has(nodes) or not self.has_ids):
-            return self.masked(nodes, split)
-        return read_nodes('nodes', nodes, ids_of(self.parts), self.num_nodes, split).cpu()
-
-    def aligned(self, name: str, values: Any) -> Any:
-        """A Series in the order of the nodes' ids. Other `values` stay as they are."""
-        return aligned(name, values, ids_of(self.parts))
-
-    def names(self, nodes: Tensor) -> Any:
-        """The user's names of `nodes`, or else their ids, as a pandas `Index`."""
-        import pandas
-
-        if not self.has_ids:
-            return pandas.Index(nodes.numpy(), name='node')
-        return node_names(ids_of(self.parts), nodes)
-
-    def labels(self, nodes: Tensor) -> Labels:
-        """The labels of the sorted `nodes`. No other label is read."""
-        cuts = torch.searchsorted(nodes, torch.tensor(self.starts[1:], dtype=torch.long))
-        pieces = list(zip(self._each(), nodes.tensor_split(cuts), strict=True))
-        asked = [(where, ids) for where, ids in pieces if len(ids) > 0]
-        found = [
-            read_labels(part, size, ids - start)._replace(nodes=ids)
-            for (part, size, start), ids in asked or pieces[:1]
+    unit = graphs[0]._global_store.get(LINKED)
+    nodes, links = {}, {}
+    for key in dict.fromkeys(key for each in graphs for key in each.edge_types):
+        links[key] = [dict(each[key]) if key in each.edge_types else {} for each in graphs]
+    for name in dict.fromkeys(name for each in graphs for name in _node_types(each)):
+        stores = [_node_store(each, name, unit is not None) for each in graphs]
+        sizes = [
+            _count(store) or _count_linked(each, name)
+            for store, each in zip(stores, graphs, strict=True)
         ]
-        return join_labels(found)
-
-    def not_finite(self, row: int) -> ValueError:
-        """The error for a NaN or an infinite value in a `row` of `x`."""
-        where = f'row {row}'
-        if len(self.parts) > 1:
-            i = bisect_right(self.starts, row) - 1
-            where = f'row {row - self.starts[i]} of graph {i}'
-        message = f"'x' has a NaN or infinite value in {where}. missing='mean' fills NaN."
-        if 'node_type' in self.parts[0]:
-            message += f' {HOMOGENEOUS}'
-        return ValueError(message)
+        nodes[name] = Nodes(stores, sizes, name)
+    graph = Graph(nodes, links, _target_type(graphs, node_type), time_attr, unit)
+    if time_attr == 'auto':
+        return replace(graph, time_attr='time' if unit and time_keys_in(graph) else None)
+    return graph
 
 
-class Subgraph(Graph):
-    """The sorted nodes `origin` of a graph, numbered anew, and the edges among them."""
-
-    origin: Tensor
-
-    def __init__(self, whole: Graph, origin: Tensor) -> None:
-        self.whole = whole
-        self.origin = origin
-        self.wholes = whole.wholes
-        self.node_type = whole.node_type
-        self.parts = whole.parts
-        self.inputs = whole.inputs
-        self.tokens = whole.tokens
-        self.x = subset(whole.x, origin)
-        self.is_reused = False
-        self._memo = {}
-        self._own_memo = {}
-
-    def edges(self, flow: str) -> Edges:
-        return self.whole.edges(flow).among(self.origin)
-
-    def not_finite(self, row: int) -> ValueError:
-        return self.whole.not_finite(int(self.origin[row]))
+def _node_types(data: HeteroData) -> list[str]:
+    """Also those that only its edges name."""
+    return [*data.node_types, *(name for key in data.edge_types for name in key[::2])]
 
 
-def _has_x(graph: Graph) -> bool:
-    if all('column_values' in part for part in graph.parts):
-        return any('x' in part for part in graph.parts)
-    return graph.has('x')
+def _node_store(data: HeteroData, node_type: str, is_of_tables: bool) -> Store:
+    store = dict(data.get_node_store(node_type)) if node_type in data.node_types else {}
+    x: Any = store.get('x')
+    may_fill = is_of_tables and 'feature_names' not in store and isinstance(x, Tensor)
+    if may_fill and x.shape[1:] == (1,) and (x == 1).all():  # Other models need some `x`.
+        del store['x']
+    return store
 
 
-def _joint_inputs(tables: list[Table], has_x: bool) -> Inputs:
-    if all(table.schema is None for table in tables):
-        return Inputs(tables[0].x.width if has_x else 0)
-    schema = Schema.fit(tables)
-    return Inputs(len(schema.names), schema)
+def _count(store: Store, default: int | None = None) -> int | None:
+    """The number of nodes, if an attribute tells it."""
+    if 'num_nodes' in store:
+        return int(store['num_nodes'])
+    if 'x' in store:
+        x = store['x']
+        return x.shape[0] if getattr(x, 'shape', ()) else as_features(x).num_rows
+    return len(store['y']) if default is None and hasattr(store.get('y'), '__len__') else default
 
 
-def _no_features(data: Data, num_nodes: int | None) -> Features:
-    if data.x is not None:
-        raise ValueError("The model was trained without features, but this graph has an 'x'")
-    if 'num_nodes' in data:
-        num_nodes = data.num_nodes
-    elif num_nodes is None:
-        num_nodes = len(data.y) if hasattr(data.y, '__len__') else data.num_nodes
-    return as_features(torch.zeros(1, 1).expand(num_nodes or 0, 1))
+def _count_linked(data: HeteroData, node_type: str) -> int:
+    """By the times, or else by the largest id that an edge has."""
+    if node_type in data.node_types and 'time' in data.get_node_store(node_type):
+        return len(data.get_node_store(node_type)['time'])
+    count = 0
+    for key, store in data.edge_items():
+        edges = typed_edges(store, key, MAX_NODES, MAX_NODES)
+        for name, ids in zip(key[::2], (edges.source, edges.target), strict=True):
+            if name == node_type and len(ids) > 0:
+                count = max(count, int(ids.max()) + 1)
+    return count
+
+
+def _target_type(graphs: list[HeteroData], node_type: str | None) -> str:
+    types = graphs[0].node_types
+    if node_type is not None:
+        if any(node_type not in data.node_types for data in graphs):
+            raise ValueError(f'The graph has no node type {node_type!r}. It has {types}')
+        return node_type
+    labelled = [name for name, store in graphs[0].node_items() if 'y' in store]
+    if len(labelled) > 1:
+        raise ValueError(f"The types {labelled} all have a 'y'. Choose one with 'node_type'")
+    if not labelled and len(types) != 1:
+        raise ValueError(
+            f"No node type of this 'HeteroData' has labels 'y'. Give them to one of {types}, or "
+            "name the type to encode with 'node_type'"
+        )
+    return (labelled or types)[0]
+
+
+def target_store(data: AnyGraph, node_type: str | None) -> Any:
+    """Where the attributes of the nodes to predict are written."""
+    return data if node_type is None else data.get_node_store(node_type)
+
+
+def check_graph(data: object, typed: bool = False) -> Data:
+    """With `typed`, it may be a `HeteroData`."""
+    if isinstance(data, HeteroData) and not typed:
+        raise TypeError(HETERO)
+    if not isinstance(data, (Data, HeteroData)):
+        raise TypeError(f"Expected a 'Data' object (got '{type(data).__name__}')")
+    return data
+
+
+def as_graphs(data: Any, typed: bool = False) -> list[Data]:
+    """Reads a graph, or each graph of a list or dataset, exactly once."""
+    if isinstance(data, DataLoader):
+        raise TypeError(
+            "Pass the dataset, 'loader.dataset', and not a loader: batches are made here"
+        )
+    if not isinstance(data, (Data, HeteroData)) and hasattr(data, 'shape'):
+        raise TypeError(
+            f"Expected a graph (got '{type(data).__name__}'). 'from_pandas' makes one of tables. "
+            "For scikit-learn's tools, pass them 'estimator.bind(data)', with node ids as 'X'"
+        )
+    if isinstance(data, (Data, HeteroData, dict)) or not hasattr(data, '__len__'):
+        return [check_graph(data, typed)]
+    if len(data) == 0:
+        raise ValueError('Expected at least one graph (got an empty list or dataset)')
+    return [check_graph(data[i], typed) for i in range(len(data))]
+
+
+def warn_of_unread(graph: Graph, time_attr: str | None) -> None:
+    """Of features and times that a training graph seems to have, and that would not be read."""
+    if (
+        graph.node_type is None
+        and (part := graph.table.parts[0]).hint
+        and not (part.x or part.strings)
+    ):
+        message = f"The graph has no node features 'x'. {part.hint}"
+        if graph.target.has('node_type'):
+            raise ValueError(message)
+        warn(message)
+    if time_attr == 'auto' and graph.time_attr is None and (keys := time_keys_in(graph)):
+        name = next((key for key in keys if key != 'input_time'), 'time')
+        warn(
+            f'The times in {keys} are not used, so each node reads the whole graph, its future '
+            f'too. Pass time_attr={name!r} to prevent that, or time_attr=None if it is meant'
+        )
+
+
+def read_later_graph(
+    data: Graphs, node_type: str | None, time_attr: str | None, num_nodes: int | None = None
+) -> Graph:
+    """With the type and the times of a training graph."""
+    graphs = as_graphs(data, typed=True)
+    if node_type is None and isinstance(graphs[0], HeteroData):
+        raise TypeError("The model is trained on 'Data', so it cannot read 'HeteroData'")
+    return read_graph(graphs, node_type, time_attr, num_nodes)

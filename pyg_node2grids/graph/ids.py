@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
 from ..checks import as_array, as_node_ids, is_frame, warn
+from ..typing import Store
 
 if TYPE_CHECKING:
     from pandas import Index
@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 PLAIN_TYPES = {str, int, float, bool, type(None)}
 
 
-def has_ids(graph: Data) -> bool:
+def has_ids(graph: Store) -> bool:
     """A user's own list of that name does not count, nor that of a `Batch`."""
-    return 'node_row' in graph and hasattr(getattr(graph, 'node_names', None), 'get_indexer')
+    return 'node_row' in graph and hasattr(graph.get('node_names'), 'get_indexer')
 
 
 def positions(index: 'Index', ids: 'Index') -> np.ndarray:
@@ -60,56 +60,56 @@ def _is_large(ids: 'Index') -> bool:
     return True
 
 
-def node_names(graph: Data, nodes: Tensor) -> 'Index':
+def node_names(graph: Store, nodes: Tensor) -> 'Index':
     """The ids of the rows `nodes`. A node that was not in the table has a missing one."""
-    nodes = nodes.to(graph.node_row.device)
-    names = graph.node_names[graph.node_row[nodes].cpu().numpy()]
-    if 'node_has_name' not in graph or graph.node_has_name[nodes].all():
+    nodes = nodes.to(graph['node_row'].device)
+    names = graph['node_names'][graph['node_row'][nodes].cpu().numpy()]
+    if 'node_has_name' not in graph or graph['node_has_name'][nodes].all():
         return names
-    return names.to_flat_index().astype(object).where(graph.node_has_name[nodes].cpu().numpy())
+    return names.to_flat_index().astype(object).where(graph['node_has_name'][nodes].cpu().numpy())
 
 
-def _all_names(graph: Data) -> 'Index':
-    return node_names(graph, torch.arange(len(graph.node_row)))
+def _all_names(graph: Store) -> 'Index':
+    return node_names(graph, torch.arange(len(graph['node_row'])))
 
 
-def ids_of(graphs: Sequence[Data]) -> Data:
-    """A graph with the ids of all nodes of `graphs`, if all have ids."""
+def ids_of(graphs: Sequence[Store]) -> Store:
+    """A store with the ids of all nodes of `graphs`, if all have ids."""
     if len(graphs) == 1:
         return graphs[0]
     if not all(has_ids(graph) for graph in graphs):
-        return Data()
+        return {}
     first, *others = map(_all_names, graphs)
     names = first.append(others)
-    return Data(node_names=names, node_row=torch.arange(len(names)), num_nodes=len(names))
+    return {'node_names': names, 'node_row': torch.arange(len(names))}
 
 
-def _rows_of(graph: Data, ids: 'Index') -> np.ndarray:
+def _rows_of(graph: Store, ids: 'Index') -> np.ndarray:
     """The row of each id, or -1."""
-    places = positions(graph.node_names, ids)
-    node_row = graph.node_row.cpu().numpy()
-    is_named = graph.node_has_name.cpu().numpy() if 'node_has_name' in graph else None
+    places = positions(graph['node_names'], ids)
+    node_row = graph['node_row'].cpu().numpy()
+    is_named = graph['node_has_name'].cpu().numpy() if 'node_has_name' in graph else None
     found = places[places >= 0]
     is_in_place = (found < len(node_row)).all() and (node_row[found] == found).all()
     if is_in_place and (is_named is None or is_named[found].all()):
         return places  # So that one node's latency is not the graph's size.
     rows = np.arange(len(node_row)) if is_named is None else np.flatnonzero(is_named)
-    lookup = np.full(len(graph.node_names) + 1, -1)
+    lookup = np.full(len(graph['node_names']) + 1, -1)
     lookup[node_row[rows]] = rows
     return lookup[places]
 
 
-def read_nodes(name: str, nodes: Any, graph: Data, num_nodes: int, split: int = 0) -> Tensor:
+def read_nodes(name: str, nodes: Any, graph: Store, num_nodes: int, split: int = 0) -> Tensor:
     """As `as_node_ids`, but a pandas `Index`, or what is no number, holds the graph's ids."""
     if _is_pandas(nodes) and as_array(nodes).dtype.kind == 'b':
         nodes = aligned(name, nodes, graph, fill=False)
     if not has_ids(graph):
         return as_node_ids(name, nodes, num_nodes, split)
 
-    ids = _as_ids(nodes, graph.node_names)
+    ids = _as_ids(nodes, graph['node_names'])
     if ids is None:
         return _as_rows(name, nodes, graph, num_nodes, split)
-    if not graph.node_names.is_unique:
+    if not graph['node_names'].is_unique:
         raise ValueError(f"'{name}' holds ids, but the graphs share some. Pass one graph at a time")
     rows = _rows_of(graph, ids)
     if (rows < 0).any():
@@ -137,11 +137,11 @@ def _as_ids(nodes: Any, names: 'Index') -> 'Index | None':
     return None if values.dtype.kind in 'biuf' else pandas.Index(values)
 
 
-def _as_rows(name: str, nodes: Any, graph: Data, num_nodes: int, split: int) -> Tensor:
+def _as_rows(name: str, nodes: Any, graph: Store, num_nodes: int, split: int) -> Tensor:
     """Integers are rows. If they are ids of other nodes too, the user may have meant those."""
     import pandas
 
-    names = graph.node_names
+    names = graph['node_names']
     if getattr(names, 'categories', names).inferred_type not in ('integer', 'floating'):
         return as_node_ids(name, nodes, num_nodes, split)
     cure = "For ids, pass a 'pandas.Index' of them"
@@ -174,16 +174,16 @@ def _is_pandas(value: object) -> bool:
     return hasattr(value, 'iloc')
 
 
-def aligned(name: str, values: Any, graph: Data, fill: Any = np.nan) -> Any:
+def aligned(name: str, values: Any, graph: Store, fill: Any = np.nan) -> Any:
     """A Series or DataFrame in the order of the graph's ids, with `fill` for those that it lacks.
 
     Anything else is returned as it is, and so is one whose index is not about these ids.
     """
-    if not _is_pandas(values) or not (has_ids(graph) or is_frame(graph.x)):
+    if not _is_pandas(values) or not (has_ids(graph) or is_frame(graph.get('x'))):
         return values
     import pandas
 
-    ids = _all_names(graph) if has_ids(graph) else graph.x.index
+    ids = _all_names(graph) if has_ids(graph) else graph['x'].index
     index = values.index
     if index.equals(ids):
         return values

@@ -1,88 +1,305 @@
-"""The one reader of `y`. It converts only the rows that it is asked for."""
+"""The labels that are read: those that `fit` learns from, and those that a model takes as input.
 
-from collections.abc import Sequence
-from typing import Any
+A split that would leak others is refused.
+"""
 
-import numpy as np
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
 import torch
+import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor
-from torch_geometric.data import Data
 
-from ..checks import as_array, as_tensor, is_frame, is_missing, node_attributes
-from ..tasks import UNKNOWN, Labels, plain_names
-from ..tasks.base import joint_classes
-from ..typing import Name
+from ..checks import as_tensor, warn
+from ..features import Schema, Table
+from ..tasks import Classes, Labels, Regression, Task
+from .graph import Graph
 from .ids import aligned
+from .nodes import Nodes
+
+SPLIT_KEY = re.compile(
+    r'(?:is_|idx_|mask_)?(train|val|dev|test)(?:ing|id|idation)?(?:_?(?:masks?|idx|index|indices|ids?|nodes))?'
+    r'|split(?:s|_idx)?',
+    re.IGNORECASE,
+)
+MIN_NODES, SAMPLE_NODES = 30, 2048
+MAX_WIDTH, MAX_TABLE_WIDTH = 256, 4096  # Wider features are words or embeddings.
+EQUAL = 1 - 1e-6  # A correlation.
+SAMPLE_LABELS = 256
+UNLIKELY = 0.001
 
 
-def read_labels(graph: Data, num_nodes: int, nodes: Tensor | None = None) -> Labels:
-    """The labels of `nodes`, or of all."""
-    y: Any = aligned('y', graph.y, graph)
-    if y is None:
-        others = node_attributes(graph, num_nodes)
-        hint = f". If one of {others} holds them, assign it to 'data.y'" if others else ''
-        raise ValueError(f"The graph has no labels 'y'{hint}")
-    if isinstance(y, list) and y and isinstance(y[0], np.ndarray) and len(y) != num_nodes:
-        y = np.concatenate(y)  # PyG batches arrays into a list.
-    y = as_array(y) if isinstance(y, (list, tuple)) else y
-    shape = list(getattr(y, 'shape', ()))
-    if len(shape) not in (1, 2) or shape[0] != num_nodes:
-        raise ValueError(f"'y' must have one row for each of {num_nodes} nodes (got shape {shape})")
-
-    names = y.columns if is_frame(y) else getattr(graph, 'class_names', None)
-    if nodes is None:
-        nodes = torch.arange(num_nodes)
-    elif isinstance(y, Tensor):
-        y = y.detach()[nodes.to(y.device)].cpu()
-    else:
-        y = getattr(y, 'iloc', y)[nodes.cpu().numpy()]
-
-    if not isinstance(y, Tensor) and (array := as_array(y)).dtype.kind not in 'biuf':
-        return Labels(nodes, *_factorize(array))
-    values = as_tensor('y', y)
-    if names is None or len(shape) == 2:
-        fits = names is not None and len(names) == shape[1]
-        return Labels(nodes, values, None, plain_names(names) if fits else None)
-    if values.is_floating_point() and values.nan_to_num().frac().any():  # The names are stale.
-        return Labels(nodes, values)
-    values = values.nan_to_num(UNKNOWN).long().clamp(min=UNKNOWN)
-    if (values >= len(names)).any():
-        raise ValueError(f"'y' holds {int(values.max())}, but there are {len(names)} 'class_names'")
-    return Labels(nodes, values, plain_names(names))
+class Labelled(NamedTuple):
+    graph: Graph
+    masked: Tensor  # The nodes under the mask, with a label or without.
+    nodes: Tensor
+    y: Tensor
+    weight: Tensor | None  # Of each of `nodes`, with a mean of one.
 
 
-def _factorize(array: np.ndarray) -> tuple[Tensor, tuple[Name, ...]]:
-    if array.size != len(array):
-        raise ValueError("A 'y' of several columns must hold numbers, such as zeros and ones")
-    array = array.reshape(-1).astype(str if array.dtype.kind == 'S' else array.dtype).astype(object)
-    known = ~is_missing(array)
-    found = array[known].tolist()
+class Split(NamedTuple):
+    train: Labelled
+    val: Labelled  # Without nodes if there is nothing to validate on.
+    task: Task
+
+
+def read_split(
+    graph: Graph,
+    val_graph: Graph | None,
+    column: int,
+    task: Task | Callable[[Sequence[Labels]], Task],
+    sample_weight: ArrayLike | None = None,
+) -> Split:
+    """Reads the labels under the masks, and no other.
+
+    Args:
+        val_graph: The graph to validate on, if one was given. It may be `graph` itself.
+        column: Which to take of masks of shape `[N, splits]`.
+        task: That of an earlier fit, or a function that finds it from the labels.
+        sample_weight: One for each node of `graph`. A label of weight zero is not read.
+    """
+    train_nodes = _training_nodes(graph.target, column, is_alone=val_graph is None)
+    val_nodes = _validation_nodes((val_graph or graph).target, column, val_graph is not None)
+    val_graph = val_graph or graph
+    _warn_of_overlaps(graph.target, train_nodes, val_nodes if val_graph is graph else None, column)
+
+    sample_weight = aligned('sample_weight', sample_weight, graph.target.ids)
+    train_labels, train_weights = _weighted_labels(graph.target, train_nodes, sample_weight)
+    val_labels, val_weights = _weighted_labels(
+        val_graph.target, val_nodes, sample_weight if val_graph is graph else None
+    )
+    if not isinstance(task, Task):
+        task = task([train_labels, val_labels])
+    train = _labelled(graph, train_nodes, train_labels, train_weights, task)
+    val = _labelled(val_graph, val_nodes, val_labels, val_weights, task)
+    if len(train.nodes) == 0:
+        raise ValueError("No training node has a label: check 'train_mask' and 'y'")
+    if len(val.nodes) == 0 < len(val.masked):
+        raise ValueError("No validation node has a label: check 'val_mask' and 'y'")
+    if not task.prior:
+        task = task.with_prior(train.y, train.weight)
+    return Split(train, val, task)
+
+
+def _weighted_labels(
+    target: Nodes, nodes: Tensor, sample_weight: ArrayLike | None
+) -> tuple[Labels, Tensor]:
+    """The labels and the weights of those of `nodes` that weigh anything."""
+    if sample_weight is None:
+        return target.labels(nodes), torch.ones(len(nodes))
+    weights = read_weights(sample_weight, len(target), nodes)[nodes]
+    return target.labels(nodes[weights > 0]), weights[weights > 0]
+
+
+def _labelled(
+    graph: Graph, masked: Tensor, labels: Labels, weights: Tensor, task: Task
+) -> Labelled:
+    y = task.encode(labels)
+    if graph.target.has_ids and labels.classes is None and not isinstance(task, Regression):
+        _warn_of_negative_classes(labels.values, y)
+    if isinstance(task, Classes) and (is_new := y >= task.out_channels).any():
+        raise ValueError(
+            f'Node {int(labels.nodes[is_new][0])} has a class that the fitted model does not know. '
+            "Train anew, without 'warm_start'"
+        )
+    known = task.is_known(y)
+    return Labelled(graph, masked, labels.nodes[known], y[known], relative(weights[known]))
+
+
+def _warn_of_negative_classes(values: Tensor, y: Tensor) -> None:
+    """A table has a missing value for an unknown label, so its -1 is likely a class."""
+    values = values.reshape(y.shape)
+    lost = values[(values < 0) & (y < 0)]
+    if len(lost) > 0:
+        warn(
+            f'{len(lost):,} labels are {lost.unique()[:5].long().tolist()}, and a negative number '
+            "means unknown. If it is a class, convert the column with .astype('category'). If "
+            'not, replace it with NaN'
+        )
+
+
+def _split_keys(target: Nodes, *parts: str | None) -> list[str]:
+    """The attributes whose names say that they hold one of these parts of a split."""
+    items = [item for part in target.stores for item in part.items()]
+    keys = {key for key, value in items if _is_collection(value)}
+    matches = [match for key in sorted(keys) if (match := SPLIT_KEY.fullmatch(key))]
+    return [match[0] for match in matches if (match[1] and match[1].lower()) in parts]
+
+
+def _is_collection(value: object) -> bool:
+    return (
+        hasattr(value, '__len__') and not isinstance(value, str) and getattr(value, 'ndim', 1) > 0
+    )
+
+
+def _training_nodes(target: Nodes, column: int, is_alone: bool) -> Tensor:
+    if target.has('train_mask'):
+        return target.under('train_mask', column).unique()
+    if keys := _split_keys(target, 'train', 'val', 'dev', 'test', None):
+        raise ValueError(
+            f"There is {keys} but no 'train_mask', so held-out labels would be trained on. "
+            "Store the training nodes as 'train_mask', or see 'T.RandomNodeSplit'"
+        )
+    if len(target.stores) == 1 and is_alone:
+        target.labels(torch.arange(0))  # `RandomNodeSplit` does nothing without `y`.
+        raise ValueError(
+            "The graph has no 'train_mask'. Split its nodes first, with 'split_nodes' or "
+            "'T.RandomNodeSplit()'"
+        )
+    return torch.arange(len(target))
+
+
+def _validation_nodes(target: Nodes, column: int, is_apart: bool) -> Tensor:
+    if target.has('val_mask'):
+        return target.under('val_mask', column).unique()
+    if is_apart and (keys := _split_keys(target, 'val', 'dev', 'test', None)):
+        raise ValueError(
+            f"'val_data' has {keys} but no 'val_mask', so all its labels would be validated on. "
+            "Store the validation nodes as 'val_mask'"
+        )
+    if keys := _split_keys(target, 'val', 'dev'):
+        warn(f"{keys} is ignored, so nothing is validated. Store it as 'val_mask'")
+    return torch.arange(len(target) if is_apart else 0)
+
+
+def _warn_of_overlaps(target: Nodes, train: Tensor, val: Tensor | None, column: int) -> None:
+    is_training = torch.zeros(len(target), dtype=torch.bool).index_fill_(0, train, True)
+    if val is not None and (count := int(is_training[val].sum())):
+        warn(
+            f"'val_mask' and 'train_mask' overlap in {count} nodes, so the validation score is "
+            'too high'
+        )
     try:
-        names = sorted(set(found))
-    except TypeError as error:
-        raise ValueError(f"'y' mixes labels of different types: {error}") from None
-    position = {name: i for i, name in enumerate(names)}
-    codes = np.full(len(array), UNKNOWN)
-    codes[known] = list(map(position.__getitem__, found))
-    return torch.from_numpy(codes), plain_names(names)
+        count = int(is_training[target.under('test_mask', column).unique()].sum())
+    except (ValueError, TypeError):  # Training does not need it.
+        return
+    if count:
+        warn(f"'test_mask' and 'train_mask' overlap in {count} nodes, so a test score is too high")
 
 
-def join_labels(parts: Sequence[Labels]) -> Labels:
-    if len(parts) == 1:
-        return parts[0]
-    classes = joint_classes(parts)
-    values = [part.values for part in parts]
-    if classes is not None:
-        if any(part.classes is None and (part.values >= 0).any() for part in parts):
-            raise ValueError("Some graphs have names as labels 'y', and others numbers")
-        values = [
-            torch.full((len(part.nodes),), UNKNOWN)
-            if part.classes is None
-            else part.renumbered(classes)
-            for part in parts
-        ]
-    if len({t.shape[1:].numel() for t in values}) > 1 or len({p.columns for p in parts}) > 1:
-        raise ValueError("The graphs differ in the columns of 'y'")
-    values = [t.reshape(len(t), *values[0].shape[1:]) for t in values]
-    nodes = torch.cat([part.nodes for part in parts])
-    return Labels(nodes, torch.cat(values), classes, parts[0].columns)
+def read_weights(sample_weight: Any, size: int, used: Tensor | None = None) -> Tensor:
+    """Float64 `[size]`. Only the values at `used`, or else all, must be valid."""
+    weights = as_tensor('sample_weight', sample_weight).detach().cpu().double()
+    if weights.shape not in ((size,), (size, 1)):
+        raise ValueError(
+            f"'sample_weight' must have one value for each of {size} nodes "
+            f'(got shape {list(weights.shape)})'
+        )
+    weights = weights.reshape(size)
+    used = torch.arange(size) if used is None else used
+    is_valid = weights.isfinite() & (weights >= 0)
+    if len(bad := used[~is_valid[used]]) > 0:
+        raise ValueError(
+            "'sample_weight' must be finite and at least 0 "
+            f'(got {weights[bad[0]].item()} in row {int(bad[0])})'
+        )
+    if len(used) > 0 and not weights[used].any():
+        raise ValueError("'sample_weight' is zero for all training nodes or all validation nodes")
+    return weights
+
+
+def relative(weights: Tensor) -> Tensor | None:
+    """Float32 with a mean of one, so that their unit changes nothing. `None` if all are equal."""
+    if len(weights) == 0 or (weights == weights[0]).all():
+        return None
+    return (weights / weights.mean()).float()
+
+
+@torch.no_grad()
+def warn_of_copied_target(
+    table: Table, schema: Schema, nodes: Tensor, y: Tensor, task: Task
+) -> None:
+    """Of a feature that is the target in another form, as every score would then be perfect."""
+    x = table.read(schema)[0]
+    if len(nodes) < MIN_NODES or x.width > (MAX_TABLE_WIDTH if schema.names else MAX_WIDTH):
+        return
+    stride = -(-len(nodes) // SAMPLE_NODES)
+    rows = x.take(nodes[::stride]).dense().cpu().double()
+    y = y[::stride]
+    is_copy = (
+        _gives_classes(rows, y) if isinstance(task, Classes) else _is_linear(rows, task.targets(y))
+    )
+    columns = list(schema.values().values())
+    if names := list(dict.fromkeys(columns[i] for i in is_copy.nonzero().view(-1).tolist())):
+        warn(
+            f"The features {names[:5]} are a copy of the target 'y', so scores will be too high. "
+            'Drop them, unless they are known before the label is'
+        )
+
+
+def _gives_classes(x: Tensor, y: Tensor) -> Tensor:
+    """`[f]`: the features that have one value a class, if together they tell all classes apart."""
+    classes, at = y.unique(return_inverse=True)
+    one_of_each = x[torch.zeros_like(classes).scatter_(0, at, torch.arange(len(y)))]
+    follows = (x == one_of_each[at]).all(0) & (x != x[0]).any(0)
+    if not follows.any() or 3 * len(classes) > len(y):
+        return torch.zeros_like(follows)
+    return follows & (len(one_of_each[:, follows].unique(dim=0)) == len(classes))
+
+
+def _is_linear(x: Tensor, targets: Tensor) -> Tensor:
+    """`[f]`: the features that are a column of `targets` in other units."""
+    is_whole = ~targets.isnan().any(1)
+    if is_whole.sum() < MIN_NODES:
+        return torch.zeros(x.size(1), dtype=torch.bool)
+    x, targets = (
+        F.normalize(t - t.mean(0), dim=0) for t in (x[is_whole], targets[is_whole].double())
+    )
+    return ((x.t() @ targets).abs() > EQUAL).any(1)
+
+
+def known_labels(target: Nodes, nodes: Tensor, task: Task, split: int | None) -> Tensor:
+    """`Task.as_input` of the sorted `nodes`, `[n, c + 1]`, with zeros outside `train_mask`.
+
+    It is made on the device of `nodes`. Without a `split`, labels count whatever the masks.
+    """
+    known = torch.zeros(len(nodes), task.out_channels + 1, device=nodes.device)
+    nodes = nodes.cpu()
+    try:
+        if split is None:
+            at = torch.arange(len(nodes) if target.has('y') else 0)
+        else:
+            at = target.are_training(nodes, split).nonzero().view(-1)
+        if len(at) == 0:
+            return known
+        y = task.encode(target.labels(nodes[at]))
+    except (ValueError, TypeError) as error:  # A prediction does not need them.
+        warn(f'No labels are used as input. {error}')
+        return known
+    if isinstance(task, Classes) and (is_new := y >= task.out_channels).any():
+        warn(
+            f"{int(is_new.sum())} labels under 'train_mask' are of classes that the model does "
+            'not know, and are not used as input'
+        )
+        y = y.masked_fill(is_new, task.unknown)
+    if isinstance(task, Classes) and split is not None and len(y[y >= 0].unique()) == 1:
+        _warn_of_one_class(target, task, split)
+    size = max(2**22 // task.out_channels, 1)
+    for rows, part in zip(at.split(size), y.split(size), strict=True):
+        known[rows.to(known.device)] = task.as_input(part.to(known.device))
+    return known
+
+
+def _warn_of_one_class(target: Nodes, task: Classes, split: int) -> None:
+    """Where only one class is reported, the net takes every label nearby for evidence."""
+    if not task.prior:
+        return
+    for stride in (max(len(target) // SAMPLE_LABELS, 1), 1):  # A sample mostly settles it.
+        nodes = torch.arange(0, len(target), stride)
+        try:
+            y = task.encode(target.labels(nodes[target.are_training(nodes, split)]))
+        except (ValueError, TypeError):  # Of a label that no prediction here reads.
+            return
+        y = y[(y >= 0) & (y < task.out_channels)]
+        if len(y.unique()) > 1:
+            return
+    only = int(y[0])
+    if task.prior[only] ** len(y) < UNLIKELY:
+        name = only if task.names is None else task.names[only]
+        warn(
+            f"All {len(y):,} labels under 'train_mask' are of the class {name!r}, unlike in "
+            'training, so predictions lean to it. Give labels of every class, or none, by '
+            "deleting 'train_mask'"
+        )

@@ -1,22 +1,27 @@
 """The relations of a graph: which there are, and where a graph keeps the links of each."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data, HeteroData
 from torch_geometric.typing import EdgeType
+from torch_geometric.utils import index_to_mask
 
 from ..checks import as_tensor, warn
-from ..features import as_features
-from .edges import connectivity, read_connectivity
-from .stores import NODE, edge_store, typed_edges
+from ..devices import CPU
+from ..features import Table, as_features
+from ..features.schema import Part
+from ..typing import Store
+from .edges import LOW, Edges
+from .graph import NODE, Graph
+from .times import TIME_KEYS
 
 MAX_EDGE_TYPES = 16  # Of a `Data`. The rarest ones share the last relation.
 PAIR_KEYS = ('edge_attr', 'edge_weight')
 
 
-class Relation(NamedTuple):
+@dataclass(frozen=True)
+class Relation:
     """Links along which the nodes of the type `target` read those of the type `source`."""
 
     name: str
@@ -35,33 +40,16 @@ class Relation(NamedTuple):
         return self.most_links == 1
 
 
-class Links(NamedTuple):
-    """The links of one relation. Each tensor is `[E]`, on the CPU."""
-
-    source: Tensor
-    target: Tensor
-    edge: Tensor | None = None  # The row of each among the features of the edges.
-    time: Tensor | None = None  # The latest of the edge's own and its ends'.
-    weight: Tensor | None = None
-
-    def take(self, at: Tensor) -> 'Links':
-        """The links at some positions, or under a mask."""
-        rest = (None if part is None else part[at] for part in self[2:])
-        return Links(self.source[at], self.target[at], *rest)
-
-    def until(self, time: Tensor | None) -> 'Links':
-        """The links that are there at `time`, if there are times."""
-        if self.time is None or time is None:
-            return self
-        return self.take(self.time <= time)
+def relations_of(graph: Graph, flow: str, use_edge_type: bool) -> list[Relation]:
+    """The last two arguments are about the one type of edge of a `Data`."""
+    return _of_data(graph, flow, use_edge_type) if None in graph.links else _of_types(graph)
 
 
-def plain_relations(graphs: list[Data], flow: str, use_edge_type: bool) -> list[Relation]:
+def _of_data(graph: Graph, flow: str, use_edge_type: bool) -> list[Relation]:
     """One for each direction that `flow` reads, and for each value of `edge_type`."""
     groups: dict[str, tuple[int, ...]] = {'': ()}
     if use_edge_type:
-        types = torch.cat([as_tensor('edge_type', data.edge_type).cpu() for data in graphs])
-        values, counts = types.long().unique(return_counts=True)
+        values, counts = attribute(graph, 'edge_type').unique(return_counts=True)
         ranked = values[counts.argsort(descending=True, stable=True)].tolist()
         rest = ranked[MAX_EDGE_TYPES - 1 :] if len(ranked) > MAX_EDGE_TYPES else []
         groups = {f' of type {v}': (v,) for v in ranked[: len(ranked) - len(rest)]}
@@ -71,104 +59,165 @@ def plain_relations(graphs: list[Data], flow: str, use_edge_type: bool) -> list[
     found: list[Relation] = []
     for suffix, edge_types in groups.items():
         incoming = Relation(f'incoming{suffix}', NODE, NODE, edge_types=edge_types)
-        outgoing = incoming._replace(name=f'outgoing{suffix}', is_flipped=True)
+        outgoing = replace(incoming, name=f'outgoing{suffix}', is_flipped=True)
         if flow == 'both':
             at = len(found)
-            found += [incoming._replace(mirror=at + 1), outgoing._replace(mirror=at)]
+            found += [replace(incoming, mirror=at + 1), replace(outgoing, mirror=at)]
         else:
             found.append(incoming if flow == 'source_to_target' else outgoing)
     return found
 
 
-def typed_relations(graphs: list[HeteroData], time_keys: tuple[str, ...]) -> list[Relation]:
+def _of_types(graph: Graph) -> list[Relation]:
     """Both directions of each type of edge. One that is given both ways is not doubled."""
-    remaining = list(dict.fromkeys(key for data in graphs for key in data.edge_types))
+    remaining = [key for key in graph.links if key is not None]
+    time_keys = *TIME_KEYS, graph.time_attr
     found: list[Relation] = []
 
     def richness(key: EdgeType) -> tuple[bool, bool]:
-        store = edge_store(graphs[0], key)
+        store = graph.stores(key)[0]
         return any(k in store for k in time_keys), any(k in store for k in PAIR_KEYS)
 
     while remaining:
         key = remaining.pop(0)
         at = len(found)
-        if _are_mirrors(graphs, key, key):
+        if _are_mirrors(graph, key, key):
             found.append(Relation(key[1], key[0], key[2], key, mirror=at))
             continue
-        back = next((other for other in remaining if _are_mirrors(graphs, key, other)), None)
+        back = next((other for other in remaining if _are_mirrors(graph, key, other)), None)
         forward = Relation(key[1], key[0], key[2], key, mirror=at + 1)
         backward = Relation(f'reverse of {key[1]}', key[2], key[0], key, True, mirror=at)
         if back is not None:
             remaining.remove(back)
-            backward = backward._replace(name=back[1])
+            backward = replace(backward, name=back[1])
             # A direction that lacks the times or the features is read from the one that has them.
             if richness(back) >= richness(key) and any(richness(back)):
-                backward = backward._replace(store=back, is_flipped=False)
+                backward = replace(backward, store=back, is_flipped=False)
             if richness(back) > richness(key):
-                forward = forward._replace(store=back, is_flipped=True)
+                forward = replace(forward, store=back, is_flipped=True)
         found += [forward, backward]
 
     ends = [(relation.source, relation.target) for relation in found]
     return [
-        relation._replace(name=f'{source} ({relation.name})' if ends.count(pair) > 1 else source)
+        replace(relation, name=f'{source} ({relation.name})' if ends.count(pair) > 1 else source)
         for relation, pair in zip(found, ends, strict=True)
         for source in pair[:1]
     ]
 
 
-def _are_mirrors(graphs: list[HeteroData], key: EdgeType, other: EdgeType) -> bool:
+def _are_mirrors(graph: Graph, key: EdgeType, other: EdgeType) -> bool:
     """Whether the edges of `other` are those of `key`, turned around."""
     if (key[0], key[2]) != (other[2], other[0]):
         return False
-    for data in graphs:
-        one, two = typed_edges(data, key), typed_edges(data, other)
-        pairs = one.source.long() << 32 | one.target.long()
-        turned = two.target.long() << 32 | two.source.long()
-        if not (torch.equal(pairs, turned) or torch.equal(pairs.unique(), turned.unique())):
-            return False
-    return True
+    one, two = graph.stored_edges(key), graph.stored_edges(other)
+    pairs = one.source.long() << 32 | one.target.long()
+    turned = two.target.long() << 32 | two.source.long()
+    return torch.equal(pairs, turned) or torch.equal(pairs.unique(), turned.unique())
 
 
-def readable(graphs: list[Data], key: str) -> bool:
-    """Whether a `Data` has an `edge_attr`, `edge_type` or `node_type` that tells anything.
+def links_of(graph: Graph, relation: Relation, has_features: bool = False) -> Edges:
+    """On the CPU and without loops. Links that have no time, weight or features are there once."""
+    links = graph.stored_edges(relation.store).to(CPU)
+    ends = list(
+        zip(graph.ends(relation.store), (links.source.long(), links.target.long()), strict=True)
+    )
+    (source_type, source), (target_type, target) = ends
 
-    One that cannot be read is left aside with a warning, as a graph is of use without it.
-    """
-    if not all(key in data for data in graphs):
-        return False
-    if (flaw := flaw_of(graphs, key)) is not None:
-        warn(f"'{key}' is ignored. {flaw}. Mend it, or delete it")
-        return False
-    tables = [checked(data, key) for data in graphs]
-    tables = [table.nan_to_num(0) for table in tables if len(table) > 0]
-    if len({table.shape[1:] for table in tables}) > 1:
-        warn(f"'{key}' is ignored, as the graphs differ in its width")
-        return False
-    return any(bool((table != tables[0][0]).any()) for table in tables)
+    weight = time = None
+    if graph.times is not None:
+        time = graph.times.edges.get(relation.store)
+        for name, ids in ends:
+            if name in graph.times.nodes:
+                of_ends = graph.times.nodes[name][ids]
+                time = of_ends if time is None else time.maximum(of_ends)
+    elif (flaw := links.flaw_of_weights()) is not None:
+        warn(f"The edge weights are ignored, as 'edge_weight' {flaw}")
+    elif links.weight is not None and links.has_weights():
+        weight = links.weight.float()
+    row = torch.arange(len(source)) if has_features else None
+    links = Edges(source, target, links.num_nodes, weight, time, row)
+
+    keep = torch.ones(len(source), dtype=torch.bool)
+    if relation.edge_types:
+        keep &= torch.isin(attribute(graph, 'edge_type'), torch.tensor(relation.edge_types))
+    if source_type == target_type:
+        keep &= source != target
+    for name, ids in ends:
+        if graph.origin is not None and name == graph.target_type:
+            keep &= index_to_mask(graph.origin, len(graph.target))[ids]
+    if not keep.all():
+        links = links.take(keep)
+    if weight is time is row is None:
+        pairs = (links.source << 32 | links.target).unique()
+        links = Edges(pairs >> 32, pairs & LOW, links.num_nodes)
+    return links.flipped() if relation.is_flipped else links
 
 
-def flaw_of(graphs: list[Data], key: str) -> str | None:
-    """Why the attribute cannot be read, if the graphs have it."""
-    try:
-        for data in graphs:
-            if key in data:
-                checked(data, key)
-    except (TypeError, ValueError) as error:
-        return str(error).replace("'x'", f"'{key}'")
-    return None
+def edge_table(graph: Graph, edge_type: EdgeType | None, keys: tuple[str, ...]) -> Table | None:
+    """The attributes `keys` of one type of edge, as features. `None` if one is missing."""
+    parts = []
+    for store, edges in zip(graph.stores(edge_type), graph.edges_in_each(edge_type), strict=True):
+        if (size := len(edges.source)) == 0:
+            continue
+        if not all(key in store for key in keys):
+            return None
+        columns = [_values(store, key, size) for key in keys]
+        x = columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
+        parts.append(Part(size, as_features(x)))
+    return Table(parts, edge_type or keys[0]) if parts else None
 
 
-def checked(data: Data, key: str) -> Tensor:
-    """`edge_attr` as `[E, e]`, `edge_type` as `[E]` or `node_type` as `[N]`."""
-    if key == 'edge_attr':
-        values = as_features(data[key]).dense().detach().cpu()
+def attribute(graph: Graph, key: str) -> Tensor:
+    """Of a `Data`: `edge_attr` as `[E, e]`, `edge_type` as `[E]` or `node_type` as `[N]`."""
+
+    def read() -> Tensor:
+        sizes = [len(edges.source) for edges in graph.edges_in_each(None)]
+        pairs = zip(
+            graph.stores(None), graph.target.sizes if key == 'node_type' else sizes, strict=True
+        )
+        parts = [_values(store, key, size) for store, size in pairs]
+        if len({part.shape[1:] for part in parts if len(part) > 0}) > 1:
+            raise ValueError(f"The graphs differ in the width of '{key}'")
+        return torch.cat([part for part in parts if len(part) > 0] or parts[:1])
+
+    return graph.once(key, read)
+
+
+def _values(store: Store, key: str, size: int) -> Tensor:
+    if key in PAIR_KEYS:
+        try:
+            values = as_features(store[key]).dense().detach().cpu()
+        except (TypeError, ValueError) as error:
+            raise type(error)(str(error).replace("'x'", f"'{key}'")) from None
         if values.is_floating_point() and values.isinf().any():
             raise ValueError(f"'{key}' has an infinite value")
     else:
-        values = as_tensor(key, data[key]).cpu().reshape(-1)
+        values = as_tensor(key, store[key]).cpu().reshape(-1)
         if values.is_floating_point() and values.frac().any():
             raise ValueError(f"'{key}' must hold integers")
-    count = data.num_nodes if key == 'node_type' else len(read_connectivity(connectivity(data))[0])
-    if len(values) != count:
-        raise ValueError(f"'{key}' has {len(values)} rows, but needs {count}")
+        values = values.long()
+    if len(values) != size:
+        raise ValueError(f"'{key}' has {len(values)} rows, but needs {size}")
     return values
+
+
+def flaw_of(graph: Graph, key: str) -> str | None:
+    """Why the attribute cannot be read, if the graphs have it."""
+    try:
+        if all(key in store for store in graph.stores(None)):
+            attribute(graph, key)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def readable(graph: Graph, key: str) -> bool:
+    """Whether the `edge_attr`, `edge_type` or `node_type` of a `Data` tells anything.
+
+    One that cannot be read is left aside with a warning, as a graph is of use without it.
+    """
+    if (flaw := flaw_of(graph, key)) is not None:
+        warn(f"'{key}' is ignored. {flaw}. Mend it, or delete it")
+        return False
+    values = attribute(graph, key).nan_to_num(0)
+    return bool((values != values[:1]).any())

@@ -9,10 +9,8 @@ from torch_geometric.utils import index_to_mask
 
 from ..checks import check_choice, check_float, check_int, warn
 from ..tasks import Labels
-from .graph import Graph
-from .labels import read_labels
-from .stores import NODE, AnyGraph, check_graph, is_of_tables, node_store, node_view, target_type
-from .times import Duration, Times, check_duration, later
+from .graph import AnyGraph, check_graph, read_graph, target_store
+from .times import Duration, check_duration, later
 
 MAX_STRATA = 1000
 RARE = 5  # A value with fewer nodes cannot be split in the shares. So many of those are grouped.
@@ -56,10 +54,9 @@ def split_nodes(
     check_choice('by', by, ('class', 'time'))
     if (gap := check_duration('gap', gap or None)) is not None and by != 'time':
         raise ValueError("'gap' is for a split with by='time'")
-    node_type = target_type([check_graph(data, typed=True)], None)
-    view = node_view(data, node_type)
-    size = view.num_nodes if view.y is None else len(view.y)
-    labels = read_labels(view, size)
+    graph = read_graph(check_graph(data, typed=True), time_attr='time' if by == 'time' else None)
+    node_type, size = graph.node_type, graph.num_nodes
+    labels = graph.target.labels(torch.arange(size))
     y = labels.values.cpu().reshape(size, -1)
     if not y.is_floating_point() and len(y[y < 0].unique()) > 1:
         warn(
@@ -67,12 +64,11 @@ def split_nodes(
             "are in no mask. If they are values, pass floats, as with 'data.y.float()'"
         )
     nodes = (~y.isnan() if y.is_floating_point() else y >= 0).any(1).nonzero().view(-1)
-    if by == 'time':
-        times = Times(Graph(data), 'time')
+    if (times := graph.times) is not None:
         length = None if gap is None else times.length('gap', gap)
         parts = by_time(times.examples[nodes], shares, length)
     else:
-        if is_of_tables(data) and 'time' in view:
+        if graph.unit is not None and graph.target.has('time'):
             warn(
                 f'{node_type!r} has times, but is split at random. A model then trains on rows '
                 "that are later than those it is tested on, and scores too high. Pass by='time'"
@@ -82,7 +78,7 @@ def split_nodes(
 
     data = copy.copy(data)
     for name, part in zip(('train', 'val', 'test'), parts, strict=True):
-        node_store(data, node_type or NODE)[f'{name}_mask'] = index_to_mask(nodes[part], size)
+        target_store(data, node_type)[f'{name}_mask'] = index_to_mask(nodes[part], size)
     return data
 
 

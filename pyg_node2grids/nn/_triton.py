@@ -9,11 +9,10 @@ import triton
 from torch import Tensor, nn
 
 from .. import devices
-from ..encoding.batch import GridBatch
+from ..encoding import Grids
 from ..features import as_features
 from . import _launch
-from .conv import KERNEL
-from .readout import CardTerm, Readout, convolve
+from .conv import KERNEL, CardTerm, Readout, convolve
 
 ACTIVATIONS: dict[str, nn.Module] = {
     'none': nn.Identity(),
@@ -55,7 +54,7 @@ NUM_TENSORS = Call._fields.index('act')
 
 
 def try_gather_conv(
-    grids: GridBatch,
+    grids: Grids,
     weight: Tensor,
     bias: Tensor,
     readout: Readout | None,
@@ -140,7 +139,7 @@ def _learned(call: Call) -> dict[str, Tensor]:
 def twin(call: Call) -> Tensor:
     """The same call in plain torch and float64. Only the dropout mask is the kernel's."""
     x = as_features(call.x[:, : call.weight.size(1)])
-    grids = GridBatch(x, call.centers, call.slots, call.fusion, call.keep).compact(False)
+    grids = Grids(x, call.centers, call.slots, call.fusion, call.keep).compact(False)
     grid = grids.over(grids.x.map_values(Tensor.double)).dense()
     cards = []
     if call.cards is not None and call.cards_weight is not None:

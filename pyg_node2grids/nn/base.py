@@ -1,6 +1,9 @@
 """What the paper's net and `GridNet` share: their inputs, their attention and their last layer."""
 
+import copy
+import inspect
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,48 +13,71 @@ from torch.nn import Linear, Module, Parameter
 from torch_geometric.data import Data
 from torch_geometric.nn.resolver import activation_resolver
 
-from ..checks import check_choice, warn
-from ..encoding.batch import GridBatch
-from ..encoding.grids import NodeGrids
-from ..encoding.storage import read_grids
-from ..graph.edges import Edges, as_edges
-from ..graph.stores import check_graph, encoded_view
-from ..selection import Selection, Slots, select_slots
-from ..selection.adjacency import scramble
-from ..typing import Matrix
+from ..checks import Checked, check_bool, check_choice, check_float, check_int, setting
+from ..encoding import Grids
+from ..encoding.storage import encoded_nodes, read_grids
+from ..graph import check_graph
+from ..typing import Matrix, Store
 from .conv import GridConv
 from .noise import dropout
 
-Grids = Any  # A tensor, a `GridBatch`, or a dict of tensors by the names of the blocks.
-
 ACTIVATIONS = ('elu', 'relu', 'relu6', 'leaky_relu', 'gelu', 'silu', 'tanh', 'softmax', 'none')
+
+
+@dataclass(frozen=True)
+class NetSettings(Checked):
+    """The arguments of the two nets, which explain them."""
+
+    theta: float = setting(0.4, check_float, 1)
+    depth: int = setting(0, check_int, 0, is_fixed=True)
+    hidden_channels: int = setting(64, check_int, 1, is_fixed=True)
+    conv_channels: int = setting(32, check_int, 1, is_fixed=True)
+    kernel_size: int = setting(2, check_int, 1, is_fixed=True)
+    heads: int = setting(50, check_int, 0, is_fixed=True)
+    act: str | None = setting('elu', check_choice, ACTIVATIONS, also=[None])
+    dropout: float = setting(0.5, check_float, 1)
+    conv_dropout: float = setting(0.0, check_float, 1)
+    batch_norm: bool = setting(False, check_bool, is_fixed=True)
+    share_slots: bool = setting(False, check_bool, is_fixed=True)
 
 
 class Net(Module, ABC):
     """A net over grids. A subclass turns them into the embeddings that `lin2` reads."""
 
     k: int
+    theta: float
     hidden_channels: int
-    out_channels: int
+    conv_channels: int
     heads: int
     dropout: float
+    conv_dropout: float
     attention: Parameter
     conv: GridConv  # The layer that reads the slots' features.
     norm: Module | None
     lin2: Linear
 
-    cached = False
-    _selection: Selection | None = None  # An estimator's, for `model(x, edge_index)`.
-    _cache: tuple[Slots, int] | None = None  # With the signature of its edges.
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """Checks `out_channels` and the `NetSettings` among a net's `arguments`, and keeps them."""
+        super().__init__()
+        self.out_channels = check_int('out_channels', arguments['out_channels'], 1)
+        for name in arguments.keys() & NetSettings.__dataclass_fields__:
+            setattr(
+                self,
+                '_act_name' if name == 'act' else name,
+                NetSettings.check(name, arguments[name]),
+            )
+        self.act: Module = torch.nn.Identity()
+        if (act := arguments['act']) not in (None, 'none'):
+            self.act = torch.nn.Softmax(dim=-1) if act == 'softmax' else activation_resolver(act)
 
     @abstractmethod
     def reset_parameters(self, generator: torch.Generator | None = None) -> None: ...
 
     @abstractmethod
-    def _embed(self, grids: Grids) -> Tensor: ...
+    def _embed(self, grids: Any) -> Tensor: ...
 
     @abstractmethod
-    def _grids_of_graph(self, x: Matrix, edge_index: Matrix, edge_weight: Matrix) -> GridBatch: ...
+    def _grids_of_graph(self, x: Matrix, edge_index: Matrix, edge_weight: Matrix) -> Grids: ...
 
     def forward(
         self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
@@ -61,7 +87,7 @@ class Net(Module, ABC):
         Args:
             x: Dense grids, a batch of a loader, or a transformed graph. With :obj:`edge_index`,
                 one row for each node.
-            edge_index: The edges, of shape :obj:`[2, E]`, or a sparse matrix.
+            edge_index: For the paper's net, the edges, of shape :obj:`[2, E]`, or a sparse matrix.
             edge_weight: One value an edge, for a net whose slots are ranked by a walk.
         """
         h = self.embed(x, edge_index, edge_weight)
@@ -79,9 +105,13 @@ class Net(Module, ABC):
             if torch.jit.is_tracing():  # It would keep this graph's neighbours for every other.
                 raise RuntimeError("Selection cannot be traced: use 'torch.export' on grids")
             return self._embed(self._grids_of_graph(x, edge_index, edge_weight))
-        if isinstance(x, (Tensor, GridBatch)) or (isinstance(x, dict) and 'center' in x):
+        if isinstance(x, (Tensor, Grids)) or (isinstance(x, dict) and 'center' in x):
             return self._embed(x)
-        return self._embed(self._grids_of_data(encoded_view(check_graph(x, typed=True))))
+        return self._embed(
+            self._grids_of_data(
+                x if isinstance(x, Data) else encoded_nodes(check_graph(x, typed=True)).stores[0]
+            )
+        )
 
     def attention_penalty(self) -> Tensor:
         r"""Returns the sum of the squared attention weights, to add to the loss (Eq. 3)."""
@@ -105,7 +135,7 @@ class Net(Module, ABC):
         """Dropout in training, which draws from the generator of `grids` if they have one."""
         if not self.training:
             return h
-        return dropout(h, p, grids.generator if isinstance(grids, GridBatch) else None)
+        return dropout(h, p, grids.generator if isinstance(grids, Grids) else None)
 
     def _normalize(self, h: Tensor) -> Tensor:
         norm = self.norm
@@ -116,50 +146,53 @@ class Net(Module, ABC):
             return F.batch_norm(h, norm.running_mean, norm.running_var, norm.weight, norm.bias)
         return norm(h)
 
-    def _grids_of_data(self, data: Data) -> Tensor | GridBatch:
+    def _grids_of_data(self, data: Store) -> Tensor | Grids:
         if 'grid_batch' in data:
             parts = data.grid_batch
-            if isinstance(parts, GridBatch):
+            if isinstance(parts, Grids):
                 return parts
             return parts[0] if len(parts) == 1 else data.grid  # PyG's loader collates to a list.
-        if 'grid' in data:
-            return data.grid
-        grids, _ = read_grids([data])
-        assert isinstance(grids, NodeGrids)
-        return grids.batch()
+        grids = data['grid'] if 'grid' in data else read_grids([dict(data)])
+        return grids.batch() if isinstance(grids, Grids) else grids
 
-    def _select(
-        self, num_nodes: int, edge_index: Matrix, edge_weight: Matrix
-    ) -> tuple[Slots, Edges]:
-        """The slots of all nodes, and the checked edges."""
-        how = self._selection or Selection(self.k)
-        cache = self._cache if self.cached else None
-        if cache is not None and len(cache[0].ids) != num_nodes:
-            raise ValueError(
-                f"The net has cached a graph of {len(cache[0].ids)} nodes, but 'x' has "
-                f"{num_nodes} rows. Pass 'cached=False' if the graph changes"
-            )
-        edges = as_edges(edge_index, num_nodes, how.flow, edge_weight).ranked_by(how.rank)
-        if not self.cached:
-            self._cache = None
-            return select_slots(edges, how), edges
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the arguments and the weights, so that it outlives changes of the layers.
 
-        mixed = scramble(edges.source.long(), -31 * edges.target.long())
-        signature = int((mixed ^ mixed >> 15).sum()) + len(mixed)  # The same in any order.
-        if cache is None:
-            cache = self._cache = select_slots(edges, how), signature
-        elif cache[1] != signature:
-            warn(
-                'The edges have changed, but the net keeps its cached neighbours. Set '
-                "'model.cached = False' to select anew"
-            )
-        return cache[0], edges
+        Only a net that its user has altered, as by pruning or by hooks, is pickled whole.
+        """
+        state = super().__getstate__() | {'_cache': None}
+        if '_act_name' not in state or not type(self).__module__.startswith(__package__):
+            return state
+        names = inspect.signature(type(self)).parameters
+        arguments = {name: getattr(self, '_act_name' if name == 'act' else name) for name in names}
+        with torch.device('meta'):
+            if self.in_channels < 1 or _outline(
+                type(self)(**arguments).train(self.training)
+            ) != _outline(self):
+                return state
+        del state['_modules'], state['_parameters']
+        return state | {'arguments': arguments, 'weights': self.state_dict(keep_vars=True)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if 'arguments' in state:
+            with torch.device('meta'):
+                type(self).__init__(self, **state.pop('arguments'))
+            weights = state.pop('weights')
+            for name, parameter in self.named_parameters():
+                parameter.requires_grad_(weights[name].requires_grad)
+            self.train(state['training']).load_state_dict(weights, assign=True)
+        super().__setstate__(state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> 'Net':
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(super().__getstate__(), memo))
+        return twin
 
 
-def activation(name: str | None) -> Module:
-    if name is None or name == 'none':
-        return torch.nn.Identity()
-    check_choice('act', name, ACTIVATIONS)
-    if name == 'softmax':
-        return torch.nn.Softmax(dim=-1)
-    return activation_resolver(name)
+def _outline(net: Net) -> list[object]:
+    """All but the values of its weights."""
+    shapes = [(name, t.shape) for name, t in net.state_dict().items()]
+    hooks = [
+        value for m in net.modules() for key, value in vars(m).items() if key.endswith('_hooks')
+    ]
+    return [repr(net), shapes, any(hooks), [module.training for module in net.modules()]]

@@ -1,23 +1,128 @@
-"""The convolution over slots: on dense grids, or straight from a table by the cheapest form."""
+"""The first layer, a convolution over slots: its plain form, and the choice of a faster one."""
 
 import importlib
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Parameter, UninitializedParameter
+from torch.nn import GELU, Module, Parameter, UninitializedParameter
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from .. import devices
-from ..encoding.batch import GridBatch, project_taps
+from .. import compiled, devices
+from ..encoding import Grids
+from ..encoding.grids import project_taps
 from ..features import cost, weighted_sums
-from .readout import CardTerm, Readout, add_terms, convolve, try_readout
+from .noise import dropout
 
+GELU_MODULE = GELU()
+SAVING = 4  # The plain form is quick enough until there are this many times the usual elements.
 KERNEL = 'The Triton convolution'
+
+
+@dataclass
+class Readout:
+    """What follows the convolution: the activation, dropout, and a gain for each position."""
+
+    act: Module
+    dropout: float
+    gain: Tensor  # [1 or n, groups, positions]. Unless it pools, there is one group.
+    pool: bool  # Whether each group is summed over the positions, to [n, groups, channels].
+
+    @property
+    def is_linear_pool(self) -> bool:
+        return self.pool and self.dropout == 0 and isinstance(self.act, torch.nn.Identity)
+
+    def acts_as(self, known: Module) -> bool:
+        """Whether a kernel for `known` may replace `act`, which may have hooks that must run."""
+        act = self.act
+        if act._forward_hooks or act._forward_pre_hooks or act._backward_hooks:
+            return False
+        return type(act) is type(known) and act.extra_repr() == known.extra_repr()
+
+    def __call__(self, h: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        h = dropout(self.act(h), self.dropout, generator)
+        gain = self.gain.to(h.dtype)
+        return gain.expand(h.size(0), -1, -1).bmm(h) if self.pool else h * gain.transpose(1, 2)
+
+
+class CardTerm(NamedTuple):
+    """Some narrow channels of each position, which are no part of `x`, and their weights."""
+
+    values: Tensor  # [n, positions, e]
+    weight: Tensor  # [channels, e]
+
+
+def convolve(
+    grid: Tensor, weight: Tensor, bias: Tensor | None, cards: Sequence[CardTerm] = ()
+) -> Tensor:
+    """`Conv1d` with channels last: `[n, k, f]` to `[n, k - kernel_size + 1, channels]`.
+
+    `bias` has shape `[channels]`, or `[n, channels]` if each grid has its own.
+    """
+    grid = grid.to(weight.dtype)
+    shared = bias if bias is not None and bias.dim() == 1 else None
+    if weight.size(2) == 1:
+        h = F.linear(grid, weight.squeeze(2), shared)
+    else:  # Seen as [n, f, 1, k], a grid is already in the channels-last layout.
+        image = grid.unsqueeze(1).permute(0, 3, 1, 2)
+        h = F.conv2d(image, weight.unsqueeze(2), shared).squeeze(2).transpose(1, 2)
+    return add_terms(h, bias if shared is None else None, cards)
+
+
+def add_terms(h: Tensor, bias: Tensor | None, cards: Sequence[CardTerm]) -> Tensor:
+    """Adds the linear map of each of `cards`, and the bias. It may overwrite `h`."""
+    in_place = not torch.is_grad_enabled()  # Autograd would copy a view.
+    if cards:
+        rows = h.flatten(0, 1)
+        for i, (values, weight) in enumerate(cards):
+            values = values.flatten(0, 1).to(rows.dtype)
+            add = Tensor.addmm_ if in_place or i > 0 else Tensor.addmm
+            rows = add(rows, values, weight.t().to(rows.dtype))
+        h = rows.view(h.shape)
+    if bias is None:
+        return h
+    bias = bias.unsqueeze(-2).to(h.dtype)
+    return h.add_(bias) if in_place else h + bias
+
+
+def try_readout(z: Tensor, bias: Tensor, readout: Readout) -> Tensor | None:
+    """`readout(z + bias[:, None])` for `z` of shape `[n, k, channels]`, or `None` if it cannot."""
+    if not (readout.pool and readout.dropout == 0 and readout.acts_as(GELU_MODULE)):
+        return None
+    loops = compiled.load(z.numel() // SAVING, z, bias, readout.gain)
+    if loops is None:
+        return None
+    n = len(z)
+    return _Pool.apply(z, bias.expand(n, -1), readout.gain.expand(n, -1, -1), loops)
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, bias: Tensor, gain: Tensor, loops: ModuleType) -> Tensor:
+        ctx.save_for_backward(z, bias, gain)
+        ctx.loops = loops
+        out = z.new_zeros(len(z), gain.size(1), z.size(2))
+        loops.pool(*compiled.arrays(z, bias, gain, out))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        z, bias, gain = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A gradient that will be differentiated in its turn.
+            _, of_plain_form = torch.func.vjp(_plain, z, bias, gain)[:2]
+            return *of_plain_form(grad), None
+        grads = z.new_empty(z.shape), z.new_zeros(bias.shape), z.new_empty(gain.shape)
+        ctx.loops.pool_gradients(*compiled.arrays(z, bias, gain, grad, *grads))
+        return *grads, None
+
+
+def _plain(z: Tensor, bias: Tensor, gain: Tensor) -> Tensor:
+    return Readout(GELU_MODULE, 0.0, gain, pool=True)(z + bias[:, None])
 
 
 class GridConv(torch.nn.Module):
@@ -43,7 +148,7 @@ class GridConv(torch.nn.Module):
 
     def forward(
         self,
-        grid: Tensor | GridBatch,
+        grid: Tensor | Grids,
         readout: Readout | None = None,
         shift: Tensor | None = None,
         cards: Sequence[CardTerm] = (),
@@ -51,12 +156,12 @@ class GridConv(torch.nn.Module):
         """With `readout`, what follows may run in the same kernel. `shift` is `[n, channels]`."""
         self._check_width(grid.shape[2])
         bias = self.bias if shift is None else self.bias + shift
-        if isinstance(grid, GridBatch):
+        if isinstance(grid, Grids):
             return gather_conv(grid, self.weight, bias, readout, cards)
         h = convolve(grid, self.weight, bias, cards)
         return h if readout is None else readout(h)
 
-    def of_centers(self, grids: Tensor | GridBatch) -> Tensor:
+    def of_centers(self, grids: Tensor | Grids) -> Tensor:
         """`[n, channels]`, of the centres alone. A tensor has them in row 0."""
         if isinstance(grids, Tensor):
             return self(grids[:, :1]).squeeze(1)
@@ -75,14 +180,14 @@ class GridConv(torch.nn.Module):
 
     def read_out(
         self,
-        grid: Tensor | GridBatch,
+        grid: Tensor | Grids,
         readout: Readout,
         shift: Tensor | None = None,
         cards: Sequence[CardTerm] = (),
     ) -> Tensor:
         """The convolution and then `readout`, in one kernel unless hooks must see it alone."""
         if self._forward_hooks or self._backward_hooks:
-            generator = grid.generator if isinstance(grid, GridBatch) else None
+            generator = grid.generator if isinstance(grid, Grids) else None
             return readout(self(grid, shift=shift, cards=cards), generator)
         return self(grid, readout=readout, shift=shift, cards=cards)
 
@@ -96,7 +201,7 @@ class LazyGridConv(LazyModuleMixin, GridConv):
     cls_to_become = GridConv
 
     @torch.inference_mode(False)  # Or the weight could never be trained.
-    def initialize_parameters(self, grid: Tensor | GridBatch, *args: Any, **kwargs: Any) -> None:
+    def initialize_parameters(self, grid: Tensor | Grids, *args: Any, **kwargs: Any) -> None:
         if isinstance(self.weight, UninitializedParameter):
             self.in_channels = grid.shape[2]
             self.weight.materialize((self.out_channels, self.in_channels, self.kernel_size))
@@ -105,7 +210,7 @@ class LazyGridConv(LazyModuleMixin, GridConv):
 
 
 def gather_conv(
-    grids: GridBatch,
+    grids: Grids,
     weight: Tensor,
     bias: Tensor,
     readout: Readout | None = None,
@@ -113,7 +218,7 @@ def gather_conv(
 ) -> Tensor:
     """`readout(convolve(grids.dense(), weight, bias, cards))`, by the cheapest way."""
     if (kernel := _kernel_for(grids, weight)) is not None:
-        grids = grids if grids.x.stored is not None else grids.compact(distinct=False)
+        grids = grids if grids.x.stored is not None else grids.compact(once=False)
         if (out := kernel.try_gather_conv(grids, weight, bias, readout, cards)) is not None:
             return out
 
@@ -135,7 +240,7 @@ def gather_conv(
     return h if readout is None else readout(h, grids.generator)
 
 
-def project_centers(grids: GridBatch, weight: Tensor) -> Tensor:
+def project_centers(grids: Grids, weight: Tensor) -> Tensor:
     """`[n, channels]`: the centres' rows of `x` times a `weight` of one tap, on the CPU."""
     kept = grids.projections
     if kept is not None and cost.keeps_centers(grids.x, kept.num_grids, len(weight)):
@@ -143,11 +248,11 @@ def project_centers(grids: GridBatch, weight: Tensor) -> Tensor:
     return grids.x.project_rows(grids.centers, weight.squeeze(2))
 
 
-def _has_plain_rows(grids: GridBatch) -> bool:
+def _has_plain_rows(grids: Grids) -> bool:
     return grids.fusion is None and grids.keep is None
 
 
-def _kernel_for(grids: GridBatch, weight: Tensor) -> ModuleType | None:
+def _kernel_for(grids: Grids, weight: Tensor) -> ModuleType | None:
     """The Triton form, unless it has no way or no gradient for this input."""
     x = grids.x
     name = f'{__package__}._triton'
@@ -160,7 +265,7 @@ def _kernel_for(grids: GridBatch, weight: Tensor) -> ModuleType | None:
     return importlib.import_module(name)
 
 
-def _project_if_it_pays(grids: GridBatch, weight: Tensor) -> tuple[GridBatch, Tensor | None]:
+def _project_if_it_pays(grids: Grids, weight: Tensor) -> tuple[Grids, Tensor | None]:
     """The convolution is linear, so each row of `x` needs to meet each tap only once."""
     k = grids.shape[1]
     outputs = len(weight) * weight.size(2)
@@ -169,18 +274,18 @@ def _project_if_it_pays(grids: GridBatch, weight: Tensor) -> tuple[GridBatch, Te
         return grids, kept.of(grids.x, weight)
     reads = len(grids) * k
     if not grids.is_compact and cost.finds_repeats(grids.x, reads, outputs):
-        grids = grids.compact(distinct=True)
+        grids = grids.compact(once=True)
     if not cost.projects_first(grids.x, reads, outputs):
         return grids, None
     return grids, project_taps(grids.x, weight)
 
 
 def _pool_first(
-    grids: GridBatch, projected: Tensor | None, weight: Tensor, bias: Tensor, gain: Tensor
+    grids: Grids, projected: Tensor | None, weight: Tensor, bias: Tensor, gain: Tensor
 ) -> Tensor:
     """Without an activation, the pooled rows are one weighted sum."""
     if projected is None and grids.x.stored is None:
-        grids = grids.compact(distinct=False)
+        grids = grids.compact(once=False)
     index, factor = grids.terms()
     factor = (gain[..., None] * factor[:, None]).flatten(2)  # [n, groups, k * terms]
     index = index.flatten(1)[:, None].expand_as(factor)
@@ -193,7 +298,7 @@ def _pool_first(
     return (h + gain.sum(2, keepdim=True) * bias.unsqueeze(-2)).to(weight.dtype)
 
 
-def _gather(grids: GridBatch, projected: Tensor, taps: int) -> Tensor:
+def _gather(grids: Grids, projected: Tensor, taps: int) -> Tensor:
     index, weight = grids.terms()
     if taps > 1:
         # A position sums `taps * terms` neighbouring entries of the flattened row.

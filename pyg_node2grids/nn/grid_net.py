@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import BatchNorm1d, LayerNorm, Linear, ModuleDict, ModuleList, Parameter
 
-from ..checks import check_bool, check_float, check_int
+from ..checks import check_bool, check_float
 from ..compat.formats import rename_weights
-from ..encoding.batch import GridBatch
-from ..encoding.blocks import Block, Channels
-from ..encoding.dense import PACKED, PLAIN, Layout, channels_of, unpack
+from ..encoding import PLAIN, Block, Channels, Grids
+from ..encoding.dense import Layout, unpack
 from ..features import as_features
 from ..typing import Matrix
-from .base import Grids, Net, activation
+from .base import Net
 from .conv import GridConv
 from .layers import (
     CardLayer,
@@ -103,7 +102,7 @@ class GridNet(Net):
         node_dropout: float = 0.0,
         label_dropout: float = 0.25,
     ) -> None:
-        super().__init__()
+        super().__init__(locals())
         if not isinstance(channels, Mapping) or 'center' not in channels:
             raise TypeError(
                 f"'channels' must be those of a fitted 'GridEncoder' (got {channels!r:.60}). "
@@ -111,24 +110,16 @@ class GridNet(Net):
             )
         self.channels = dict(channels)
         self.k = max((c.rows for c in channels.values() if c.kind in ('slots', 'cards')), default=1)
-        self.hidden_channels = hidden = check_int('hidden_channels', hidden_channels, 1)
-        self.out_channels = check_int('out_channels', out_channels, 1)
-        self.theta = check_float('theta', theta, 1)
-        self.heads = check_int('heads', heads, 0)
         self.pool_first = check_bool('pool_first', pool_first)
-        self.dropout = check_float('dropout', dropout, 1)
-        self.conv_dropout = check_float('conv_dropout', conv_dropout, 1)
         if feature_dropout == 'auto':
             feature_dropout = 0.5 if channels['center'].is_bag else 0.0
         self.feature_dropout = check_float('feature_dropout', feature_dropout, 1)
         self.node_dropout = check_float('node_dropout', node_dropout, 1)
         self.label_dropout = check_float('label_dropout', label_dropout, 1)
-        width = check_int('conv_channels', conv_channels, 1)
-        depth = check_int('depth', depth, 0)
 
-        self.act = activation(act)
+        hidden, width = self.hidden_channels, self.conv_channels
         self.attention = Parameter(torch.empty(self.heads, self.k), requires_grad=self.heads > 0)
-        self.norm = BatchNorm1d(hidden) if check_bool('batch_norm', batch_norm) else None
+        self.norm = BatchNorm1d(hidden) if batch_norm else None
         self.means = ModuleDict()
         self.residuals = ModuleList()
         self.typed = ModuleList()  # Their names need not be those of attributes.
@@ -164,9 +155,12 @@ class GridNet(Net):
     def conv(self) -> GridConv:  # type: ignore[override]
         return self.center.conv if self.slots is None else self.slots.conv
 
+    @property
+    def _layout(self) -> Layout:
+        return Layout.of(self.channels['center'].features, self.channels)
+
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         r"""Draws all parameters anew."""
-        self._cache = None
         if self.slots is not None:
             self.slots.reset_parameters(generator)
         torch.nn.init.uniform_(self.attention, -0.1, 0.1, generator)
@@ -185,10 +179,11 @@ class GridNet(Net):
         reset_linear(self.lin2, generator)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        rename_weights(state_dict, prefix, Layout.of(self.channels).labels)  # Of release 0.2.0.
+        if f'{prefix}conv.weight' in state_dict:  # As release 0.2.0 named them.
+            rename_weights(state_dict, prefix, self._layout.labels)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _embed(self, grids: Grids) -> Tensor:
+    def _embed(self, grids: Any) -> Tensor:
         rows, blocks = self._read(grids)
         gain = self._gain().clamp(min=0.01)  # The weights are normalised, so none may be negative.
         if isinstance(self.slots, PoolLayer):
@@ -230,67 +225,52 @@ class GridNet(Net):
         )
         return (h * keep).flatten(1)
 
-    def _read(self, grids: Grids) -> tuple[Rows, dict[str, Block]]:
+    def _read(self, grids: Any) -> tuple[Rows, dict[str, Block]]:
         """The features and the blocks, checked, and in training under noise."""
         noise = Noise(0.0, self.node_dropout, self.feature_dropout, self.label_dropout)
         is_noisy = self.training and any(noise)
-        if not isinstance(grids, GridBatch):
+        if not isinstance(grids, Grids):
             rows, blocks = self._read_dense(grids)
             if not is_noisy:
                 return rows, blocks
             at = torch.arange(len(rows) * rows.size(1), device=rows.device).view(rows.shape[:2])
             x = as_features(rows.flatten(0, 1))
-            grids = GridBatch(x, at[:, 0], at[:, 1:].int(), blocks=blocks, is_compact=True)
+            grids = Grids(x, at[:, 0], at[:, 1:].int(), blocks=blocks, is_compact=True)
         else:
-            if PACKED in grids.blocks:
-                grids = replace(grids, blocks=unpack(grids.blocks, self.channels))
-            self._check_blocks(grids)
+            grids = replace(grids, blocks=unpack(grids.blocks, self.channels))
+            self._check_blocks(grids.blocks)
         if is_noisy:
             grids = noise(grids, self.k)
         return replace(grids, blocks={}), grids.blocks
 
     def _read_dense(self, grid: Tensor | dict[str, Tensor]) -> tuple[Tensor, dict[str, Block]]:
-        layout = Layout.of(self.channels)
-        if not isinstance(grid, Tensor):
-            if self.slots is not None or set(grid) != set(self.channels):
-                raise TypeError(f'Expected grids with the blocks {list(self.channels)}. {CURE}')
-            center = grid['center']
-            own = center.new_zeros(center.size(0), 1, 1)  # It has no columns beside its features.
-            typed = [grid[name].flatten(1)[:, None] for name in self.channels if name != 'center']
-            grid = torch.cat([center, own, *typed, own + 1, own], dim=2)
-        self._check_shape(grid, layout)
-        rows, blocks = layout.read_grid(grid)
-        return rows, unpack(blocks, self.channels)
+        if isinstance(grid, Tensor):
+            rows, width = 1 if self.slots is None else 1 + self.k, self._layout.width + POOLS
+            if grid.shape[1:] != (rows, width):
+                raise ValueError(
+                    f'Expected grids of shape [n, {rows}, {width}] (got {list(grid.shape)}). {CURE}'
+                )
+            features, blocks = self._layout.read_grid(grid)
+            return features, unpack(blocks, self.channels)
+        if self.slots is not None or set(grid) != set(self.channels):
+            raise TypeError(f'Expected grids with the blocks {list(self.channels)}. {CURE}')
+        blocks = {name: Block.of(grid[name], block) for name, block in self.channels.items()}
+        own = grid['center'].new_zeros(grid['center'].size(0), 1, 1)  # It has only its features.
+        blocks['center'] = Block(own, weights=own + 1)
+        self._check_blocks(blocks)
+        return grid['center'], blocks
 
-    def _check_shape(self, grid: Tensor, layout: Layout) -> None:
-        expected = [1 if self.slots is None else 1 + self.k, layout.width + POOLS]
-        if list(grid.shape[1:]) != expected:
-            raise ValueError(
-                f'Expected grids of shape [n, {expected[0]}, {expected[1]}] '
-                f'(got {list(grid.shape)}). {CURE}'
-            )
-
-    def _check_blocks(self, grids: GridBatch) -> None:
-        given = {name: (block.rows, block.width) for name, block in channels_of(grids).items()}
+    def _check_blocks(self, blocks: dict[str, Block]) -> None:
         for name, block in self.channels.items():
-            if given.get(name) != (block.rows, block.width):
+            given = blocks[name].channels() if name in blocks else None
+            if (shape := given and (given.rows, given.width)) != (block.rows, block.width):
                 raise ValueError(
                     f"Expected grids with a block '{name}' of {block.rows} rows and {block.width} "
-                    f'channels (got {given.get(name)}). {CURE}'
+                    f'channels (got {shape}). {CURE}'
                 )
 
-    def _grids_of_graph(self, x: Matrix, edge_index: Matrix, edge_weight: Matrix) -> GridBatch:
-        if self.slots is None or (self._selection is not None and self._selection.flow == 'both'):
-            raise TypeError(
-                "A net for 'HeteroData', times or flow='both' takes no 'edge_index'. Call it as "
-                "'model(encoder(data))'"
-            )
-        x = as_features(x)
-        layout = Layout.of(self.channels)
-        if x.width != layout.width:
-            raise ValueError(
-                f"'x' has {x.width} columns, but this net takes the {layout.width} of "
-                "'clf.transform'. With a 'GridEncoder', call it as 'model(encoder(data))'"
-            )
-        slots, edges = self._select(x.num_rows, edge_index, edge_weight)
-        return layout.read_graph(x.dense(), slots, edges).batch()
+    def _grids_of_graph(self, x: Matrix, edge_index: Matrix, edge_weight: Matrix) -> Grids:
+        raise TypeError(
+            "A 'GridNet' takes no 'edge_index'. Call it as 'model(encoder(data))', or as "
+            "'clf.model(clf.transform(data))'"
+        )

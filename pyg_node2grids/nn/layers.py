@@ -8,12 +8,10 @@ from torch import Tensor
 from torch.nn import Identity, LayerNorm, Linear, Module, Parameter
 from torch_geometric.nn.inits import reset
 
-from ..encoding.batch import GridBatch
-from ..encoding.blocks import Block, Channels
-from .conv import GridConv
-from .readout import CardTerm, Readout
+from ..encoding import Block, Channels, Grids
+from .conv import CardTerm, GridConv, Readout
 
-Rows = Tensor | GridBatch  # The features of centres and slots. A tensor is `[n, 1 + k, f]`.
+Rows = Tensor | Grids  # The features of centres and slots. A tensor is `[n, 1 + k, f]`.
 Drop = Callable[[Tensor], Tensor]  # Dropout, at the net's rate and with its generator.
 
 LIMIT = 4.0  # In spreads. Later times can have values that training hardly saw.
@@ -141,7 +139,7 @@ class PoolLayer(Module):
         others = slots.weights.sum(2) * gain
         factor = (1 - self.theta) / (own + others.sum(1, keepdim=True)).clamp(min=1e-9)
         weights = torch.cat([own * factor + self.theta, others * factor], dim=1)
-        if isinstance(rows, GridBatch):
+        if isinstance(rows, Grids):
             rows = rows.with_center()
         readout = Readout(self.identity, 0.0, weights[:, None], pool=True)
         return self.conv.read_out(rows, readout).squeeze(1)

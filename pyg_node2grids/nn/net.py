@@ -1,18 +1,21 @@
 """The paper's net."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import Linear, Parameter
-from torch_geometric.data import Data
 
-from ..checks import check_bool, check_float, check_int
-from ..encoding.batch import Fusion, GridBatch
-from ..encoding.scale_check import ScaleCheck
+from ..checks import check_bool, check_int, warn
+from ..encoding import Fusion, Grids
+from ..encoding.source import ScaleCheck
 from ..features import as_features
-from ..typing import Matrix
-from .base import Net, activation
-from .conv import GridConv, LazyGridConv
-from .readout import Readout
+from ..graph import as_edges
+from ..selection import Selection, Slots, select_slots
+from ..selection.adjacency import scramble
+from ..typing import Matrix, Store
+from .base import Net
+from .conv import GridConv, LazyGridConv, Readout
 
 
 class Node2GridsNet(Net):
@@ -60,9 +63,14 @@ class Node2GridsNet(Net):
         torch.Size([3, 3])
     """
 
+    share_slots: bool
+
     # An estimator sets these, so that `model(x, edge_index)` follows its settings.
     _fill = 'fuse'
-    _check_scaled: ScaleCheck | None = None
+    _selection: tuple[Any, ...] | None = None  # The values of a `Selection`,
+    _check_scaled: tuple[Any, ...] | None = None  # and of a `ScaleCheck`.
+
+    _cache: tuple[Slots, int] | None = None  # With the signature of its edges.
 
     def __init__(
         self,
@@ -82,30 +90,21 @@ class Node2GridsNet(Net):
         batch_norm: bool = False,
         share_slots: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(locals())
         if in_channels != -1:
             in_channels = check_int('in_channels', in_channels, 1)
-        self.hidden_channels = check_int('hidden_channels', hidden_channels, 1)
-        self.out_channels = check_int('out_channels', out_channels, 1)
         self.k = check_int('k', k, 1)
-        self.theta = check_float('theta', theta, 1)
-        self.heads = check_int('heads', heads, 0)
-        self.dropout = check_float('dropout', dropout, 1)
-        self.conv_dropout = check_float('conv_dropout', conv_dropout, 1)
         self.cached = check_bool('cached', cached)
-        self.share_slots = check_bool('share_slots', share_slots)
-        conv_channels = check_int('conv_channels', conv_channels, 1)
-        kernel_size = check_int('kernel_size', kernel_size, 1, self.k)
-        positions = self.k - kernel_size + 1
+        self.kernel_size = check_int('kernel_size', kernel_size, 1, self.k)
+        positions = self.k - self.kernel_size + 1
 
         conv = LazyGridConv if in_channels == -1 else GridConv
-        self.conv = conv(in_channels, conv_channels, kernel_size)
-        self.act = activation(act)
+        self.conv = conv(in_channels, self.conv_channels, self.kernel_size)
         self.attention = Parameter(torch.empty(self.heads, positions), requires_grad=self.heads > 0)
-        self.lin1 = Linear(conv_channels * (1 if share_slots else positions), self.hidden_channels)
-        self.norm = None
-        if check_bool('batch_norm', batch_norm):
-            self.norm = torch.nn.BatchNorm1d(self.hidden_channels)
+        self.lin1 = Linear(
+            self.conv_channels * (1 if share_slots else positions), self.hidden_channels
+        )
+        self.norm = torch.nn.BatchNorm1d(self.hidden_channels) if batch_norm else None
         self.lin2 = Linear(self.hidden_channels, self.out_channels)
         self.reset_parameters()
 
@@ -121,7 +120,7 @@ class Node2GridsNet(Net):
             self.norm.reset_parameters()  # type: ignore[operator]
         self._cache = None
 
-    def _embed(self, grids: Tensor | GridBatch) -> Tensor:
+    def _embed(self, grids: Tensor | Grids) -> Tensor:
         self._check_grids(grids)
         gain = self._gain()
         if self.share_slots:
@@ -132,9 +131,9 @@ class Node2GridsNet(Net):
         )
         return self._normalize(self.lin1(h.flatten(1))).relu()
 
-    def _check_grids(self, grids: Tensor | GridBatch) -> None:
+    def _check_grids(self, grids: Tensor | Grids) -> None:
         shape = grids.shape
-        if isinstance(grids, GridBatch) and grids.blocks:
+        if isinstance(grids, Grids) and grids.blocks:
             raise ValueError("These are the grids of a 'GridEncoder', which 'GridNet' reads")
         if len(shape) != 3:
             raise ValueError(
@@ -147,16 +146,41 @@ class Node2GridsNet(Net):
                 "If a dataset's 'pre_transform' has changed, pass 'force_reload=True'"
             )
 
-    def _grids_of_data(self, data: Data) -> Tensor | GridBatch:
-        if self._check_scaled is not None and data.x is not None and 'grid_x' not in data:
-            self._check_scaled(as_features(data.x))
+    def _grids_of_data(self, data: Store) -> Tensor | Grids:
+        if self._check_scaled is not None and 'x' in data and 'grid_x' not in data:
+            ScaleCheck(*self._check_scaled)(as_features(data['x']))
         return super()._grids_of_data(data)
 
-    def _grids_of_graph(self, x: Matrix, edge_index: Matrix, edge_weight: Matrix) -> GridBatch:
+    def _grids_of_graph(self, x: Matrix, edge_index: Matrix, edge_weight: Matrix) -> Grids:
         x = as_features(x)
         if self._check_scaled is not None:
-            self._check_scaled(x)
-        slots, _ = self._select(x.num_rows, edge_index, edge_weight)
+            ScaleCheck(*self._check_scaled)(x)
+        slots = self._select(x.num_rows, edge_index, edge_weight)
         nodes = torch.arange(x.num_rows, device=x.device)
         fusion = Fusion(self.theta, self._fill).weights(x.dtype, x.device)
-        return GridBatch(x, nodes, slots.ids.to(x.device), fusion)
+        return Grids(x, nodes, slots.ids.to(x.device), fusion)
+
+    def _select(self, num_nodes: int, edge_index: Matrix, edge_weight: Matrix) -> Slots:
+        """The slots of all nodes."""
+        how = Selection(*self._selection or [self.k])
+        cache = self._cache if self.cached else None
+        if cache is not None and len(cache[0].ids) != num_nodes:
+            raise ValueError(
+                f"The net has cached a graph of {len(cache[0].ids)} nodes, but 'x' has "
+                f"{num_nodes} rows. Pass 'cached=False' if the graph changes"
+            )
+        edges = as_edges(edge_index, num_nodes, how.flow, edge_weight).ranked_by(how.rank)
+        if not self.cached:
+            self._cache = None
+            return select_slots(edges, how)
+
+        mixed = scramble(edges.source.long(), -31 * edges.target.long())
+        signature = int((mixed ^ mixed >> 15).sum()) + len(mixed)  # The same in any order.
+        if cache is None:
+            cache = self._cache = select_slots(edges, how), signature
+        elif cache[1] != signature:
+            warn(
+                'The edges have changed, but the net keeps its cached neighbours. Set '
+                "'model.cached = False' to select anew"
+            )
+        return cache[0]

@@ -1,6 +1,5 @@
 """Dropout that is fast on the CPU, and on the input: of neighbours, nodes, labels and features."""
 
-import math
 from dataclasses import replace
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import compiled, devices
-from ..encoding.batch import GridBatch
+from ..encoding import Grids
 from ..features import DenseFeatures, Features, SparseFeatures, concatenate, cost, distinct
 
 STEPS = 2**16  # On the CPU, a rate is a whole number of these parts.
@@ -24,11 +23,7 @@ class Noise(NamedTuple):
     features: float = 0.0
     labels: float = 0.0
 
-    def slots_needed(self, k: int) -> int:
-        """The width of a table that seldom runs out of `k` slots when neighbours are dropped."""
-        return math.ceil(k * (1 + 2 * self.neighbors / (1 - self.neighbors)))
-
-    def __call__(self, grids: GridBatch, k: int, views: int = 1) -> GridBatch:
+    def __call__(self, grids: Grids, k: int, views: int = 1) -> Grids:
         """The grids `views` times over, each time under other noise."""
         if views > 1:
             grids = grids.map_grids(lambda t: torch.cat([t] * views))
@@ -43,11 +38,11 @@ class Noise(NamedTuple):
         return grids
 
 
-def _uniform(grids: GridBatch, *shape: int) -> Tensor:
+def _uniform(grids: Grids, *shape: int) -> Tensor:
     return torch.rand(shape, generator=grids.generator, device=grids.slots.device)
 
 
-def drop_neighbors(grids: GridBatch, k: int, p: float) -> GridBatch:
+def drop_neighbors(grids: Grids, k: int, p: float) -> Grids:
     """Drops slots of a table with spare columns. Later ones move up into the `k` slots."""
     is_dropped = _uniform(grids, *grids.slots.shape) < p
     order = is_dropped.to(torch.uint8).argsort(dim=1, stable=True)[:, :k]
@@ -60,7 +55,7 @@ def drop_neighbors(grids: GridBatch, k: int, p: float) -> GridBatch:
     return replace(grids, slots=slots, blocks=blocks)
 
 
-def drop_nodes(grids: GridBatch, p: float) -> GridBatch:
+def drop_nodes(grids: Grids, p: float) -> Grids:
     """Leaves out each slot's node, and each grid's centre, with probability `p`."""
     ones = torch.ones(len(grids), 1 + grids.shape[1], dtype=torch.float, device=grids.slots.device)
     keep = dropout(ones, p, grids.generator)
@@ -68,13 +63,12 @@ def drop_nodes(grids: GridBatch, p: float) -> GridBatch:
         return replace(grids, keep=keep)
     blocks = dict(grids.blocks)
     for name, factor in (('center', keep[:, :1]), ('slots', keep[:, 1:])):
-        weights = blocks[name].weights
-        assert weights is not None
-        blocks[name] = replace(blocks[name], weights=weights * factor[..., None])
+        if name in blocks:
+            blocks[name] = replace(blocks[name], weights=blocks[name].weights * factor[..., None])
     return replace(grids, blocks=blocks)
 
 
-def drop_labels(grids: GridBatch, p: float) -> GridBatch:
+def drop_labels(grids: Grids, p: float) -> Grids:
     """Hides all labels from a grid with probability `p`, as a graph that gives none would."""
     is_kept = _uniform(grids, len(grids), 1, 1) >= p
     blocks = dict(grids.blocks)
@@ -84,7 +78,7 @@ def drop_labels(grids: GridBatch, p: float) -> GridBatch:
     return replace(grids, blocks=blocks)
 
 
-def drop_features(grids: GridBatch, p: float, views: int) -> GridBatch:
+def drop_features(grids: Grids, p: float, views: int) -> Grids:
     """Dropout on `x`, drawn anew for each of the `views` equal parts of the grids."""
     n, k, _ = grids.shape
     x = grids.x
@@ -99,7 +93,7 @@ def drop_features(grids: GridBatch, p: float, views: int) -> GridBatch:
 
     is_gpu = devices.is_gpu(x.device)
     if cost.copies_for_noise(x, n * (k + 1) // views):
-        grids = grids.compact(distinct=not is_gpu)
+        grids = grids.compact(once=not is_gpu)
         x = grids.x
         if is_gpu:  # Each view now has rows of its own.
             views = 1
@@ -120,7 +114,7 @@ def dropout(x: Tensor, p: float, generator: torch.Generator | None = None) -> Te
         return x
     dropped = round(p * STEPS)
     if x.is_cpu and not torch.compiler.is_compiling() and 0 < dropped < STEPS:
-        if (loops := compiled.load('steps', x.numel(), x)) is not None:
+        if (loops := compiled.load(x.numel(), x)) is not None:
             return _Dropout.apply(x, loops, _draw(p, generator))
         bits = torch.empty((x.numel() + 3) // 4, dtype=torch.long)  # Each serves four elements.
         bits.random_(-(2**63), None, generator=generator)
@@ -138,7 +132,7 @@ def loops_for_rows(x: Features, num_rows: int, p: float) -> ModuleType | None:
         return None
     if not 0 < round(p * STEPS) < STEPS:
         return None
-    return compiled.load('steps', values.numel() * num_rows // max(x.num_rows, 1), values)
+    return compiled.load(values.numel() * num_rows // max(x.num_rows, 1), values)
 
 
 def drop_rows(

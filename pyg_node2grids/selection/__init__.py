@@ -1,7 +1,7 @@
 """From a graph to the slots of its nodes."""
 
+from .adjacency import Slots
 from .select import Selection, select_neighbors, select_slots
-from .slots import Slots
 from .table import NeighborTable
 
 __all__ = ['NeighborTable', 'Selection', 'Slots', 'select_neighbors', 'select_slots']

@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from ..compiled.jit import jit
-from ..graph.edges import LOW
+from ..graph import LOW
 from .adjacency import ONE
 from .walk import RESTART
 

@@ -6,10 +6,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..compiled import in_threads, over_rows
-from ..graph.edges import Edges
+from ..graph import Edges
 from . import _kernels as kernels
-from .adjacency import Rows
-from .slots import Slots
+from .adjacency import Rows, Slots
 
 ROWS_PER_TASK = 2**14
 

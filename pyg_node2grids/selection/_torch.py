@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ..graph.edges import LOW, Edges
-from .slots import Slots
+from ..graph import LOW, Edges
+from .adjacency import Slots
 
 CHUNK_SIZE = 2**24  # The entries that are sorted at once.
 MAX_EDGE_CHUNKS = 16  # Each chunk reads all edges, so their number is bounded.

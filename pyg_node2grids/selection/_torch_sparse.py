@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch_geometric.typing import SparseTensor
 
-from ..graph.edges import Edges
+from ..graph import Edges
 from . import _torch
-from .slots import Slots
+from .adjacency import Slots
 
 CHUNKS_ON_A_GPU = 4  # Times the usual size, as each product has a cost of its own there.
 

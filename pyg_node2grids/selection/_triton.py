@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..graph.edges import Edges
+from ..graph import Edges
 from ._torch import row_starts
-from .slots import Slots
+from .adjacency import Slots
 
 EMPTY = tl.constexpr(2**31 - 1)  # Behind every rank.
 EDGES_PER_PROGRAM = 2048

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from ..graph.edges import LOW
+from ..graph import LOW
 
 Write = Callable[[ndarray, ndarray, ndarray | float], None]  # `array[at] = values`, undoably.
 

@@ -12,7 +12,7 @@ import torch
 from numpy import ndarray
 
 from ..devices import CPU, check_memory
-from ..graph.edges import LOW, Edges
+from ..graph import LOW, Edges
 from .adjacency import scramble, unscramble
 from .edge_set import EdgeSet, sorted_unique
 from .select import Selection, select_slots

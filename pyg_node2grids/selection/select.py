@@ -14,12 +14,11 @@ from .. import devices
 from ..checks import as_node_ids, as_tensor, check_bool, check_choice, check_int
 from ..compiled import has_numba
 from ..devices import CPU, check_memory, free_memory
-from ..graph.edges import Edges, as_edges
-from ..typing import Matrix, Nodes
+from ..graph import Edges, as_edges
+from ..typing import Matrix, NodeSet
 from . import _torch, _torch_sparse
 from ._torch import rank_nodes
-from .adjacency import Adjacency
-from .slots import Slots
+from .adjacency import Adjacency, Slots
 from .walk import import_numba_backend, walk_slots
 
 RANKS = ('degree', 'walk')
@@ -46,7 +45,7 @@ def select_neighbors(
     k: int,
     num_nodes: int | None = None,
     *,
-    nodes: Nodes | None = None,
+    nodes: NodeSet | None = None,
     second_hop: bool = True,
     score: Tensor | None = None,
     flow: str = 'source_to_target',

@@ -10,11 +10,11 @@ from torch import Tensor
 from .. import files
 from ..checks import as_node_ids, check_int
 from ..devices import CPU
-from ..graph.edges import LOW, Edges, as_edges
-from ..typing import Matrix, Nodes, Stored
+from ..graph import LOW, Edges, as_edges
+from ..typing import Matrix, NodeSet, Stored
+from .adjacency import Slots
 from .edge_set import sorted_unique
 from .live_graph import LiveGraph
-from .slots import Slots
 
 WEIGHT_TOLERANCE = 1e-4  # A graph may hold the same sums in less precision.
 
@@ -76,7 +76,7 @@ class NeighborTable:
         """A copy of the whole table, of shape :obj:`[num_nodes, k]`."""
         return torch.from_numpy(self._graph.table[: self.num_nodes]).to(self._device, torch.long)
 
-    def __getitem__(self, nodes: Nodes) -> Tensor:
+    def __getitem__(self, nodes: NodeSet) -> Tensor:
         """A copy of the rows of :obj:`nodes` alone, of shape :obj:`[len(nodes), k]`."""
         return self._slots(nodes).ids.to(self._device, torch.long)
 
@@ -178,7 +178,7 @@ class NeighborTable:
 
     # The rest is the estimators' way in.
 
-    def _slots(self, nodes: Nodes) -> Slots:
+    def _slots(self, nodes: NodeSet) -> Slots:
         ids = as_node_ids('nodes', nodes, self.num_nodes).cpu()
         arrays = self._graph.table, self._graph.degree
         return Slots(*map(torch.from_numpy, arrays))[ids].narrow(self.k)

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from ..checks import warn
 from ..devices import CPU
-from ..graph.edges import LOW, WEIGHTS_UNREAD, Edges, connectivity, connectivity_key
-from ..graph.graph import Graph
-from .adjacency import CAP, Adjacency, Neighbors, Rows, by_share, unscramble
+from ..graph import LOW, Edges, Graph
+from ..graph.edges import WEIGHTS_UNREAD, connectivity, connectivity_key
+from .adjacency import CAP, Adjacency, Neighbors, Rows, Slots, by_share, unscramble
 from .live_graph import LiveGraph
 from .select import Selection, select_slots, selection_device
-from .slots import Slots
 from .table import NeighborTable
 from .walk import walk_slots
 
@@ -143,10 +142,11 @@ def _rows(keys: ndarray, targets: ndarray) -> Rows:
 
 def warn_if_stale(table: NeighborTable, graph: Graph, flow: str, reads_weights: bool) -> None:
     """A table may be ahead of the graph by further edges, so adding those keeps a comparison."""
-    if not all(map(connectivity_key, graph.parts)):
+    stores = graph.stores(None)
+    if not all(map(connectivity_key, stores)):
         return
-    sources = [connectivity(part) for part in graph.parts]
-    sources += [part.edge_weight for part in graph.parts if part.edge_weight is not None]
+    sources = [connectivity(store) for store in stores]
+    sources += [store['edge_weight'] for store in stores if 'edge_weight' in store]
     state = [table._revision, flow, reads_weights, *map(_version, sources)]
     references, compared = _compared.get(table, ([], []))
     if state == compared and all(a() is b for a, b in zip(references, sources, strict=True)):

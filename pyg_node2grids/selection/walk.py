@@ -14,9 +14,8 @@ from torch import Tensor
 from torch_geometric.index import ptr2index
 
 from ..compiled import has_numba, require_numba
-from ..graph.edges import LOW
-from .adjacency import CAP, CHUNK_SIZE, ONE, Neighbors, Rows
-from .slots import Slots
+from ..graph import LOW
+from .adjacency import CAP, CHUNK_SIZE, ONE, Neighbors, Rows, Slots
 
 STEPS = 4
 RESTART = 5  # One part in this many returns to the centre at each step.

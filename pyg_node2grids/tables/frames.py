@@ -277,6 +277,11 @@ def _floats(y: Tensor) -> Tensor:
 
 
 def store_values(data: Data, columns: Sequence[Column]) -> None:
+    """Sets the unfitted values that travel beside `x`.
+
+    `column_kinds` has a pair (name, kind) for each column. `column_values` has a level for each
+    column that holds no numbers. Both are a pandas `MultiIndex`, which PyG passes on unchanged.
+    """
     import pandas as pd
 
     if not columns:

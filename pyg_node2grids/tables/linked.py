@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import HeteroData
 
-from ..graph.stores import LINKED
+from ..graph.graph import LINKED
 from ..graph.times import as_times, holds_dates, seconds_of
 from .frames import (
     check_index,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..typing import ClassWeight, Name, Stored
+from ..typing import ClassWeight, Name
 
 UNKNOWN = -1
 
@@ -50,7 +50,6 @@ class Task(ABC):
     prior: tuple[float, ...] = ()  # The mean of each output over the training labels.
 
     unknown: ClassVar[float] = UNKNOWN
-    kind: ClassVar[str]  # Its name in a file.
 
     @property
     @abstractmethod
@@ -79,14 +78,6 @@ class Task(ABC):
 
     @abstractmethod
     def predict(self, logits: Tensor) -> Tensor: ...
-
-    def to_dict(self) -> Stored:
-        return {
-            'kind': self.kind,
-            'out_channels': self.out_channels,
-            'names': self.names,
-            'prior': self.prior,
-        }
 
     def is_known(self, y: Tensor) -> Tensor:
         return y >= 0 if y.dim() == 1 else (y >= 0).any(1)

@@ -18,7 +18,6 @@ MANY_CLASSES = 100
 class Classes(Task):
     """One of several classes: `y` is `[n]` ids."""
 
-    kind = 'Classes'
     metric = 'accuracy'
 
     def encode(self, labels: Labels) -> Tensor:
@@ -60,7 +59,6 @@ class Classes(Task):
 class MultiLabel(Task):
     """Any of several labels: `y` is `[n, c]` zeros and ones. A class weight is that of a one."""
 
-    kind = 'MultiLabel'
     metric = 'f1_micro'
 
     def encode(self, labels: Labels) -> Tensor:

@@ -17,16 +17,17 @@ from .quantities import Regression
 LOWER_IS_BETTER = ('_error', '_loss', '_deviance')  # The ends of such names in scikit-learn.
 
 
-def check_metric(metric: Metric) -> None:
+def check_metric(name: str, metric: Metric) -> Metric:
     if callable(metric) or (isinstance(metric, str) and metric == 'auto'):
-        return
+        return metric
     from sklearn.metrics import get_scorer_names
 
     if not isinstance(metric, str) or metric not in get_scorer_names():
         raise ValueError(
-            "'metric' must be 'auto', a callable, or one of scikit-learn's names, such as "
+            f"'{name}' must be 'auto', a callable, or one of scikit-learn's names, such as "
             f"'accuracy', 'roc_auc', 'average_precision', 'f1_macro' or 'r2' (got {metric!r})"
         )
+    return str(metric)
 
 
 def warn_if_lower_is_better(metric: Metric) -> None:
@@ -129,3 +130,11 @@ def _by_function(
     if weights is not None and 'sample_weight' in parameters:
         return metric(true, outputs, sample_weight=weights)
     return metric(true, outputs)
+
+
+def metric_for(metric: Metric, task: Task, class_weight: object) -> Metric:
+    """Replaces 'auto'."""
+    if metric != 'auto':
+        return metric
+    is_weighted = class_weight is not None and isinstance(task, Classes)
+    return 'balanced_accuracy' if is_weighted else task.metric

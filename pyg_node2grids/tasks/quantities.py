@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..typing import Stored
 from .base import UNKNOWN, Labels, Task, num_columns
-from .classes import Classes, MultiLabel, classification
+from .classes import classification
 
 MAX_INPUT = 8  # Spreads, of a value as input.
 MAX_LOG_RATE = 15
@@ -42,16 +41,10 @@ class Regression(Task):
     loss_name: str = 'squared_error'
 
     unknown = math.nan
-    kind = 'Regression'
 
     @property
     def metric(self) -> str:
         return LOSSES[self.loss_name].metric
-
-    def to_dict(self) -> Stored:
-        units = {'mean': self.mean, 'spread': self.spread}
-        form = {'is_vector': self.is_vector, 'is_double': self.is_double}
-        return super().to_dict() | units | form | {'loss': self.loss_name}
 
     def with_prior(self, y: Tensor, weight: Tensor | None = None) -> Task:
         if LOSSES[self.loss_name].is_robust:
@@ -169,16 +162,6 @@ def regression(parts: Sequence[Labels], loss: str = 'squared_error') -> Task:
     if kind is Counts and (mean <= 0).any():
         raise ValueError("loss='poisson' needs a 'y' of at least 0, and not all zeros")
     return kind(len(mean), train.columns, (), *units, train.values.dim() == 1, is_double, loss)
-
-
-def task_from_dict(saved: Stored) -> Task:
-    common = saved['out_channels'], saved['names'], saved['prior']
-    if saved['kind'] == Regression.kind:
-        units = saved['mean'], saved['spread']
-        loss = saved.get('loss', 'squared_error')  # Format 2 has no other.
-        kind = Counts if loss == 'poisson' else Regression
-        return kind(*common, *units, saved['is_vector'], saved['is_double'], loss)
-    return {Classes.kind: Classes, MultiLabel.kind: MultiLabel}[saved['kind']](*common)
 
 
 def any_task(parts: Sequence[Labels]) -> Task:

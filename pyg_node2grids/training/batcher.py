@@ -7,19 +7,21 @@ from dataclasses import replace
 from typing import TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import devices
 from ..devices import free_memory
-from ..encoding.batch import GridBatch, Projections
-from ..encoding.grids import NodeGrids
-from ..encoding.placement import ScaledFeatures, Streamed, place
-from ..features import Features, as_features, cost
+from ..encoding import Block, Grids
+from ..encoding.grids import Projections
+from ..features import DenseFeatures, Features, ScaledFeatures, Scaler, as_features, cost, matrix
+from ..features.matrix import LARGE_BYTES
 from ..nn import Net
 
 T = TypeVar('T')
 
 PREFETCH = 2
+ALIGNMENT = 16  # Columns.
 # The size of one pass through the net: it suits a CPU's cache, or bounds a GPU's memory.
 CPU_PASS_ELEMENTS = 2**21
 GPU_PASS_ELEMENTS = 2**27
@@ -27,7 +29,7 @@ MIN_PASS_GRIDS = 256
 
 
 class Batcher:
-    """Turns positions in `grids` into a `GridBatch` on `device`.
+    """Turns positions in `grids` into a `Grids` on `device`.
 
     All but `x` is moved there at once, and `x` too if it fits. If it does not, a thread reads the
     rows of the next passes, which then reach `batch` as `copied`.
@@ -40,7 +42,7 @@ class Batcher:
 
     def __init__(
         self,
-        grids: NodeGrids,
+        grids: Grids,
         device: torch.device,
         dtype: torch.dtype,
         num_grids: int,
@@ -50,43 +52,48 @@ class Batcher:
         self.device = device
         self.dtype = dtype
         self._unplaced: Features = grids.x
-        self.x: Features | Streamed
+        self._scaler = grids.x.scaler.to(device)
         if like is not None and like._unplaced is grids.x:
-            self.x = like.x
+            self.x: Features = like.x
         else:
             self.x = place(grids.x, device, dtype, num_grids * (grids.slots.size(1) + 1))
-        self.source = self.x.x if isinstance(self.x, Streamed) else self.x
-        self.home = self.source.device  # Where positions are drawn, and rows of `x` read.
-        self._grids = replace(grids, x=self.source).to(device)
-        self._rows = NodeGrids(self.source, grids.nodes, grids.slots).to(self.home)
+        self.is_streamed = self.x is grids.x.x
+        self.home = self.x.device  # Where positions are drawn, and rows of `x` read.
+        self._grids = replace(grids, x=self.x).moved(device)
+        self._rows = Grids(self.x, grids.centers, grids.slots).moved(self.home)
 
     def __len__(self) -> int:
         return len(self._grids)
 
-    def batch(self, rows: Tensor, copied: Tensor | None = None) -> GridBatch:
+    def batch(self, rows: Tensor, copied: Tensor | None = None) -> Grids:
         grids = self._grids.batch(rows)
-        if isinstance(self.x, Streamed):
-            return grids.over(self.x.receive(as_features(copied)))
-        return grids
+        if copied is None:
+            return grids
+        scaled = self._scaler(as_features(copied), self.dtype).dense()
+        return grids.over(
+            DenseFeatures(F.pad(scaled, (0, -self.x.width % ALIGNMENT)), self.x.width)
+        )
 
     def arguments(self, passes: Iterable[Tensor]) -> Iterator[tuple[Tensor, ...]]:
         """Maps the positions of each pass, on `home`, to the arguments of `batch`."""
-        x = self.x
-        if not isinstance(x, Streamed):
+        if not self.is_streamed:
             yield from ((rows,) for rows in passes)
             return
 
         def read(rows: Tensor) -> tuple[Tensor, ...]:
-            grids = self._rows.batch(rows.maximum(~rows))  # `~row` pads.
-            return rows, x.send(grids.rows_read().view(-1))
+            ids = self._rows.batch(rows.maximum(~rows)).rows_read().view(-1)  # `~row` pads.
+            copied = self.x.take(ids).dense().detach()
+            return (
+                rows,
+                copied.pin_memory() if copied.is_cpu and self.device.type == 'cuda' else copied,
+            )
 
         for tensors in prefetch(map(read, passes)):
             yield tuple(devices.move(t, self.device) for t in tensors)
 
     def pass_size(self, channels: int, copies_rows: bool = True) -> int:
         """The most grids in one pass through a net whose first layer has `channels`."""
-        x = self.source
-        is_streamed = isinstance(self.x, Streamed)
+        x, is_streamed = self.x, self.is_streamed
         elements, width = CPU_PASS_ELEMENTS, channels
         if devices.is_gpu(self.device):
             elements = min(GPU_PASS_ELEMENTS, free_memory(self.device) // 64)
@@ -96,9 +103,40 @@ class Batcher:
                 width = max(channels, x.width // 4)
         elif copies_rows and (is_streamed or (x.is_large and not x.is_sparse)):
             width = max(channels, x.width)
-        num_slots = sum(each.slots.size(1) for each in self._grids.cards.values())
+        num_slots = sum(
+            b.slots.size(1) for b in self._grids.blocks.values() if not isinstance(b, Block)
+        )
         num_slots = max(num_slots, self._grids.slots.size(1), 1)
         return max(elements // (num_slots * width), MIN_PASS_GRIDS)
+
+
+def place(scaled: ScaledFeatures, device: torch.device, dtype: torch.dtype, reads: int) -> Features:
+    """Scales `x` once and keeps it on `device`, if that fits and pays for `reads` rows.
+
+    An `x` that must stay on another device is returned unscaled.
+    """
+    x, scaler = scaled.x, scaled.scaler
+    if not cost.reads_few(x.num_rows, reads):
+        stays_sparse = x.is_sparse and scaler.shift is None
+        if devices.is_gpu(device) and not (stays_sparse and cost.stays_sparse_on_gpu(x)):
+            width = x.width + -x.width % ALIGNMENT
+            if 2 * x.num_rows * width * dtype.itemsize < free_memory(device):
+                return _padded(x, scaler.to(device), device, dtype, width)
+        elif stays_sparse:
+            if 4 * x.num_bytes < free_memory(device):
+                return scaler.to(device)(x.apply(lambda t: t.to(device)), dtype)
+        elif not x.is_large and 4 * x.num_rows * x.width <= LARGE_BYTES:
+            return scaler.to(device)(x.apply(lambda t: t.to(device)), dtype)
+    return ScaledFeatures(x, scaler, dtype) if x.device == device else x
+
+
+def _padded(
+    x: Features, scaler: Scaler, device: torch.device, dtype: torch.dtype, width: int
+) -> Features:
+    stored = torch.zeros(x.num_rows, width, dtype=dtype, device=device)
+    for rows, part in x.split(max(matrix.CHUNK_ELEMENTS[device.type] // width, 1)):
+        stored[rows, : x.width] = scaler(part.apply(lambda t: t.to(device))).dense()
+    return DenseFeatures(stored, x.width)
 
 
 def prefetch(items: Iterator[T]) -> Iterator[T]:
@@ -133,7 +171,7 @@ def _passes(model: Net, batcher: Batcher, rows: Tensor, embeds: bool) -> Iterato
     conv = model.conv
     projections = Projections(len(rows))
     outputs = conv.out_channels * conv.kernel_size
-    copies_rows = not cost.keeps_projection(batcher.source, len(rows) * model.k, outputs)
+    copies_rows = not cost.keeps_projection(batcher.x, len(rows) * model.k, outputs)
     passes = rows.to(batcher.home).split(batcher.pass_size(conv.out_channels, copies_rows))
     for arguments in batcher.arguments(passes):
         grids = batcher.batch(*arguments).narrow(model.k)

@@ -1,25 +1,30 @@
-"""The training loop: it draws batches, validates, and keeps the best weights."""
+"""The training loop: it draws batches, validates, and keeps the best weights, calibrated."""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import devices
-from ..tasks import evaluate
-from ..typing import Metric
-from . import calibration
+from ..nn import Net
+from ..tasks import MultiLabel, Regression, Task, evaluate
+from ..tasks.metrics import metric_for
 from .batcher import Batcher, infer
 from .group import Group
 from .replay import Replay
-from .schedule import Schedule
-from .step import Step, copy_of_weights
+from .settings import TrainingSettings
+from .step import Examples, Step, copy_of_weights
 
+WARM_UP = 0.02  # The share of a cosine schedule in which the rate rises.
 FLUSH_STEPS = 64
 CALIBRATION_NODES = 1024
+SEARCH = (torch.linspace(-2, 2, 7), torch.linspace(-0.3, 0.3, 7))  # Steps in the factor's log2.
+MAX_LOGITS = 2**16  # Of the logits that are looked at.
+MIN_VALIDATED = 50  # With fewer, chance would set the factor.
+RATE_WEIGHT = 10
 
 
 def derive_seed(seed: int, epoch: int, rank: int = 0, stream: int = 0) -> int:
@@ -27,12 +32,9 @@ def derive_seed(seed: int, epoch: int, rank: int = 0, stream: int = 0) -> int:
     return int(np.random.SeedSequence([epoch, rank, stream, seed]).generate_state(1)[0])
 
 
-class Validation(NamedTuple):
-    batcher: Batcher
-    y: Tensor
-    metric: Metric
-    patience: int | None
-    weight: Tensor | None = None  # Of each node, with a mean of one.
+def rounds_of(epoch_steps: int, num_labelled: int, batch_size: int) -> int:
+    """How often an epoch goes through the labelled nodes, to take `epoch_steps` steps."""
+    return math.ceil(epoch_steps / math.ceil(num_labelled / batch_size))
 
 
 class Trainer:
@@ -40,39 +42,51 @@ class Trainer:
 
     Attributes:
         history: An entry for each epoch so far.
-        best: The weights of the best epoch, with the last layer scaled if it `calibrates`.
+        best: The weights of the best epoch, with the last layer scaled to calibrate it.
     """
 
     def __init__(
         self,
-        step: Step,
-        validation: Validation | None,
-        calibrates: bool,
-        schedule: Schedule,
+        model: Net,
+        train: Examples,
+        val: Examples | None,
+        task: Task,
+        settings: TrainingSettings,
         seed: int,
         group: Group,
-        cuda_graph: bool = True,
     ) -> None:
-        self.step = step
-        self.val = validation
-        self.calibrates = calibrates
-        self.schedule = schedule
+        device = model.lin2.weight.device
+        dtype = devices.working_dtype(device, settings.autocast)
+        num_val = 0 if val is None else len(val.y)
+        batcher = Batcher(
+            train.grids, device, dtype, (len(train.grids) + num_val) * settings.epochs
+        )
+        self.step = step = Step(model, batcher, train, task, settings)
+        self.val = val
+        if val is not None:
+            self.val_batcher = Batcher(val.grids, device, dtype, num_val * settings.epochs, batcher)
+        self.task = task
+        self.settings = settings
+        self.metric = metric_for(settings.metric, task, settings.class_weight)
         self.seed = seed
         self.group = group
-        self.num_labelled = step.num_labelled
+        self.num_labelled = len(train.y)
+        self.rounds = rounds_of(settings.epoch_steps, len(train.y), settings.batch_size)
+        self.num_steps = self.rounds * math.ceil(len(train.y) / settings.batch_size)  # An epoch's.
+        self.num_drawn = settings.consistency_nodes if settings.consistency > 0 else 0
         self.history: list[dict[str, float]] = []
         self.best: dict[str, Tensor] | None = None
 
         self.is_on_gpu = devices.is_gpu(step.batcher.device)
         self.accumulate: Callable[..., None] = step.accumulate
         self.update: Callable[..., None] = step.update
-        if self.is_on_gpu and cuda_graph:
+        if self.is_on_gpu and settings.cuda_graph:
             self.accumulate = Replay(step.accumulate, step.tensors, step.generator)
             self.update = Replay(step.update, step.tensors, step.generator)
 
-        self.batch_size = min(schedule.batch_size, self.num_labelled)
-        share = math.ceil((schedule.consistency_nodes + self.batch_size) / group.size)
-        limit = step.batcher.pass_size(step.model.conv.out_channels) // max(step.objective.views, 1)
+        self.batch_size = min(settings.batch_size, self.num_labelled)
+        share = math.ceil((self.num_drawn + self.batch_size) / group.size)
+        limit = step.batcher.pass_size(step.model.conv.out_channels) // step.views
         # Batch normalisation needs the batch in one piece.
         self.passes = 1 if step.model.has_batch_norm else math.ceil(share / max(limit, 1))
         self.pass_size = math.ceil(share / self.passes)
@@ -81,26 +95,26 @@ class Trainer:
     def is_done(self) -> bool:
         """Patience runs out when neither the validation score nor the loss has improved."""
         history = self.history
-        if len(history) >= self.schedule.epochs:
+        if len(history) >= self.settings.epochs:
             return True
-        if not history or self.val is None or self.val.patience is None:
+        if not history or self.val is None or self.settings.patience is None:
             return False
         by_score = max(history, key=lambda entry: entry['val_score'])
         by_loss = min(history, key=lambda entry: entry['val_loss'])
-        return len(history) - max(by_score['epoch'], by_loss['epoch']) >= self.val.patience
+        return len(history) - max(by_score['epoch'], by_loss['epoch']) >= self.settings.patience
 
     def run_epoch(self) -> None:
         epoch = len(self.history) + 1
         step = self.step
         self._train(epoch)
-        loss = float(self.group.sum_(step.label_loss)) / (self.num_labelled * self.schedule.rounds)
+        loss = float(self.group.sum_(step.label_loss)) / (self.num_labelled * self.rounds)
         entry = {'epoch': epoch, 'loss': loss}
         self.group.share_buffers(step.averaged)
 
         logits = None
         outcomes: list[Tensor] = list(step.averaged.parameters())
         if self.val is not None:
-            logits = self._logits(self.val.batcher, len(self.val.y))
+            logits = self._logits(self.val_batcher, len(self.val.y))
             outcomes = [logits]
         if not (math.isfinite(loss) and all(t.isfinite().all() for t in outcomes)):
             raise FloatingPointError(
@@ -118,27 +132,31 @@ class Trainer:
 
     def _calibration(self, logits: Tensor | None) -> float:
         """The factor on the logits. Without validation nodes, it only undoes label smoothing."""
-        task, smoothing, *_ = self.step.objective
-        if not self.calibrates:
+        task, smoothing = self.task, self.settings.label_smoothing
+        if (
+            not self.settings.calibrate
+            or self.settings.class_weight
+            or isinstance(task, Regression)
+        ):
             return 1.0
-        if logits is not None and len(logits) >= calibration.MIN_NODES:
-            assert self.val is not None
-            return calibration.best_factor(task, logits, task.targets(self.val.y), self.val.weight)
+        if logits is not None and len(logits) >= MIN_VALIDATED:
+            y, weight = self._val_labels(logits.device)
+            return best_factor(task, logits, task.targets(y), weight)
         if smoothing == 0:
             return 1.0
         logits = self._logits(self.step.batcher, self.num_labelled, most=CALIBRATION_NODES)
-        targets = calibration.unsmoothed(task, logits, smoothing)
+        targets = unsmoothed(task, logits, smoothing)
         weight = self.step.sample_weight
         if weight is not None:
             weight = weight[: self.num_labelled : math.ceil(self.num_labelled / CALIBRATION_NODES)]
-        return calibration.best_factor(task, logits, targets, weight, logits.new_tensor(task.prior))
+        return best_factor(task, logits, targets, weight, logits.new_tensor(task.prior))
 
     def _train(self, epoch: int) -> None:
         step, batcher = self.step, self.step.batcher
         step.generator.manual_seed(derive_seed(self.seed, epoch, self.group.rank))
         step.model.train()
         step.label_loss.zero_()
-        numbers = self.schedule.of_epoch(epoch, self.num_labelled)
+        numbers = self.schedule(epoch)
         weights, rates = (devices.move(t, batcher.device).unbind() for t in numbers)
 
         plan = self._draw_batches(epoch)
@@ -157,6 +175,27 @@ class Trainer:
             if not self.is_on_gpu and ((epoch - 1) * len(plan) + i + 1) % FLUSH_STEPS == 0:
                 step.flush_tiny_values()
 
+    def schedule(self, epoch: int) -> tuple[Tensor, Tensor]:
+        """The numbers that change from step to step, as two tensors of shape `[steps, 2]`.
+
+        The first has the weight of each node's label loss and of its disagreement. The second
+        has the learning rate, and the share of the new weights in their running mean.
+        """
+        s, steps = self.settings, self.num_steps
+        within = torch.arange(steps, dtype=torch.double)
+        step = within + (epoch - 1) * steps
+        in_round = within % (steps // self.rounds)
+        labelled = (self.num_labelled - in_round * s.batch_size).clamp(max=s.batch_size)
+        ramp = ((step + 1) / max(s.consistency_warmup, 1)).clamp(max=1)
+        weights = 1 / labelled, s.consistency * ramp / (labelled + self.num_drawn)
+
+        factor = torch.ones_like(step)
+        if s.schedule == 'cosine':
+            done = (step + 0.5) / (s.epochs * steps)
+            factor = (done / WARM_UP).minimum(0.5 + 0.5 * (math.pi * done).cos())
+        rates = s.lr * factor, 1 - ((1 + step) / (10 + step)).clamp(max=s.averaging)
+        return torch.stack(weights, 1).float(), torch.stack(rates, 1).float()
+
     def _draw_batches(self, epoch: int) -> Tensor:
         """This rank's positions in the batcher, `[steps, passes, size]`, with `~row` as padding."""
         batcher, n, group = self.step.batcher, self.num_labelled, self.group
@@ -165,15 +204,15 @@ class Trainer:
             'generator': torch.Generator(batcher.home),
         }
         shared['generator'].manual_seed(derive_seed(self.seed, epoch, 0, 1))
-        orders = [torch.randperm(n, **shared) for _ in range(self.schedule.rounds)]
-        steps = self.schedule.steps_per_epoch(n)
+        orders = [torch.randperm(n, **shared) for _ in range(self.rounds)]
+        steps = self.num_steps
 
         def padding(*shape: int) -> Tensor:  # Real nodes, for batch normalisation's sake.
             return ~orders[0][torch.arange(math.prod(shape), device=batcher.home) % n].view(shape)
 
         rest = padding(-n % self.batch_size)
         batches = torch.cat([part for order in orders for part in (order, rest)]).view(steps, -1)
-        if (drawn := self.schedule.consistency_nodes) > 0:
+        if (drawn := self.num_drawn) > 0:
             batches = torch.cat(
                 [torch.randint(n, len(batcher), (steps, drawn), **shared), batches], 1
             )
@@ -190,16 +229,53 @@ class Trainer:
         self.group.shard(logits).copy_(infer(model, batcher, self.group.shard(rows)))
         return self.group.sum_(logits)
 
+    def _val_labels(self, device: torch.device) -> tuple[Tensor, Tensor | None]:
+        assert self.val is not None
+        return self.val.y.to(device), None if self.val.weight is None else self.val.weight.to(
+            device
+        )
+
     def _validate(self, logits: Tensor) -> tuple[float, float]:
         """The loss and the score."""
-        assert self.val is not None
-        objective, y = self.step.objective, self.val.y
-        losses = objective.task.loss(logits, y, weight=objective.class_weight).double()
-        if self.val.weight is not None:
-            losses = losses * self.val.weight
-        score = evaluate(self.val.metric, objective.task, logits, y, self.val.weight)
-        return float(losses.mean()), score
+        y, weight = self._val_labels(logits.device)
+        losses = self.task.loss(logits, y, weight=self.step.class_weight).double()
+        loss = losses.mean() if weight is None else (losses * weight).mean()
+        return float(loss), evaluate(self.metric, self.task, logits, y, weight)
 
 
 def _merit(entry: dict[str, float]) -> tuple[float, float]:
     return entry['val_score'], -entry['val_loss']
+
+
+def best_factor(
+    task: Task,
+    logits: Tensor,
+    targets: Tensor,
+    weight: Tensor | None = None,
+    rates: Tensor | None = None,
+) -> float:
+    """The factor on the logits with the least squared error, of each node and of the mean rates.
+
+    Those are `rates`, or else the means of `targets`. Each node counts by its `weight`. The factor
+    undoes what label smoothing, dropout and sharpening do to probabilities, and changes no answer.
+    """
+    stride = -(-logits.numel() // MAX_LOGITS)
+    logits = logits[::stride]
+    targets = targets[::stride]
+    share = 1.0 if weight is None else weight[::stride, None] / weight[::stride].mean()
+    factor = 1.0
+    offset = 0 if rates is None else (share * targets).mean(0) - rates
+    for steps in SEARCH:
+        factors = factor * 2 ** steps.to(logits.device)
+        errors = (task.outputs(factors[:, None, None] * logits) - targets).nan_to_num_(0)
+        of_nodes = (share * errors.square()).mean(1).sum(1)
+        of_rates = ((share * errors).mean(1) + offset).square().sum(1)
+        costs = of_nodes + RATE_WEIGHT * of_rates
+        factor = float(factors[costs.argmin()])
+    return factor
+
+
+def unsmoothed(task: Task, logits: Tensor, smoothing: float) -> Tensor:
+    """The probabilities that would be learned as these under label smoothing."""
+    floor = smoothing / (2 if isinstance(task, MultiLabel) else task.out_channels)
+    return ((task.outputs(logits) - floor) / (1 - smoothing)).clamp(0, 1)

@@ -10,36 +10,22 @@ from torch import Tensor
 from torch.nn import Module
 
 from .. import devices
+from ..encoding import Grids
 from ..nn import Net
 from ..nn.noise import Noise
 from ..tasks import Classes, Task
 from ..typing import Stored
 from .balance import BALANCES
 from .batcher import Batcher
+from .settings import OPTIMIZERS, TrainingSettings
 
-OPTIMIZERS = {
-    'adam': torch.optim.Adam,
-    'adamw': torch.optim.AdamW,
-    'nadam': torch.optim.NAdam,
-    'rmsprop': torch.optim.RMSprop,
-}
 ALIGNMENT = 4  # Elements, so that each parameter starts at a multiple of 16 bytes.
 
 
-class Objective(NamedTuple):
-    task: Task
-    label_smoothing: float = 0.0
-    views: int = 0  # Of consistency training, or 0 without it.
-    temperature: float = 1.0
-    balance: str = 'limit'
-    class_weight: Tensor | None = None
-
-
-class Update(NamedTuple):
-    optimizer: str
-    weight_decay: float = 0.0
-    attention_decay: float = 0.0
-    averages: bool = False
+class Examples(NamedTuple):
+    grids: Grids  # Those with a label, and then any that only consistency training draws.
+    y: Tensor
+    weight: Tensor | None  # Of each label, with a mean of one.
 
 
 class Step:
@@ -47,42 +33,41 @@ class Step:
 
     Both change their tensors in place only, so that a CUDA graph can hold either.
 
-    Args:
-        y: The labels of the first grids of `batcher`. The others have none.
-        sample_weight: A factor on the loss of each label.
+    The first grids of `batcher` are those of `examples`. The others have no label.
     """
 
     def __init__(
         self,
         model: Net,
         batcher: Batcher,
-        y: Tensor,
-        noise: Noise,
-        objective: Objective,
-        update: Update,
-        sample_weight: Tensor | None = None,
+        examples: Examples,
+        task: Task,
+        settings: TrainingSettings,
     ) -> None:
-        device, task = batcher.device, objective.task
+        device, y, s = batcher.device, examples.y, settings
         self.model = model
-        self.averaged = copy.deepcopy(model) if update.averages else model
+        self.averaged = copy.deepcopy(model) if s.averaging > 0 else model
         self.batcher = batcher
-        self.noise = noise
-        self.objective = objective
-        self.attention_decay = update.attention_decay
+        self.task = task
+        self.settings = settings
+        self.noise = Noise(s.neighbor_dropout, s.node_dropout, s.feature_dropout, s.label_dropout)
+        self.views = s.views if s.consistency > 0 else 1
         self.num_labelled = len(y)
         unknown = y.new_full((len(batcher) - len(y), *y.shape[1:]), task.unknown)
         self.y = torch.cat([y, unknown]).to(device)
-        self.sample_weight = None
-        if sample_weight is not None:
-            self.sample_weight = F.pad(sample_weight, (0, len(unknown))).to(device)
+        self.sample_weight = self.class_weight = None
+        if examples.weight is not None:
+            self.sample_weight = F.pad(examples.weight, (0, len(unknown))).to(device)
+        if s.class_weight is not None:
+            self.class_weight = task.class_weights(s.class_weight).to(device)
         self.generator = torch.Generator(device)
         self.label_loss = torch.zeros((), dtype=torch.double, device=device)  # A running sum.
 
         # One vector holds all weights and one all gradients, so that one call serves them all.
         is_gpu = devices.is_gpu(device)
-        self.layout = FlatLayout(model, by_feature=batcher.source.is_sparse and not is_gpu)
+        self.layout = FlatLayout(model, by_feature=batcher.x.is_sparse and not is_gpu)
         self.weights = self.layout.bind(model)
-        self.mean_weights = self.layout.bind(self.averaged) if update.averages else None
+        self.mean_weights = self.layout.bind(self.averaged) if s.averaging > 0 else None
         self.gradients = self.weights.new_zeros(self.layout.size + model.out_channels)
         gradients, tally = self.gradients.split([self.layout.size, model.out_channels])
         self.parameters = [model.get_parameter(name) for name in self.layout.shapes]
@@ -90,19 +75,19 @@ class Step:
         for parameter, grad in zip(self.parameters, self._grads, strict=True):
             parameter.grad = grad
         self.balance = None
-        if objective.views > 0 and isinstance(task, Classes):
-            self.balance = BALANCES[objective.balance](tally.new_tensor(task.prior), len(y), tally)
+        if s.consistency > 0 and isinstance(task, Classes):
+            self.balance = BALANCES[s.balance](tally.new_tensor(task.prior), len(y), tally)
 
         self.lr = self.gradients.new_zeros(())
         self._groups = self.layout.groups(self.weights)
         for group, grad in zip(self._groups, self.layout.groups(gradients), strict=True):
             group.grad = grad if len(group) > 0 else None
         weights, attention = self._groups
-        options = {'fused': True} if update.optimizer.startswith('adam') else {'foreach': is_gpu}
-        self.optimizer = OPTIMIZERS[update.optimizer](
+        options = {'fused': True} if s.optimizer.startswith('adam') else {'foreach': is_gpu}
+        self.optimizer = OPTIMIZERS[s.optimizer](
             [{'params': [weights]}, {'params': [attention], 'weight_decay': 0.0}],
             lr=self.lr,
-            weight_decay=update.weight_decay,
+            weight_decay=s.weight_decay,
             capturable=is_gpu,
             **options,
         )
@@ -110,31 +95,31 @@ class Step:
         self._pairs = list(zip(_statistics(self.averaged), _statistics(model), strict=True))
 
     def accumulate(self, weights: Tensor, rows: Tensor, copied: Tensor | None = None) -> None:
-        """`rows` are positions in the batcher. A negative one pads: it is read as `~row`, in vain.
+        """`rows` are positions in the batcher. `~row` pads a pass: that grid counts for nothing.
 
         `weights` are those of each node's label loss and of its disagreement between views.
         """
-        task, smoothing, views, temperature, _, class_weight = self.objective
-        batcher = self.batcher
-        copies = max(views, 1)
+        task, settings, batcher, views = self.task, self.settings, self.batcher, self.views
         is_real = rows >= 0
         rows = rows.maximum(~rows)
         grids = replace(batcher.batch(rows, copied), generator=self.generator)
         with devices.autocast(batcher.device, batcher.dtype):
-            logits = self.model(self.noise(grids, self.model.k, copies))
+            logits = self.model(self.noise(grids, self.model.k, views))
         logits = logits.float()
 
         y = self.y.index_select(0, rows)
         y = torch.where(is_real.view(-1, *[1] * (y.dim() - 1)), y, task.unknown)
-        losses = task.loss(logits, torch.cat([y] * copies), smoothing, class_weight)
+        losses = task.loss(
+            logits, torch.cat([y] * views), settings.label_smoothing, self.class_weight
+        )
         if self.sample_weight is not None:
-            losses = losses * self.sample_weight.index_select(0, rows).repeat(copies)
-        label_loss = losses.sum() / copies
+            losses = losses * self.sample_weight.index_select(0, rows).repeat(views)
+        label_loss = losses.sum() / views
         loss = label_loss * weights[0]
-        if views > 0:
+        if settings.consistency > 0:
             logits = logits.view(views, len(rows), -1)
             bias = 0.0 if self.balance is None else self.balance(logits, is_real)
-            spread = task.disagreement(logits, temperature, bias)
+            spread = task.disagreement(logits, settings.temperature, bias)
             loss = loss + (spread * is_real).sum() * weights[1]
 
         found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
@@ -148,8 +133,10 @@ class Step:
     def update(self, rates: Tensor) -> None:
         """`rates` are the learning rate, and the share of the new weights in their mean."""
         attention = self.model.attention
-        if self.attention_decay > 0 and attention.grad is not None:
-            attention.grad.add_(attention, alpha=2 * self.attention_decay)  # Of the penalty.
+        if self.settings.attention_decay > 0 and attention.grad is not None:
+            attention.grad.add_(
+                attention, alpha=2 * self.settings.attention_decay
+            )  # Of the penalty.
         self.lr.copy_(rates[0])
         self.optimizer.step()
         if self.balance is not None:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import REPO
+from helpers import REPO, todays_call
 from torch.testing import assert_close
 from torch_geometric.data import Data
 
@@ -37,7 +37,7 @@ def test_predictions(name, kind, device):
 def test_a_checkpoint_resumes_under_the_call_that_wrote_it(name, tmp_path):
     run, path = RUNS[name], tmp_path / 'run.pt'
     path.write_bytes((FOLDER / f'{name}_checkpoint.pt').read_bytes())
-    estimator = getattr(pyg_node2grids, run['class'])(**run['call'] | {'epochs': 6})
+    estimator = getattr(pyg_node2grids, run['class'])(**todays_call(run['call']) | {'epochs': 6})
     history = estimator.fit(graph(run['graph']), checkpoint=path).history
     assert history[:-2] == run['history']
 

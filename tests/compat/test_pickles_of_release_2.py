@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import REPO
+from helpers import REPO, todays_call
 from sklearn.metrics import matthews_corrcoef
 from torch.testing import assert_close
 from torch_geometric.data import Data
@@ -38,7 +38,7 @@ def test_an_estimator(name):
     old = unpickled(f'{name}_estimator')
     for estimator in (old, pickle.loads(pickle.dumps(old))):
         assert type(estimator).__name__ == run['class'] and estimator.history == run['history']
-        assert estimator.get_params().items() >= run['call'].items()
+        assert estimator.get_params().items() >= todays_call(run['call']).items()
         assert_close(answers(estimator, data), run['answers'], **CLOSE)
         assert_close(estimator.embed(data, range(6)), run['embeddings'], **CLOSE)
         # A net that was exported then still gets the grids that it expects.
@@ -51,8 +51,7 @@ def test_a_net(name):
     run, estimator = RUNS[name], unpickled(f'{name}_estimator')
     net = torch.load(FOLDER / f'{name}_net.pt', weights_only=False)
     assert_close(net(run['grid']), run['outputs'], **CLOSE)
-    t = estimator.transform(graph(run['graph']))
-    assert_close(net(t.x, t.edge_index, t.edge_weight)[:6], run['outputs'], **CLOSE)
+    assert_close(net(estimator.transform(graph(run['graph'])))[:6], run['outputs'], **CLOSE)
 
     for parameter in estimator.model.parameters():
         parameter.data.zero_()
@@ -64,7 +63,9 @@ def test_a_net(name):
 def test_an_unfinished_checkpoint_ends_as_it_did_in_the_release(name, tmp_path):
     run, data = RUNS[name], graph(RUNS[name]['graph'])
     path = shutil.copy(FOLDER / f'{name}_unfinished.pt', tmp_path)
-    estimator = getattr(pyg_node2grids, run['class'])(**run['call']).fit(data, checkpoint=path)
+    estimator = getattr(pyg_node2grids, run['class'])(**todays_call(run['call'])).fit(
+        data, checkpoint=path
+    )
     assert len(estimator.history) == len(run['history'])
     begun = 3 * -(-run['stop'] // 3)  # A net that was not begun draws its own first weights.
     assert_close(estimator.history[:begun], run['history'][:begun], atol=1e-2, rtol=0)

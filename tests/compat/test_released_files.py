@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import REPO
+from helpers import REPO, todays_call
 from torch.testing import assert_close
 from torch_geometric.data import Data
 
@@ -24,7 +24,9 @@ def data():
 
 def resume(name, data, folder):
     (path := folder / 'run.pt').write_bytes((FOLDER / f'{name}_checkpoint.pt').read_bytes())
-    return Node2GridsClassifier(**EXPECTED[name]['call'] | {'epochs': 8}).fit(data, checkpoint=path)
+    return Node2GridsClassifier(**todays_call(EXPECTED[name]['call']) | {'epochs': 8}).fit(
+        data, checkpoint=path
+    )
 
 
 @pytest.mark.parametrize('kind', ['model', 'checkpoint'])

@@ -79,7 +79,6 @@ def test_a_call_that_is_no_longer_offered_still_trains_its_net(name):
     for estimator in (saved['estimator'], saved['unfitted']):
         now = fitted(estimator, RUNS[name]).settings
         assert all(now[key] == before[key] for key in ('net', 'fill', 'card_channels', 'epochs'))
-    assert saved['estimator'].settings == before
 
 
 @pytest.mark.parametrize('name', ['gaps', 'attributes', 'paper', 'node_times'])

@@ -12,7 +12,7 @@ from torch_geometric.datasets import Planetoid
 
 from pyg_node2grids import NeighborTable, Node2GridsClassifier
 from pyg_node2grids.datasets import NamedGraph, score, simulated_graph
-from pyg_node2grids.estimators.presets import all_presets
+from pyg_node2grids.estimators.settings import all_presets
 
 PRESETS = list(all_presets())
 NOISY = {'consistency': 1.0, 'feature_dropout': 0.2, 'node_dropout': 0.2, 'neighbor_dropout': 0.2}
@@ -175,7 +175,7 @@ def test_a_batch_in_parts_equals_the_whole(monkeypatch):
 def test_weight_decay_leaves_no_denormals():
     data = small_task()
     data.x[:, -1] = 0  # Its weights feel only the decay.
-    run = trainer(data, 'default/v1', batch_size=2, epochs=40, patience=None, weight_decay=0.01)
+    run = trainer(data, net='paper', batch_size=2, epochs=40, patience=None, weight_decay=0.01)
     while not run.is_done:
         run.run_epoch()
     state = run.step.state_dict()
@@ -221,7 +221,13 @@ def test_bad_calls():
         Node2GridsClassifier('finest')
     with pytest.raises(ValueError, match=r'epoch.*hidden_channels'):
         Node2GridsClassifier(epoch=3)
-    for option in ({'kernel_size': 17}, {'theta': 2}, {'lr': -1}, {'epochs': 0}, {'averaging': 1}):
+    for option in (
+        {'kernel_size': 17, 'net': 'paper'},
+        {'theta': 2},
+        {'lr': -1},
+        {'epochs': 0},
+        {'averaging': 1},
+    ):
         with pytest.raises(ValueError, match=f"'{next(iter(option))}' must be"):
             Node2GridsClassifier(**option)
     with pytest.raises(ValueError, match='No node type'):

@@ -46,11 +46,39 @@ def test_the_recipe_follows_the_problem(graph, change, expected):
     assert again.settings == settings
 
 
+@pytest.mark.parametrize('preset', ['default', 'best', 'paper/cora', 'tuned/cora'])
+def test_passing_a_setting_its_own_value_changes_nothing(preset):
+    plain = Node2GridsClassifier(preset)
+    for name, value in plain.settings.items():
+        assert Node2GridsClassifier(preset, **{name: value}).settings == plain.settings, name
+    if preset != 'best':  # Its nets differ from the first, which `settings` shows.
+        given = Node2GridsClassifier(preset, **plain.settings)
+        assert given._call.candidates == plain._call.candidates
+
+
+def test_the_settings_of_a_fit_repeat_it():
+    data = small_task()
+    clf = Node2GridsClassifier(seed=0, progress=False).fit(data)
+    for given in (clf.settings, {'epochs': 400}):
+        assert (
+            Node2GridsClassifier(seed=0, progress=False, **given).fit(data).history == clf.history
+        )
+
+
 @pytest.mark.parametrize(
-    'option', [{'kernel_size': 2}, {'fill': 'zero'}, {'net': 'paper'}], ids=str
+    ('given', 'message'),
+    [
+        ({'preset': 'default/v1'}, "preset='default', net='paper'"),
+        ({'preset': 'best/v2'}, "preset='best', card_channels=0"),
+        ({'fill': 'zero'}, "pass net='paper'"),
+        ({'cached': True}, "Unknown setting 'cached'"),
+        ({'consistency': True}, "'consistency' must be a number"),
+    ],
+    ids=str,
 )
-def test_a_setting_of_the_papers_net_selects_the_first_default(option):
-    assert classifier(**option).settings == classifier('default/v1', **option).settings
+def test_a_call_that_is_no_longer_offered_names_its_successor(given, message):
+    with pytest.raises(ValueError, match=message):
+        Node2GridsClassifier(**given)
 
 
 def test_every_way_into_the_model_gives_the_prediction(kind, device):
@@ -59,7 +87,7 @@ def test_every_way_into_the_model_gives_the_prediction(kind, device):
     clf = classifier(device=device, **kind).fit(data)
     expected, model = clf.predict_proba(data), clf.model.cpu()
     dense, lazy = (clf.transform(data, materialize=m) for m in (True, False))
-    inputs = [(dense,), (dense.grid,), (lazy,), (dense.x, dense.edge_index)]
+    inputs = [(dense,), (dense.grid,), (lazy,)]
     inputs += [(next(iter(GridLoader(lazy, 300, materialize=m))),) for m in (True, False)]
     inputs += [(clf.transform(data, nodes=range(300), materialize=m),) for m in (True, False)]
     for arguments in inputs:
@@ -69,15 +97,16 @@ def test_every_way_into_the_model_gives_the_prediction(kind, device):
     assert_close(clf.embed(data, [4, 1]), model.embed(dense.grid[[4, 1]]))
     assert_close(pickle.loads(pickle.dumps(clf)).predict_proba(data), expected)
 
+    assert dense.x.shape == lazy.x.shape == (300, 70)  # It holds no label.
     for arguments in [(data.x, data.edge_index), (Node2GridsTransform(6)(data),)]:
-        with pytest.raises(ValueError, match=r'clf\.transform'):
+        with pytest.raises((ValueError, TypeError), match=r'clf\.transform'):
             model(*arguments)
 
 
 def test_the_papers_net_follows_its_settings_on_plain_edges():
     data = small_task()
     data.edge_index = data.edge_index[:, ::3]
-    clf = classifier(fill='zero', flow='target_to_source', second_hop=False).fit(data)
+    clf = classifier(net='paper', fill='zero', flow='target_to_source', second_hop=False).fit(data)
     t = clf.transform(data)
     assert_close(clf.model(t.x, t.edge_index).softmax(1), clf.predict_proba(data))
     assert clf.model(t.x * torch.rand(300, 1), t.edge_index).shape == (300, 3)  # As an explainer.
@@ -145,7 +174,7 @@ def test_without_features():
     with pytest.raises(ValueError, match='without features'):
         clf.predict(copy.copy(data).update({'x': x[:, :1]}))
     with pytest.raises(ValueError, match='default preset needs none'):
-        classifier('default/v1').fit(data)
+        classifier(net='paper').fit(data)
 
 
 def test_wide_sparse_features_stay_sparse():

@@ -5,12 +5,11 @@ import copy
 import pytest
 import torch
 from helpers import assert_same_weights
+from internals import prepared
 from torch.testing import assert_close
 
 from pyg_node2grids import GridNet, Node2GridsClassifier
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.estimators.run import Run
-from pyg_node2grids.training.group import Group
 
 
 def graph(num_train=400, is_noise=True, **options):
@@ -26,8 +25,7 @@ def classifier(**options):
 
 
 def num_nets(data, **options):
-    clf = classifier(**options)
-    return len(Run(clf, data, None, Group(clf.device, False)).recipes)
+    return len(prepared(classifier(**options), data).recipes)
 
 
 @pytest.mark.parametrize('num_train', [30, 400])
@@ -54,11 +52,11 @@ def test_with_few_labels_the_second_net_trains_for_consistency(tmp_path):
     assert classifier(**options).fit(data, checkpoint=path).history == clf.history
 
 
-def test_a_fixed_net_or_length_stays_one_net():
+def test_a_chosen_net_stays_one_net():
     data = graph()
-    for options in ({'epochs': 5}, {'net': 'context'}, {'preset': 'default/v2'}):
+    for options in ({'try_without_edges': False}, {'net': 'context'}):
         assert num_nets(data, **options) == 1
-    assert num_nets(data, epochs=5, try_without_edges=True) == 2
+    assert num_nets(data, epochs=5) == num_nets(data, net='context', try_without_edges=True) == 2
     del data.val_mask
     assert num_nets(data) == 1
 

@@ -22,9 +22,7 @@ def planted():
     return split_nodes(Data(x=x, edge_index=edge_index, y=(count > 0).long()), seed=0), count
 
 
-@pytest.mark.parametrize(
-    'options', [{}, {'k': 1}, {'preset': 'default/v1', 'second_hop': False}], ids=str
-)
+@pytest.mark.parametrize('options', [{}, {'k': 1}, {'net': 'paper', 'second_hop': False}], ids=str)
 def test_finds_the_planted_cause(planted, options):
     data, count = planted
     clf = classifier(epochs=40, **options).fit(data)

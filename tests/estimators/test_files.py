@@ -22,7 +22,7 @@ def test_round_trip(path, device):
     data = small_task()
     clf = classifier(device=device, **RUN).fit(data)
     clf.save(path)
-    assert torch.load(path, weights_only=True)['version'] == 3
+    assert torch.load(path, weights_only=True)['version'] == 4
     loaded = Node2GridsClassifier.load(path, device='cpu')
     assert (loaded.settings, loaded.history) == (clf.settings, clf.history)
     assert_close(loaded.predict_proba(data), clf.predict_proba(data))
@@ -82,7 +82,7 @@ def flip_a_weight(path):
         (flip_a_weight, 'damaged'),
         (lambda p: torch.save(Data(), p), 'not a Node2Grids model'),
         (lambda p: torch.save(torch.nn.ReLU(), p), 'not a Node2Grids model'),
-        (lambda p: torch.save(torch.load(p) | {'version': 4}, p), 'version 4'),
+        (lambda p: torch.save(torch.load(p) | {'version': 5}, p), 'version 5'),
         (lambda p: torch.save(torch.load(p) | {'members': []}, p), 'checksum'),
     ],
 )

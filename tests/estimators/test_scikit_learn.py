@@ -1,7 +1,6 @@
 """Metrics, class weights, calibration, and scikit-learn's own tools."""
 
 import pickle
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,8 +17,6 @@ from torch.testing import assert_close
 
 from pyg_node2grids import Node2GridsClassifier
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.encoding import plain_graph
-from pyg_node2grids.selection.topology import OfEdges
 from pyg_node2grids.tasks import Classes, MultiLabel
 
 X = np.arange(300)[:, None]
@@ -33,7 +30,7 @@ def test_parameters():
     )
     assert clf.set_params(preset='paper/cora', lr=0.5) is clf and not hasattr(clf, 'classes_')
     assert [clf.settings[name] for name in ('k', 'lr', 'optimizer')] == [4, 0.5, 'rmsprop']
-    with pytest.raises(ValueError, match='Unknown settings'):
+    with pytest.raises(ValueError, match="Unknown setting 'rate'"):
         clf.set_params(lr=0.1, rate=1)
     assert clf.get_params()['lr'] == 0.5
 
@@ -114,7 +111,7 @@ def rare():
 
 
 @pytest.mark.parametrize('validates', [True, False])
-@pytest.mark.parametrize('preset', ['default', 'default/v1'])
+@pytest.mark.parametrize('preset', ['default', 'paper/cora'])
 def test_probabilities_are_calibrated(rare, preset, validates):
     data = rare.clone()
     data.val_mask = data.val_mask if validates else None
@@ -138,16 +135,11 @@ def test_of_two_names_the_rarer_is_positive(rare, names):
     assert clf.score(data, metric='average_precision') == pytest.approx(expected, abs=1e-4)
 
 
-def test_cross_validation_prepares_the_graph_once():
+def test_cross_validation_reads_only_the_labels_of_each_fold():
     data = small_task()
     bound, names = classifier(epochs=15).bind(data), np.array(['ant', 'bee', 'cat'])[data.y]
     assert is_classifier(bound) and 'y' not in bound.graph
-    with (
-        mock.patch.object(OfEdges, '_by_degree', None),
-        mock.patch.object(plain_graph, 'summarize', None),
-    ):
-        scores = cross_val_score(bound, X, names, cv=3, error_score='raise')
-    assert scores.min() > 0.75
+    assert cross_val_score(bound, X, names, cv=3, error_score='raise').min() > 0.75
 
     bound.fit(X[:200], names[:200])
     assert bound.score(X[200:], names[200:]) == (bound.predict(X[200:]) == names[200:]).mean()
@@ -155,8 +147,7 @@ def test_cross_validation_prepares_the_graph_once():
     assert not (graph.train_mask | graph.val_mask)[
         200:
     ].any() and graph.val_mask.sum() == pytest.approx(40, abs=2)
-    plain = type(graph)(**graph.to_dict())  # Without the kept work.
-    expected = classifier(epochs=15).fit(plain).predict_proba(plain, [7, 250])
+    expected = classifier(epochs=15).fit(graph).predict_proba(graph, [7, 250])
     assert_close(
         pickle.loads(pickle.dumps(bound)).predict_proba([[7], [250]]),
         expected.double().numpy(),

@@ -12,13 +12,14 @@ import pytest
 import torch
 from helpers import REPO, assert_same_weights, classifier, regressor, small_task
 from sklearn.metrics import matthews_corrcoef
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils.serialization import config
 from torch_geometric.data import Data
 
 from pyg_node2grids import GridEncoder, Node2GridsClassifier, files
-from pyg_node2grids.encoding import graph_encoder
-from pyg_node2grids.estimators import presets
+from pyg_node2grids.encoding import neighborhood
+from pyg_node2grids.estimators import settings
 
 BEST = {'preset': 'best', 'epochs': 3, 'consistency_nodes': 16}
 
@@ -37,13 +38,12 @@ def change_the_code(monkeypatch):
     """Gives every preset another rate and width, and finds other components."""
 
     def change():
-        table = copy.deepcopy(presets.all_presets())
-        for name in ('default', 'default/v2'):
-            for recipes in table[name]['recipes'].values():
-                recipes[0] |= {'lr': 0.5, 'dropout': 0.9, 'label_dropout': 0.7}
-        monkeypatch.setattr(presets, 'all_presets', lambda: table)
-        components = graph_encoder.leading_components
-        monkeypatch.setattr(graph_encoder, 'leading_components', lambda *args: -components(*args))
+        table = copy.deepcopy(settings.all_presets())
+        for recipes in table['default']['recipes'].values():
+            recipes[0] |= {'lr': 0.5, 'dropout': 0.9, 'label_dropout': 0.7}
+        monkeypatch.setattr(settings, 'all_presets', lambda: table)
+        components = neighborhood.leading_components
+        monkeypatch.setattr(neighborhood, 'leading_components', lambda *args: -components(*args))
 
     return change
 
@@ -60,15 +60,13 @@ def test_a_checkpoint_resumes_with_its_own_settings_and_encoder(options, path, c
     assert_close(resumed.predict_proba(data), expected.predict_proba(data), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize('preset', ['default', 'default/v2'])
-def test_so_does_a_released_one(preset, path, request):
+def test_so_does_a_released_one(path, change_the_code):
     folder = REPO / 'tests/fixtures/release_2'
     run = torch.load(folder / 'expected.pt')['runs']['context']
     data = Data.from_dict(torch.load(folder / 'graphs.pt')['classes'])
-    if preset == 'default':  # As the file was written. Under another name, the settings must agree.
-        request.getfixturevalue('change_the_code')()
+    change_the_code()
     shutil.copy(folder / 'context_unfinished.pt', path)
-    clf = Node2GridsClassifier(preset, **run['call']).fit(data, checkpoint=path)
+    clf = Node2GridsClassifier(**run['call']).fit(data, checkpoint=path)
     assert_close(clf.predict_proba(data), run['answers'], atol=1e-4, rtol=0)
 
 
@@ -155,6 +153,11 @@ def test_a_pickle_names_no_internal_class(kind):
     bound = clf.bind(data).fit(np.arange(200), data.y[:200])
     assert names_in(pickle.dumps(clf)) == {'Node2GridsClassifier'}
     assert names_in(pickle.dumps(clf.encoder)) == {'GridEncoder'}
+    assert names_in(pickle.dumps(clf._fitted.members[0].net)) <= {
+        'GridNet',
+        'Channels',
+        'Node2GridsNet',
+    }
     assert names_in(pickle.dumps(bound)) == {'Node2GridsClassifier', 'BoundClassifier'}
 
 
@@ -194,18 +197,34 @@ def test_the_keys_of_the_format(path):
     regressor(missing='mean').fit(small_task(), checkpoint=path)
     saved = torch.load(path, weights_only=True)
     parts = saved['encoder']
+    (source,) = parts['sources']
     expected = [
         (saved, 'format version members encoder params training checksum'),
         (saved['members'][0], 'settings weights history score'),
-        (saved['training'], 'call recipes num_members num_finished seed data step'),
+        (saved['training'], 'call recipes num_finished seed data step'),
         (saved['training']['step'], 'model averaged moments class_shares'),
-        (
-            parts,
-            'options width schema vocabularies columns task is_weighted scale_check block_scales '
-            'typed',
-        ),
-        (parts['columns']['gaps'], 'mean flagged'),
-        (parts['task'], 'kind out_channels names prior mean spread is_vector is_double loss'),
+        (parts, 'version settings fusion task sources'),
+        (source, 'class columns channels is_weighted degree_mean degree_spread counts_words'),
+        (source['columns'], 'class schema gaps tails center scaler basis offset'),
+        (source['columns']['gaps'], 'class mean flagged'),
+        (parts['task'], 'class out_channels names prior mean spread is_vector is_double loss_name'),
     ]
     assert [' '.join(part) for part, _ in expected] == [keys for _, keys in expected]
-    assert set(GridEncoder().fit(small_task()).state_dict()) == {'version', *parts}
+    assert set(GridEncoder().fit(small_task()).state_dict()) == set(parts)
+
+
+def test_a_pickled_net_keeps_what_its_user_did_to_it():
+    data = small_task()
+    clf = classifier().fit(data)
+    net, grid = copy.deepcopy(clf.model), clf.transform(data).grid
+    net.lin1.requires_grad_(False)
+    net.dropout = 0.9
+    optimizer = torch.optim.SGD(net.lin2.parameters())
+    again, its_optimizer = pickle.loads(pickle.dumps((net, optimizer)))
+    assert its_optimizer.param_groups[0]['params'][0] is again.lin2.weight
+    assert (again.lin1.weight.requires_grad, again.dropout, again.training) == (False, 0.9, False)
+    assert_close(again(grid), net(grid))
+
+    prune.l1_unstructured(net.center.conv, 'weight', 0.5)
+    net.lin2 = torch.nn.Identity()
+    assert_close(pickle.loads(pickle.dumps(net))(grid), net(grid))

@@ -7,9 +7,9 @@ import torch
 
 from pyg_node2grids import GridNet
 from pyg_node2grids.encoding.blocks import Block, Channels
-from pyg_node2grids.encoding.dense import Layout
 from pyg_node2grids.nn.layers import MeansLayer
 
+CHANNELS = {'center': Channels('center', 1, 1, 1), 'slots': Channels('slots', 3, 1, 1)}
 # Each row has a feature, the log degree, and the weights in the two pools.
 GRID = torch.tensor([[[2.0, 1, 1, 0], [4, 0, 1, 0], [-9, 2, 1, 0], [6, 1, 0, 1]]])
 
@@ -17,7 +17,7 @@ GRID = torch.tensor([[[2.0, 1, 1, 0], [4, 0, 1, 0], [-9, 2, 1, 0], [6, 1, 0, 1]]
 def net(hidden=1, **options):
     """Every weight is 1 and every bias 0. The attention triples the weight of the first slot."""
     options = {'conv_channels': 1, 'depth': 0, 'heads': 2, 'act': 'relu'} | options
-    model = GridNet(Layout(1).channels(3), hidden, 1, **options).eval().requires_grad_(False)
+    model = GridNet(CHANNELS, hidden, 1, **options).eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
         if not name.endswith('mix'):
             parameter.fill_(0 if name.endswith('bias') else 1)
@@ -61,9 +61,9 @@ def test_the_layer_of_labels_weighs_a_share_by_its_count():
 
 
 def test_cards_are_standardised():
-    channels = Layout(1).channels(3)
+    channels = dict(CHANNELS)
     channels['slots'] = Channels('slots', 3, 1, columns=1, shift=(1,), scale=(10,))
-    model, plain = GridNet(channels, 4, 2).eval(), GridNet(Layout(1).channels(3), 4, 2).eval()
+    model, plain = GridNet(channels, 4, 2).eval(), GridNet(CHANNELS, 4, 2).eval()
     plain.load_state_dict(model.state_dict(), strict=False)
     by_hand = GRID.clone()
     by_hand[0, 1:, 1] = torch.tensor([-10, 10, 0])

@@ -58,7 +58,7 @@ def test_sparse_x(layout, device):
 
 
 def test_wide_features_build_no_grid(monkeypatch):
-    monkeypatch.setattr('pyg_node2grids.encoding.batch.GridBatch.dense', None)
+    monkeypatch.setattr('pyg_node2grids.encoding.grids.Grids.dense', None)
     data = random_graph(num_features=3000)
     expected = plain_grid(data.x, oracle(data.edge_index, 5, 30), 0.4)
     model = net(3000)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pyg_node2grids.encoding.batch import Fusion, GridBatch
+from pyg_node2grids.encoding.grids import Fusion, Grids
 from pyg_node2grids.features import as_features
 from pyg_node2grids.nn.noise import Noise
 
@@ -9,7 +9,7 @@ from pyg_node2grids.nn.noise import Noise
 def grids_of(x, row, count):
     ids = torch.tensor([row], dtype=torch.int32).repeat(count, 1)
     fusion = Fusion(0.25).weights(x.dtype, x.device)
-    return GridBatch(as_features(x), torch.zeros(count, dtype=torch.long), ids, fusion)
+    return Grids(as_features(x), torch.zeros(count, dtype=torch.long), ids, fusion)
 
 
 def test_dropped_neighbors_make_room():

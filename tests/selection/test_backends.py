@@ -58,12 +58,12 @@ def test_auto_prefers_torch_sparse_on_a_gpu(monkeypatch):
 
 
 def test_auto_passes_over_a_cpu_build_of_torch_sparse(gpu, monkeypatch):
-    def select(*_):
+    def fail(*_):
         raise RuntimeError('Not compiled with CUDA support')
 
     monkeypatch.setattr(devices, '_passed', set())
     monkeypatch.setattr(select, '_has_torch_sparse', lambda: True)
-    monkeypatch.setattr(_torch_sparse, 'select', select)
+    monkeypatch.setattr(_torch_sparse, 'select', fail)
     with pytest.warns(UserWarning, match='torch_sparse.*Not compiled with CUDA') as warned:
         tables = [select_neighbors(CHAIN.to(gpu), 3).cpu() for _ in range(2)]
     assert len(warned) == 1 and torch.equal(tables[1], oracle(CHAIN, 3, 4))

@@ -227,7 +227,7 @@ def test_next_months_tables_are_matched_by_name(tables, kind, tmp_path):
 
 def test_gaps_are_filled_with_the_mean_of_training(tables):
     nodes, edges = tables
-    clf = classifier('default/v1', scaling='none').fit(
+    clf = classifier(net='paper', scaling='none').fit(
         split_nodes(from_pandas(nodes, edges, y='kind'))
     )
     later = nodes.assign(a=nodes['a'] + 100, b=np.nan, plan='paid')
@@ -241,7 +241,7 @@ def test_nan_in_a_plain_x_is_filled_only_on_request():
     data.x[::2, 3] = torch.nan
     with pytest.raises(ValueError, match=r"row 0.*missing='mean'"):
         classifier().fit(data)
-    x = classifier('default/v1', scaling='none', missing='mean').fit(data).transform(data).x
+    x = classifier(net='paper', scaling='none', missing='mean').fit(data).transform(data).x
     assert_close(x[:2, [3, 10]], torch.tensor([[data.x[1::2, 3].mean(), 1], [data.x[1, 3], 0]]))
 
 

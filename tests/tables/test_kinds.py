@@ -42,9 +42,7 @@ def test_a_prediction_depends_on_nothing_but_the_rows_that_it_reads(seed, tmp_pa
     edges = pd.DataFrame(rng.integers(200, size=(300, 2)), columns=['source', 'target'])
     data = split_nodes(from_pandas(nodes, edges, y='y'), seed=0)
     # Ties in degree are broken by row, so there are slots for all nodes within two hops.
-    options = [{'net': 'mean', 'rank': 'degree'}, {'net': 'context'}, {'preset': 'default/v2'}][
-        seed
-    ]
+    options = [{'net': 'mean', 'rank': 'degree'}, {'net': 'context'}, {'card_channels': 0}][seed]
     classifier(k=64, heads=0, **options).fit(data).save(tmp_path / 'model.pt')
     clf = Node2GridsClassifier.load(tmp_path / 'model.pt')
     nodes = nodes.drop(columns='y')
@@ -64,7 +62,7 @@ def test_a_prediction_depends_on_nothing_but_the_rows_that_it_reads(seed, tmp_pa
 
 def scaled(encoder, nodes):
     x = encoder(from_pandas(nodes, NO_EDGES)).grid_x.to_dense()
-    return pd.DataFrame(x.numpy(), columns=encoder._state.feature_names())
+    return pd.DataFrame(x.numpy(), columns=encoder.columns.names())
 
 
 def test_tokens_by_hand():
@@ -80,7 +78,7 @@ def test_only_the_commonest_tokens_are_kept(monkeypatch):
     monkeypatch.setattr('pyg_node2grids.features.tokens.MAX_TOKENS', 2)
     nodes = pd.DataFrame({'town': [f't{i}' for i in [*range(300), *range(300), 7, 9]]})
     encoder = GridEncoder().fit(from_pandas(nodes, NO_EDGES))
-    assert encoder._state.feature_names()[1:] == ['town=t7', 'town=t9']
+    assert encoder.columns.names()[1:] == ['town=t7', 'town=t9']
 
 
 @pytest.mark.parametrize('is_alone', [True, False])
@@ -104,7 +102,7 @@ def test_the_label_is_learned_from(column, is_alone):
 
 
 @pytest.mark.parametrize(
-    'options', [{'inductive': True}, {'preset': 'default/v1'}, {'scaling': 'standard'}]
+    'options', [{'inductive': True}, {'net': 'paper'}, {'scaling': 'standard'}]
 )
 def test_every_entry_point_reads_tokens(options):
     rng = np.random.default_rng(0)
@@ -122,7 +120,7 @@ def test_every_entry_point_reads_tokens(options):
     effects = dict(zip(explanation.feature_names, explanation.node_mask[5], strict=True))
     assert effects[f'note has {nodes["note"][5].split()[0]}'] != 0
     bound = clf.bind(data).fit(np.arange(700), nodes['y'])
-    assert bound.estimator_.encoder._state.feature_names()[-1] == 'tags has word8'
+    assert bound.estimator_.encoder.columns.names()[-1] == 'tags has word8'
 
 
 def test_a_category_that_has_grown_is_read_as_in_training():
@@ -157,7 +155,7 @@ def test_a_heavy_column_gets_its_rank():
     assert GridEncoder().fit(data).channels['center'].features == 10
     data.x[:, 2] = torch.linspace(-3, 3, 300).exp() ** 3
     encoder = GridEncoder().fit(data)
-    assert encoder._state.feature_names()[10:] == ['rank of x[2]']
+    assert encoder.columns.names()[10:] == ['rank of x[2]']
     expected = torch.special.ndtri((torch.arange(300) + 0.5) / 300)
     assert (encoder(data).grid_x[:, 10] * 11**0.5 - expected).abs().mean() < 0.02
 

@@ -8,8 +8,7 @@ from torch.testing import assert_close
 
 from pyg_node2grids import Node2GridsRegressor, devices, select_neighbors
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.encoding.batch import GridBatch
-from pyg_node2grids.encoding.placement import Streamed
+from pyg_node2grids.encoding.grids import Grids
 from pyg_node2grids.features import cost, sums
 from pyg_node2grids.selection import select
 from pyg_node2grids.training import replay
@@ -35,7 +34,7 @@ def on_the_cpu(data):
 @pytest.mark.parametrize('x', ['dense', 'sparse', 'streamed'])
 def test_equals_the_cpu(on_the_cpu, gpu, data, x, monkeypatch):
     if x == 'dense':
-        monkeypatch.setattr(GridBatch, 'dense', write_no_large_grid(GridBatch.dense))
+        monkeypatch.setattr(Grids, 'dense', write_no_large_grid(Grids.dense))
     prepare_x(x, data, monkeypatch)
     clf = classifier(device=gpu, **SMALL | WHOLE | {'epochs': 4}).fit(data)
     assert_close(clf.history, on_the_cpu[0].history, atol=1e-4, rtol=0)
@@ -56,23 +55,29 @@ def prepare_x(kind, data, monkeypatch):
         monkeypatch.setattr(cost, 'stores_dense', lambda *_: False)
         monkeypatch.setattr(cost, 'stays_sparse_on_gpu', lambda x: True)
     elif kind == 'streamed':
-        monkeypatch.setattr(
-            'pyg_node2grids.training.batcher.place',
-            lambda x, device, dtype, _: Streamed(x.x, x.scaler, device, dtype),
-        )
+        monkeypatch.setattr('pyg_node2grids.training.batcher.place', lambda x, *_: x.x)
 
 
 @pytest.mark.parametrize(
     ('x', 'options'),
     [
         ('dense', {'optimizer': 'adamw', 'act': 'relu', 'attention_decay': 0.1}),
-        ('dense', {'optimizer': 'nadam', 'batch_norm': True, 'share_slots': True, 'labels': 3}),
+        (
+            'dense',
+            {
+                'optimizer': 'nadam',
+                'batch_norm': True,
+                'net': 'paper',
+                'share_slots': True,
+                'labels': 3,
+            },
+        ),
         ('sparse', {'optimizer': 'rmsprop', 'scaling': 'l2', 'lr': 1e-4}),
         ('streamed', {'act': 'softmax', 'heads': 0}),
         ('dense', {'net': 'mean', 'class_weight': 'balanced'}),
         ('sparse', {'net': 'mean', 'scaling': 'l2'}),
         ('dense', {'depth': 1, 'kind': Node2GridsRegressor}),
-        ('dense', {'preset': 'default/v1'}),
+        ('dense', {'net': 'paper'}),
     ],
     ids=str,
 )

@@ -15,10 +15,9 @@ from torch_geometric.data import Data
 from pyg_node2grids import Node2GridsClassifier
 from pyg_node2grids.features import cost
 from pyg_node2grids.training.loop import Trainer
-from pyg_node2grids.training.schedule import Schedule
 
-classifier = partial(helpers.classifier, 'default/v1', calibrate=False)
-trainer = partial(internals.trainer, preset='default/v1')
+classifier = partial(helpers.classifier, net='paper', calibrate=False)
+trainer = partial(internals.trainer, net='paper')
 PLAIN = QUIET | {'consistency': 0, 'label_smoothing': 0, 'scaling': 'none', 'averaging': 0}
 
 
@@ -56,8 +55,9 @@ def test_the_cosine_schedule_falls():
 
 
 def test_warm_ups_and_the_weights_of_a_short_batch():
-    schedule = Schedule(50, 4, 1.0, True, 0.15, 2.0, consistency_nodes=6, consistency_warmup=4)
-    weights, rates = schedule.of_epoch(1, num_labelled=6)
+    options = {'epochs': 50, 'batch_size': 4, 'lr': 1.0, 'schedule': 'cosine', 'averaging': 0.15}
+    options |= {'consistency': 2.0, 'consistency_nodes': 6, 'consistency_warmup': 4}
+    weights, rates = trainer(small_task(num_train=6), **options).schedule(1)
     assert_close(weights, torch.tensor([[1 / 4, 2 * 0.25 / 10], [1 / 2, 2 * 0.5 / 8]]))
     assert_close(rates, torch.tensor([[0.25, 0.9], [0.75, 0.85]]))
 
@@ -160,9 +160,9 @@ def test_each_round_of_an_epoch_has_every_node_once():
 
 @pytest.mark.parametrize(
     ('given', 'expected'),
-    [({}, (4, 100, 18)), ({'epochs': 7}, (1, 7, 150)), ({'patience': 9}, (1, 400, 9))],
+    [({}, (4, 400, 18)), ({'epochs': 7}, (4, 7, 18)), ({'patience': 9}, (4, 400, 9))],
 )
-def test_an_epoch_is_one_round_if_the_call_counts_epochs(given, expected):
+def test_passing_one_length_changes_no_other(given, expected):
     clf = Node2GridsClassifier(progress=False, **given).fit(small_task(), callback=lambda _: True)
     assert tuple(clf.settings[key] for key in ('epoch_steps', 'epochs', 'patience')) == expected
 

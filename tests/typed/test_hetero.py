@@ -13,7 +13,7 @@ from torch_geometric.data import HeteroData
 from typed_helpers import CITES, IN, WRITES, assert_equal, papers
 
 from pyg_node2grids import GridEncoder, Node2GridsTransform, split_nodes
-from pyg_node2grids.encoding.relations.columns import Columns
+from pyg_node2grids.encoding.relations import reader
 
 
 def test_all_three_tasks_learn_from_another_type():
@@ -137,9 +137,9 @@ def test_a_few_nodes_are_encoded_without_the_others(monkeypatch):
     del data[IN]
     encoder = GridEncoder().fit(data)
     whole = typed_blocks(encoder, data)
-    read, call = [], Columns.__call__
+    read, call = [], reader.narrow_columns
     monkeypatch.setattr(
-        Columns, '__call__', lambda c, t, rows: read.append(len(rows)) or call(c, t, rows)
+        reader, 'narrow_columns', lambda c, t, rows: read.append(len(rows)) or call(c, t, rows)
     )
     assert_equal(
         typed_blocks(encoder, data, [7, 3, 7]), {n: b[[7, 3, 7]] for n, b in whole.items()}
@@ -201,5 +201,5 @@ def test_rare_counts_do_not_drown_the_measurements_beside_them():
     data = papers(600)
     counts = 2.0 * (torch.rand(600, 800) < 0.005)
     data['author'].x = torch.cat([data['author'].x, counts], 1)
-    columns = GridEncoder().fit(data)._state.typed.nodes['author']
+    columns = GridEncoder().fit(data).sources[-1].nodes['author']
     assert_equal(columns.basis[:4], torch.eye(4, 804))

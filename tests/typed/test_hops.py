@@ -8,10 +8,10 @@ from torch import tensor
 
 from pyg_node2grids.encoding.relations import hops
 from pyg_node2grids.encoding.relations.hops import Bags, History, Queries, SortedLinks
-from pyg_node2grids.graph.relations import Links
+from pyg_node2grids.graph import Edges
 
 # Node 0 has the sources 3, 1, 2 and 1 at the times 5, 1, 5 and 9. Node 1 has none, and node 2 one.
-LINKS = Links(tensor([3, 1, 2, 1, 0]), tensor([0, 0, 0, 0, 2]), time=tensor([5, 1, 5, 9, 2]))
+LINKS = Edges(tensor([3, 1, 2, 1, 0]), tensor([0, 0, 0, 0, 2]), 3, time=tensor([5, 1, 5, 9, 2]))
 VALUES = tensor([[1.0], [2.0], [4.0], [8.0]])
 
 
@@ -40,7 +40,9 @@ def test_a_join_passes_its_time_on():
 
 
 def test_bags_weigh_their_links_and_rank_by_degree():
-    links = Links(tensor([1, 2, 3, 2]), tensor([0, 0, 0, 1]), weight=tensor([1.0, 1.0, 2.0, 5.0]))
+    links = Edges(
+        tensor([1, 2, 3, 2]), tensor([0, 0, 0, 1]), 3, weight=tensor([1.0, 1.0, 2.0, 5.0])
+    )
     hop = Bags(SortedLinks(links, links.source.bincount()), Queries(tensor([1, 0, 1, 2])))
     assert hop.mean(VALUES[hop.onward.nodes]).tolist() == [[4], [5.5], [4], [0]]
     assert hops.take(hop.onward.nodes, hop.slots(3)[1], -1)[:2].tolist() == [[2, -1, -1], [2, 1, 3]]

@@ -55,7 +55,6 @@ def test_released_ways_to_predict_still_run(kind):
     light = clf.transform(data, materialize=False)
     inputs = [
         (t.grid,),
-        (t.x, t.edge_index),
         (light,),
         (clf.encoder(data),),
         (GridDataset(light).__getitems__(range(200))[0].grid,),
@@ -92,9 +91,9 @@ def test_attributes_that_tell_nothing_change_nothing():
         assert_equal(classifier().fit(data).predict_proba(data), expected)
 
 
-def test_earlier_presets_read_no_attributes():
+def test_attributes_can_be_left_unread():
     data, _ = told_by('edge_attr', 200)
-    assert list(classifier('default/v2').fit(data).encoder.channels) == [
+    assert list(classifier(use_edge_attr=False).fit(data).encoder.channels) == [
         'center',
         'slots',
         'labels',
@@ -113,7 +112,7 @@ def test_with_few_labels_validation_chooses_between_both_nets():
 def test_rare_edge_types_share_a_relation():
     data, _ = told_by('edge_type', 200)
     data.edge_type = torch.arange(1200) % 40
-    names = classifier(epochs=1).fit(data).encoder._state.typed.relations
+    names = classifier(epochs=1).fit(data).encoder.sources[-1].relations
     assert len(names) == 16 and names[-1].edge_types == tuple(range(15, 40))
 
 

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 
 from pyg_node2grids.encoding.blocks import Block, Channels
-from pyg_node2grids.encoding.relations.shortcuts import forward_selection
+from pyg_node2grids.encoding.relations.scales import forward_selection
 from pyg_node2grids.nn.layers import ShortcutLayer
 
 

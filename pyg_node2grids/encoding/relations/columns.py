@@ -1,19 +1,25 @@
-"""From the features of one type of node or edge to the narrow columns that means and cards hold."""
+"""The narrow columns by which a node or an edge stands in means and on cards.
+
+They come from its features. A type without any may get identities, which tie a model to the nodes
+of its training graph.
+"""
 
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ...checks import naming
 from ...devices import CPU
-from ...features import Features, subset
-from ...features.scaling import Scaler, column_statistics
-from ...graph.graph import Graph, Inputs, Subgraph
-from ...typing import Stored
-from ..columns import leading_components, sample_rows
-from ..inputs import InputSteps, fit_inputs
-from .hops import allocate
+from ...features import Columns, Features, Scaler, Schema, Table, subset
+from ...features.columns import leading_components, shuffled_rows
+from ...features.scaling import column_statistics
+from ...graph import Graph, Nodes, Relation
+from ...graph.relations import links_of
+from .hops import allocate, take
 
 WIDTH, BAG_WIDTH = 64, 128  # The most columns, of a table and of a bag of words.
 MIN_COMPONENTS = 16  # If there are more features, so many columns are left for what is no number.
@@ -22,77 +28,68 @@ LIMIT = 16  # In spreads of a column.
 RARE_SHARE = 0.05
 RARE_SPREAD = 0.25  # A rare category or token is not blown up to the spread of a number.
 CALENDAR = 0.95  # A feature that is so correlated with its row's time only tells the date.
+MAX_CATEGORIES = 64  # The nodes of a type that has no more are categories.
+SVD_STEPS = 12
+SAMPLE_LINKS = 256
+UNTIE = "To train a model for other graphs, give each type an 'x', if only of ones"
 
 
-@dataclass(frozen=True)
-class Columns:
-    """Numbers stay columns of their own while there is room. The rest become components."""
-
-    inputs: Inputs
-    steps: InputSteps
-    scaler: Scaler
-    basis: Tensor  # [width, f]
-    offset: Tensor  # [width]
-
-    @property
-    def width(self) -> int:
-        return len(self.basis)
-
-    def __call__(self, table: Graph, rows: Tensor) -> Tensor:
-        """float16 `[n, width]`. No bit of a row depends on which others are read with it."""
-        x = subset(self.steps(table, may_convert=False), rows)
-        out = allocate((len(rows), self.width), torch.half)
-        basis = self.basis.double()
-        for part, features in x.chunks(CPU):
-            values = self.scaler(features).project(basis) - self.offset
-            if not (is_finite := values.sum(1).isfinite()).all():
-                raise table.not_finite(int(rows[part][~is_finite][0]))
-            out[part] = values.clamp_(-LIMIT, LIMIT)
+def narrow_columns(columns: Columns, table: Table | None, rows: Tensor) -> Tensor:
+    """float16 `[n, components]`, or zeros. No bit of a row depends on which others are read."""
+    assert columns.basis is not None and columns.offset is not None
+    out = allocate((len(rows), len(columns.basis)), torch.half)
+    if table is None:
         return out
-
-    def to_dict(self) -> Stored:
-        return self.inputs.to_dict() | {
-            'steps': self.steps.to_dict(),
-            'scaler': (self.scaler.shift, self.scaler.scale, self.scaler.norm),
-            'basis': self.basis,
-            'offset': self.offset,
-        }
-
-    @classmethod
-    def from_dict(cls, saved: Stored) -> 'Columns':
-        steps = InputSteps.from_dict(saved['steps'])
-        scaler = Scaler(*saved['scaler'])
-        return cls(Inputs.from_dict(saved), steps, scaler, saved['basis'], saved['offset'])
+    x = subset(columns.features(table, may_convert=False), rows)
+    basis = columns.basis.double()
+    for part, features in x.chunks(CPU):
+        values = columns.scaler(features).project(basis) - columns.offset
+        if not (is_finite := values.sum(1).isfinite()).all():
+            table.refuse_row(int(rows[part][~is_finite][0]))
+        out[part] = values.clamp_(-LIMIT, LIMIT)
+    return out
 
 
 def fit_columns(
-    table: Graph, rows: Tensor, times: Tensor | None, scaling: str, missing: str
-) -> tuple[Columns, Scaler]:
-    """Learns from `rows` alone. Also returns the scaler for reading the features at full width.
+    table: Table, schema: Schema, rows: Tensor, times: Tensor | None, scaling: str, missing: str
+) -> tuple[Columns, Columns]:
+    """Learns from `rows` alone how to read the features: as few columns, and at full width.
+
+    Numbers stay columns of their own while there is room. The rest become components.
 
     Args:
         times: Those of all rows, if they have any.
     """
-    most = FIT_ROWS if table.x.is_sparse else min(FIT_ROWS, FIT_ELEMENTS // table.x.width)
+    given = table.read(schema)[0]
+    most = FIT_ROWS if given.is_sparse else min(FIT_ROWS, FIT_ELEMENTS // given.width)
     rows = rows[:: max(math.ceil(len(rows) / most), 1)]
-    sample = table if len(rows) == table.num_nodes else Subgraph(table, rows)
-    steps, whole = fit_inputs(sample, scaling, missing, True, CPU)
-    x = steps(sample).apply(Tensor.cpu)
-    if whole.norm > 0:
-        return _with_basis(
-            table, steps, whole, x, leading_components(x, whole, BAG_WIDTH, 0), True
-        ), whole
+    sample = table.take(rows)
+    with naming(table.name):
+        whole = Columns.fit(sample, schema, scaling, missing)
+    x = whole.features(sample).apply(Tensor.cpu)
+
+    def with_basis(scaler: Scaler, basis: Tensor, rescales: bool) -> tuple[Columns, Columns]:
+        """Centres the columns. If it `rescales`, their mean square becomes 1 as well."""
+        values = scaler(shuffled_rows(x, torch.Generator().manual_seed(0))).project(basis.double())
+        offset = values.mean(0)
+        size = 1.0
+        if rescales and len(basis) > 0:
+            size = max(float((values - offset).square().mean().sqrt()), 1e-6)
+        return replace(whole, scaler=scaler, basis=basis / size, offset=offset / size), whole
+
+    if whole.scaler.norm > 0:
+        return with_basis(whole.scaler, leading_components(x, whole.scaler, BAG_WIDTH, 0), True)
 
     statistics = column_statistics(x)
     is_live = statistics.low < statistics.high
     if times is not None:
-        is_date = _tells_the_date(steps.narrow(sample), times[rows])
+        is_date = _tells_the_date(whole.narrow(sample), times[rows])
         is_live[: len(is_date)] &= ~is_date
-        scale = torch.ones(x.width).double() if whole.scale is None else whole.scale
-        whole = replace(whole, scale=scale * is_live)
+        scale = torch.ones(x.width).double() if whole.scaler.scale is None else whole.scaler.scale
+        whole = replace(whole, scaler=replace(whole.scaler, scale=scale * is_live))
     is_flag = (statistics.low == 0) & (statistics.high == 1)
     is_flag &= (statistics.mean * statistics.num_rows).isclose(statistics.num_nonzero)
-    is_flag |= torch.arange(x.width) >= steps.narrow(sample).width  # The tokens.
+    is_flag |= torch.arange(x.width) >= whole.narrow(sample).width  # The tokens.
     is_rare = is_live & ~is_flag & (statistics.num_nonzero < RARE_SHARE * statistics.num_rows)
     if is_rare.sum() > WIDTH - MIN_COMPONENTS:  # So many are counts of words, and no measurements.
         is_flag |= is_rare
@@ -101,27 +98,13 @@ def fit_columns(
 
     numbers = (is_live & ~is_flag).nonzero().view(-1)
     if is_live.sum() > WIDTH and len(numbers) > WIDTH - MIN_COMPONENTS:
-        return _with_basis(
-            table, steps, scaler, x, leading_components(x, scaler, WIDTH, 0), True
-        ), whole
+        return with_basis(scaler, leading_components(x, scaler, WIDTH, 0), True)
     assert scaler.scale is not None
     others = replace(scaler, scale=scaler.scale * is_flag)
     rank = WIDTH - len(numbers)
     components = leading_components(x, others, rank, rank if is_live.sum() <= WIDTH else 0)
     basis = torch.cat([(numbers[:, None] == torch.arange(x.width)).float(), components])
-    return _with_basis(table, steps, scaler, x, basis, False), whole
-
-
-def _with_basis(
-    table: Graph, steps: InputSteps, scaler: Scaler, x: Features, basis: Tensor, rescales: bool
-) -> Columns:
-    """Centres the columns. If it `rescales`, their mean square becomes 1 as well."""
-    values = scaler(sample_rows(x, torch.Generator().manual_seed(0))).project(basis.double())
-    offset = values.mean(0)
-    size = 1.0
-    if rescales and len(basis) > 0:
-        size = max(float((values - offset).square().mean().sqrt()), 1e-6)
-    return Columns(table.inputs, steps, scaler, basis / size, offset / size)
+    return with_basis(scaler, basis, False)
 
 
 def _tells_the_date(x: Features, times: Tensor) -> Tensor:
@@ -135,3 +118,90 @@ def _tells_the_date(x: Features, times: Tensor) -> Tensor:
         torch.cosine_similarity(values - values.mean(0), (times - times.mean())[:, None], 0).abs()
         > CALENDAR
     )
+
+
+@dataclass(frozen=True)
+class Identities:
+    """A vector for each node that training had, which is found by its id or else by its row."""
+
+    vectors: Tensor  # float16 [N, width]
+    ids: tuple[str, ...] | None = None
+    may_grow: bool = False  # Whether other checks show that further rows are new nodes.
+
+    @classmethod
+    def of(
+        cls, nodes: Nodes, vectors: Tensor, rows: Tensor, may_grow: bool = False
+    ) -> 'Identities':
+        """`vectors` are those of `rows`."""
+        if nodes.has_ids:
+            return cls(vectors.half(), tuple(map(str, nodes.names(rows))), may_grow)
+        table = vectors.new_zeros(len(nodes), vectors.size(1))
+        return cls(table.index_copy_(0, rows, vectors).half(), None, may_grow)
+
+    def __call__(self, nodes: Nodes, rows: Tensor) -> Tensor:
+        """`[n, width]`, with zeros for a new node."""
+        if self.ids is not None and len(nodes.sizes) == 1 and nodes.has_ids:
+            place = {name: i for i, name in enumerate(self.ids)}
+            found = [place.get(str(name), -1) for name in nodes.names(rows)]
+            return take(self.vectors, torch.tensor(found, dtype=torch.long))
+        count = len(self.vectors)
+        for size in nodes.sizes:
+            if size < count or (size > count and not self.may_grow):
+                raise ValueError(
+                    f'The model knows the {count:,} nodes of {nodes.name!r} by their rows, as they '
+                    f'have no features, but this graph has {size:,}. {UNTIE}'
+                )
+        if len(nodes.sizes) > 1:
+            rows = torch.cat([torch.arange(size) for size in nodes.sizes])[rows]
+        return take(self.vectors, rows.masked_fill(rows >= count, -1))
+
+
+def categories(graph: Graph, node_type: str, rows: Tensor) -> dict[str, Identities]:
+    """For `node_type`, one column for each of `rows`, if they are few."""
+    if node_type == graph.target_type or not 1 < len(rows) <= MAX_CATEGORIES:
+        return {}
+    return {node_type: Identities.of(graph.nodes[node_type], 2 * torch.eye(len(rows)), rows)}
+
+
+def structural_vectors(graph: Graph, relations: list[Relation]) -> dict[str, Identities]:
+    """For each type, its rows of the leading eigenvectors of the normalised adjacency matrix."""
+    from scipy import sparse
+    from sklearn.utils.extmath import randomized_svd
+
+    types = list(dict.fromkeys(relation.target for relation in relations))
+    sizes = [len(graph.of_type(name)) for name in types]
+    start = {name: sum(sizes[:i]) for i, name in enumerate(types)}
+    ends = []
+    for relation in relations:
+        links = links_of(graph, relation)
+        ends.append([links.target + start[relation.target], links.source + start[relation.source]])
+    row, col = (torch.cat(ids).numpy() for ids in zip(*ends, strict=True))
+    degree = np.bincount(row, minlength=sum(sizes))
+    scale = ((degree + degree.mean()) ** -0.5).astype(np.float32)  # Or small pieces would lead.
+    matrix = sparse.csr_matrix((scale[row] * scale[col], (row, col)), shape=(sum(sizes),) * 2)
+    rank = min(WIDTH, sum(sizes))
+    vectors = randomized_svd(matrix, rank, n_iter=SVD_STEPS, random_state=0)[0]
+    vectors = F.normalize(torch.from_numpy(vectors), dim=1) * rank**0.5
+
+    return {
+        name: Identities.of(graph.nodes[name], part, torch.arange(len(part)), may_grow=True)
+        for name, part in zip(types, vectors.split(sizes), strict=True)
+    }
+
+
+def sample_links(graph: Graph, relation: Relation) -> Tensor:
+    """Some links, each packed into one integer, by which `check_same_nodes` knows the graph."""
+    links = links_of(graph, relation)
+    stride = max(len(links.source) // SAMPLE_LINKS, 1)
+    return links.source[::stride] << 32 | links.target[::stride]
+
+
+def check_same_nodes(graph: Graph, relation: Relation, sample: Tensor) -> None:
+    """The graph may have changed, but its nodes must have kept their rows."""
+    links = links_of(graph, relation)
+    is_kept = torch.isin(sample, links.source << 32 | links.target)
+    if graph.num_graphs > 1 or is_kept.float().mean() < 0.5:
+        raise ValueError(
+            'No type had features in training, so the model knows nodes by their place in that '
+            f'graph. This graph lacks most of its edges, so it seems to be another. {UNTIE}'
+        )

@@ -10,18 +10,19 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.utils import cumsum
+from torch_geometric.utils import cumsum, index_to_mask
 
 from ...devices import CPU, check_memory
 from ...features import ranges
-from ...graph.edges import LOW
-from ...graph.relations import Links
+from ...features.sums import row_sums
+from ...graph import LOW, Edges, Graph, Relation
+from ...graph.relations import links_of
 from ...graph.times import ALWAYS
 
 GROUP_ELEMENTS = 2**24  # Columns are summed in groups of about this size.
 UNIT = 2**20  # A running sum counts in steps of `1 / UNIT`, so its differences are exact.
+FEW = 16  # For under one node in so many, only their own links are sorted.
 RECENT = 32  # The links in a mean that is not over windows.
 CURE = 'Ask for fewer nodes at a time, or drop columns or tables.'
 
@@ -34,7 +35,7 @@ class Queries(NamedTuple):
 class SortedLinks:
     """Links in the order of their targets, and then of their times or their sources' degrees."""
 
-    def __init__(self, links: Links, degree: Tensor | None = None) -> None:
+    def __init__(self, links: Edges, degree: Tensor | None = None) -> None:
         check_memory(f'Sorting {len(links.source):,} links', 64 * len(links.source), CPU, CURE)
         ties = links.source if degree is None else degree[links.source] << 32 | LOW - links.source
         if (ties[1:] < ties[:-1]).any():
@@ -119,7 +120,7 @@ class Bags(Hop):
         size = count if most is None else count.clamp(max=most)
         self._ptr, entries = ranges(end - size, size)
         links = index.links.take(entries)
-        self.edges = links.edge
+        self.edges = links.row
         self._weight = links.weight
         self.link_times = links.time
 
@@ -140,16 +141,10 @@ class Bags(Hop):
 
     def _mean(self, values: Tensor, at: Tensor | None, factor: Tensor | None) -> Tensor:
         entries = torch.arange(int(self._ptr[-1]))
-
-        def sums(rows: Tensor, at: Tensor, weight: Tensor | None) -> Tensor:
-            return F.embedding_bag(
-                at, rows, self._ptr, mode='sum', per_sample_weights=weight, include_last_offset=True
-            )
-
         total = self._ptr.diff()[:, None].float()
         weight = self._weight
         if weight is not None:
-            total = sums(weight[:, None], entries, None)
+            total = row_sums(self._ptr, entries, None, weight[:, None])
         total = total.where(total > 0, 1)
         if factor is not None:
             weight = factor.float() if weight is None else weight * factor
@@ -157,7 +152,7 @@ class Bags(Hop):
         out = allocate((len(self.count), values.size(1)), values.dtype)
         for columns in _groups(values):
             rows = values[:, columns].float().contiguous()
-            means = sums(rows, entries if at is None else at, weight).div_(total)
+            means = row_sums(self._ptr, entries if at is None else at, weight, rows).div_(total)
             out[:, columns] = self._of_queries(means.to(out.dtype))
         return out
 
@@ -182,7 +177,7 @@ class History(Hop):
         assert links.time is not None
         self.link_times = self._link_times = links.time
         self.onward = Queries(links.source, links.time)
-        self.edges = links.edge
+        self.edges = links.row
         self.count = self._size = end - first[owner]
         self._shift = (ptr[:-1] - first)[owner]  # From a position in `index` to an entry.
         self._end = end + self._shift
@@ -253,3 +248,25 @@ def take(values: Tensor, at: Tensor, fill: float = 0) -> Tensor:
     out = values.index_select(0, at.clamp(min=0).view(-1)).view(*at.shape, *values.shape[1:])
     out[at < 0] = fill
     return out
+
+
+def sorted_links(
+    graph: Graph, relation: Relation, has_features: bool, nodes: Tensor | None = None
+) -> SortedLinks:
+    """Holds at least the links of `nodes`. All links of a relation are sorted at most once."""
+    key = 'sorted', relation.name, relation.source, relation.target
+    if key in graph.memo:
+        return graph.memo[key]
+    links = links_of(graph, relation, has_features)
+    degree = links.source.bincount() if graph.times is None else None  # It would count the future.
+    num_nodes = len(graph.of_type(relation.target))
+    if nodes is None or FEW * len(nodes) > num_nodes:
+        return graph.once(key, lambda: SortedLinks(links, degree))
+    is_asked = index_to_mask(nodes[nodes >= 0], num_nodes)
+    return SortedLinks(links.take(is_asked[links.target]), degree)
+
+
+def joined(parts: list[Tensor], n: int) -> Tensor:
+    """Side by side. One part is not copied."""
+    parts = [part for part in parts if part.size(-1) > 0] or [allocate((n, 0), torch.half)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)

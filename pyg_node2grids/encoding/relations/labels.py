@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...features import distinct
-from ...graph.known_labels import known_labels
+from ...graph import known_labels
 from ...graph.times import later
 from ...tasks import Task
 from .hops import History, Hop, Queries, SortedLinks, allocate
@@ -26,15 +26,12 @@ MAX_FACTORS = 4  # The edges' columns by which the labels of neighbours are also
 class LabelMeans:
     """For the `nodes` whose grids are made."""
 
-    def __init__(self, reader: Reader, task: Task, split: int, nodes: Tensor) -> None:
+    def __init__(self, reader: Reader, task: Task, nodes: Tensor) -> None:
         self.reader = reader
         self.task = task
-        self.split = split
         self.width = task.out_channels + 1
         self.num_folds = 0
-        self.version = torch.zeros_like(
-            nodes
-        )  # Of the labels: 0 has all, and `1 + f` not fold `f`.
+        self.version = torch.zeros_like(nodes)  # 0 has all labels, and `1 + f` not fold `f`.
         if reader.graph.times is None:
             is_labelled = self._known(nodes)[:, -1] > 0
             if is_labelled.any():
@@ -46,9 +43,9 @@ class LabelMeans:
 
     def _known(self, nodes: Tensor) -> Tensor:
         graph = self.reader.graph
-        ids, at = distinct(nodes, graph.graph.num_nodes)
-        split = self.split if graph.times is None else None
-        return known_labels(graph.graph, ids, self.task, split)[at]
+        ids, at = distinct(nodes, len(graph.target))
+        split = self.reader.settings.split if graph.times is None else None
+        return known_labels(graph.target, ids, self.task, split)[at]
 
     def _versions(self, nodes: Tensor) -> Tensor:
         """`[m, versions * width]`: the labels of `nodes` in each version."""
@@ -71,9 +68,9 @@ class LabelMeans:
 
     def _known_by_then(self, path: Path, queries: Queries) -> History:
         """The last hop of `path`, on which a link appears once its source's label is known."""
-        graph, delay = self.reader.graph, self.reader.state.label_delay
+        graph, delay = self.reader.graph, self.reader.settings.label_delay
         assert graph.times is not None and delay is not None
-        links = self.reader.indexes.around(self.reader.relation(path), queries.nodes).links
+        links = self.reader.links(self.reader.relation(path), queries.nodes).links
         links = links.take(self._known(links.source)[:, -1] > 0)
         time = later(graph.times.examples[links.source], graph.times.length('label_delay', delay))
         if links.time is not None:

@@ -5,14 +5,13 @@ depth is the number of those that are no joins.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ...graph.relations import Relation
-from ...graph.stores import is_of_tables
+from ...graph import Graph, Relation
 from ...graph.times import ALWAYS
-from ...graph.typed_graph import TypedGraph
 from .hops import SortedLinks
 
 Path = tuple[int, ...]
@@ -30,7 +29,7 @@ def measure(relation: Relation, index: SortedLinks, until: Tensor | None) -> Rel
     links = index.links.until(until)
     if len(links.target) == 0:
         return relation
-    relation = relation._replace(most_links=int(links.target.bincount().max()))
+    relation = replace(relation, most_links=int(links.target.bincount().max()))
     if links.time is None or until is None:
         return relation
 
@@ -43,28 +42,28 @@ def measure(relation: Relation, index: SortedLinks, until: Tensor | None) -> Rel
     gaps = gaps[gaps > 0]
     shortest = min(float(gaps.median()), whole / 16) if len(gaps) > 0 else whole / 256
     spans = (shortest * (whole / shortest) ** (i / NUM_SPANS) for i in range(NUM_SPANS + 1))
-    return relation._replace(spans=tuple(spans))
+    return replace(relation, spans=tuple(spans))
 
 
 def is_table_of_examples(
-    graph: TypedGraph, relations: Sequence[Relation], has_features: bool, rows: Tensor
+    graph: Graph, relations: Sequence[Relation], has_features: bool, rows: Tensor
 ) -> bool:
     """Whether the rows to predict only ask about an entity, and are no events of its history.
 
     Such a table has times and one link, and no table links to it. If it has features, the
     entity must have events of its own, and the examples must come in snapshots.
     """
-    own = [relation for relation in relations if relation.target == graph.target]
-    if not is_of_tables(graph.wholes[0]) or graph.times is None or len(own) != 1:
+    own = [relation for relation in relations if relation.target == graph.target_type]
+    if graph.unit is None or graph.times is None or len(own) != 1:
         return False
     (link,) = own
-    is_outgoing = link.store is not None and link.store[0] == graph.target
-    if not is_outgoing or link.source == graph.target:
+    is_outgoing = link.store is not None and link.store[0] == graph.target_type
+    if not is_outgoing or link.source == graph.target_type:
         return False
     if not has_features:
         return True
     has_events = any(
-        other.target == link.source and other.source != graph.target and other.spans
+        other.target == link.source and other.source != graph.target_type and other.spans
         for other in relations
     )
     num_snapshots = len(graph.times.examples[rows].unique())

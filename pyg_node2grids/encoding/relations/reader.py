@@ -1,57 +1,65 @@
-"""Reads one graph by a `TypedState`: the columns of its nodes and edges, and its hops."""
+"""Reads one graph as a fitted `Relations` says: the columns of nodes and edges, and the hops."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ...checks import warn
 from ...features import distinct
-from ...graph.relations import Relation
-from ...graph.stores import edge_store
+from ...graph import Graph, Relation
+from ...graph.relations import attribute, edge_table
 from ...graph.times import SECONDS_PER_DAY
-from . import identities
-from .hops import Bags, History, Hop, Queries, SortedLinks, allocate, take
-from .indexes import Indexes
+from ..source import EncoderSettings
+from .columns import check_same_nodes, narrow_columns
+from .hops import Bags, History, Hop, Queries, SortedLinks, allocate, joined, sorted_links, take
 from .paths import Path, has_times, log_age
-from .state import TypedState
+
+if TYPE_CHECKING:
+    from .source import Relations
+MAX_DATES = 4  # Of one table, the columns of dates that count as events.
+LATEST = (1, 4, 16)  # Windows of so many links,
+SPANS = (3, 5)  # and of these of the relation's spans. The last window has all links.
 
 
 class Reader:
-    """All columns are float16. Building one checks that the graph has what training had."""
+    """All columns are float16."""
 
-    def __init__(self, state: TypedState, indexes: Indexes, k: int) -> None:
+    def __init__(self, state: 'Relations', graph: Graph, settings: EncoderSettings) -> None:
         self.state = state
-        self.indexes = indexes
-        self.graph = indexes.graph
-        self.k = k
-        indexes.stores_with_features = set(state.edges)
+        self.graph = graph
+        self.settings = settings
         self._edge_tables = {
-            store: self.graph.edge_table(store, state.edge_keys[store], columns.inputs)
-            for store, columns in state.edges.items()
+            key: edge_table(graph, key, keys) for key, keys in state.edge_keys.items()
         }
-        self._node_types = self.graph.node_types() if state.node_types else None
+        self._has_node_types = len(state.node_types) > 0 and graph.target.has('node_type')
         self._of_all: dict[str, Tensor] = {}
-        self._check()
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """That the graph has what training had."""
         state, graph = self.state, self.graph
         stores = {self.relation(path).store for path in state.paths}
-        lacking: list[object] = [
-            store for store in stores if not all(edge_store(data, store) for data in graph.wholes)
-        ]
+        lacking: list[object] = [store for store in stores if not all(graph.stores(store))]
         for store, table in self._edge_tables.items():
+            width = state.edges[store].schema.width
+            if table is not None and (found := table.parts[0].features().width) != width:
+                keys = list(state.edge_keys[store])
+                raise ValueError(
+                    f'{keys} of {store or "the graph"} have {found} columns, but training has '
+                    f'{width}'
+                )
             if table is None and self._has_rows(store):
                 lacking += [
                     key if store is None else (store, key) for key in state.edge_keys[store]
                 ]
-        if state.node_types and self._node_types is None:
+        if state.node_types and not self._has_node_types:
             lacking.append('node_type')
         if lacking:
             warn_of_missing(lacking)
 
         if known := [value for relation in state.relations for value in relation.edge_types]:
-            types = graph.edge_types()
+            types = attribute(graph, 'edge_type')
             if new := types[~torch.isin(types, torch.tensor(known))].unique().tolist():
                 warn(f"Training had no 'edge_type' {new[:10]}, so no relation reads those edges")
 
@@ -63,21 +71,28 @@ class Reader:
                 before, now = ('dates', 'numbers') if state.are_dates else ('numbers', 'dates')
                 raise ValueError(f'The times were {before} in training, but are {now} here')
         if state.known_links is not None:
-            identities.check_same_nodes(graph, self.relation(state.paths[0]), state.known_links)
+            check_same_nodes(graph, self.relation(state.paths[0]), state.known_links)
 
     def _has_rows(self, owner: str | tuple[str, str, str] | None) -> bool:
         if isinstance(owner, str):
-            return self.graph.num_nodes(owner) > 0
-        return any(len(edges.source) > 0 for edges in self.graph.edges(owner))
+            return len(self.graph.of_type(owner)) > 0
+        return any(len(edges.source) > 0 for edges in self.graph.edges_in_each(owner))
 
     def relation(self, path: Path) -> Relation:
         """The last of `path`."""
         return self.state.relations[path[-1]]
 
+    def links(self, relation: Relation, nodes: Tensor) -> SortedLinks:
+        """At least those of `nodes`."""
+        return sorted_links(self.graph, relation, relation.store in self.state.edges, nodes)
+
+    def dates(self, node_type: str, names: tuple[str, ...]) -> Tensor:
+        return self.graph.of_type(node_type).dates(names)
+
     def hop(self, path: Path, queries: Queries) -> Hop:
         """Along the last relation of `path`."""
         relation = self.relation(path)
-        index = self.indexes.around(relation, queries.nodes)
+        index = self.links(relation, queries.nodes)
         if queries.times is None:
             return Bags(index, queries)
         if relation.is_join:
@@ -88,8 +103,8 @@ class Reader:
         is_first = all(self.state.relations[i].is_join for i in path[:-1])
         beyond = [self.relation(other) for other in self.state.paths if other[: len(path)] == path]
         is_dated = relation.source in self.state.dates
-        if is_first and (any(map(has_times, beyond)) or self.state.label_delay or is_dated):
-            return Bags(index, queries, most=self.k)
+        if is_first and (any(map(has_times, beyond)) or self.settings.label_delay or is_dated):
+            return Bags(index, queries, most=self.settings.k)
         if index.links.time is not None:  # It had none in training.
             raise ValueError(f'{relation.name!r} has times here, but had none in training')
         return Bags(index, queries)
@@ -114,7 +129,7 @@ class Reader:
         """`[n, d]`: the first `width` columns of some nodes, with zeros for -1."""
         if node_type in self._of_all:
             return take(self._of_all[node_type][:, :width], nodes)
-        num_nodes = self.graph.num_nodes(node_type)
+        num_nodes = len(self.graph.of_type(node_type))
         is_node = nodes >= 0
         ids, at = distinct(nodes[is_node], num_nodes)
         if 2 * len(ids) > num_nodes:
@@ -124,34 +139,29 @@ class Reader:
         return take(self._columns(node_type, ids)[:, :width], places)
 
     def _columns(self, node_type: str, ids: Tensor) -> Tensor:
-        state, graph = self.state, self.graph
+        state, nodes = self.state, self.graph.of_type(node_type)
         parts = []
         if state.node_types:
             one_hot = allocate((len(ids), len(state.node_types)), torch.half)
-            if self._node_types is not None:
-                one_hot[:] = self._node_types[ids, None] == torch.tensor(state.node_types)
+            if self._has_node_types:
+                types = attribute(self.graph, 'node_type')
+                one_hot[:] = types[ids, None] == torch.tensor(state.node_types)
             parts.append(one_hot)
-        if (columns := state.nodes.get(node_type)) is not None:
-            if len(ids) == 0:  # An empty type need not have features.
-                parts.append(allocate((0, columns.width), torch.half))
-            else:
-                table = graph.table(node_type, columns.inputs)
-                with graph.naming(node_type):
-                    parts.append(columns(table, ids))
+        if node_type in state.nodes:  # An empty type need not have features.
+            parts.append(
+                narrow_columns(state.nodes[node_type], nodes.table if len(ids) else None, ids)
+            )
         if node_type in state.identities:
-            parts.append(state.identities[node_type](graph, node_type, ids))
+            parts.append(state.identities[node_type](nodes, ids))
         return joined(parts, len(ids))
 
     def edge_columns(self, relation: Relation, hop: Hop) -> Tensor | None:
         """`[entries, e]`, if the edges had features in training."""
         columns = self.state.edges.get(relation.store)
-        if columns is None or hop.edges is None or columns.width == 0:
+        if columns is None or hop.edges is None:
             return None
-        table = self._edge_tables[relation.store]
-        if table is None:
-            return allocate((len(hop.edges), columns.width), torch.half)
-        with self.graph.naming(relation.store or 'edge_attr'):
-            return columns(table, hop.edges)
+        values = narrow_columns(columns, self._edge_tables[relation.store], hop.edges)
+        return values if values.size(1) > 0 else None
 
     def since(self, starts: Tensor | None, at: Tensor, times: Tensor | None) -> Tensor:
         """`[n, 1]`: the log time since `starts[at]`. It is `[n, 0]` if there are no `starts`."""
@@ -166,7 +176,7 @@ class Reader:
         times = self.graph.times
         if times is None or node_type not in self.state.timed:
             return None
-        return times.nodes.get(node_type, torch.zeros(0, dtype=times.dtype))
+        return times.nodes.get(node_type, torch.zeros(0, dtype=times.examples.dtype))
 
     def ages(self, node_type: str, nodes: Tensor, times: Tensor | None) -> Tensor:
         """For each column of dates, whether a node has one by its time, and the log days since.
@@ -176,16 +186,10 @@ class Reader:
         names = self.state.dates.get(node_type)
         if names is None or times is None:
             return allocate((*nodes.shape, 0), torch.half)
-        dates = take(self.graph.dates(node_type, names), nodes, torch.nan)
+        dates = take(self.dates(node_type, names), nodes, torch.nan)
         days = (times.view(-1, *[1] * nodes.dim()) - dates) / SECONDS_PER_DAY
         is_known = days >= 0
         return torch.cat([is_known, days.where(is_known, 0).log1p()], dim=-1).half()
-
-
-def joined(parts: list[Tensor], n: int) -> Tensor:
-    """Side by side. One part is not copied."""
-    parts = [part for part in parts if part.size(-1) > 0] or [allocate((n, 0), torch.half)]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
 
 def warn_of_missing(lacking: Sequence[object], cause: str = 'this graph lacks them') -> None:
@@ -193,3 +197,42 @@ def warn_of_missing(lacking: Sequence[object], cause: str = 'this graph lacks th
         f'The model was trained with {sorted(map(str, lacking))}, but {cause}, so it predicts '
         'without them'
     )
+
+
+class Windows:
+    """Collects means over the windows of a `History`. Those of a second hop get only two."""
+
+    def __init__(self, hop: History, spans: tuple[float, ...]) -> None:
+        self.near: list[Tensor] = []
+        self.far: list[Tensor] = []
+        self._hop = hop
+        self._sizes = [*map(hop.latest, LATEST), *(hop.within(spans[i]) for i in SPANS), hop.count]
+
+    def add(self, values: Tensor, is_near: bool) -> None:
+        if is_near:
+            self.near.append(self._hop.means(values, self._sizes))
+        else:
+            self.far.append(self._hop.means(values, [self._sizes[1], self._sizes[-1]]))
+
+
+def activity_over_time(reader: Reader, path: Path, queries: Queries, hop: History) -> Tensor:
+    """How often and how lately: of the links, and of each date that their sources have."""
+    relation = reader.relation(path)
+    histories = [hop]
+    if names := reader.state.dates.get(relation.source, ())[:MAX_DATES]:
+        links = reader.links(relation, queries.nodes).links
+        for dates in reader.dates(relation.source, names)[links.source].t():
+            dated = links.take(~dates.isnan())
+            dates = dates[~dates.isnan()]
+            if dated.time is not None:
+                dates = dates if dated.time.is_floating_point() else dates.ceil().long()
+                dated = dated._replace(time=dated.time.maximum(dates))
+            histories.append(reader.history(SortedLinks(dated), queries))
+
+    parts = []
+    for history in histories:
+        counts = [*map(history.within, relation.spans[:-1]), history.count]
+        parts.append(torch.stack(counts, dim=1).double().log1p().half())
+        sizes = [*(history.count.clamp(max=count) for count in LATEST), history.count]
+        parts.append(log_age(history.ages(history.earliest(sizes)), relation))
+    return torch.cat(parts, dim=1)

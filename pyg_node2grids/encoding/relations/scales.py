@@ -2,6 +2,9 @@
 
 Paths and windows multiply, and most of their columns say nothing. A net would learn its training
 nodes by heart from those, so each column is scaled by how much it alone says about the target.
+
+A net reads its blocks under heavy dropout, so that it relies on none. That blurs a target which
+follows closely from a few columns, such as the difference of two sums. Those get a shortcut.
 """
 
 import math
@@ -12,37 +15,48 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...devices import CPU
-from ..blocks import Block, Channels, Scale, Shortcuts
-from ..dense import PLAIN
-from ..grids import NodeGrids
-from ..state import State
-from .shortcuts import forward_selection
+from ...tasks import Task
+from ..blocks import PLAIN, Block, Channels, Shortcuts
+from ..grids import Grids
 
 SAMPLE_NODES = 2**14
 FLOOR = 0.3  # A column that varies less than this share of its block's is not blown up further.
 SIZE = 0.5  # The spread of the column that says most.
 SHORTCUT_SIZE = 0.7  # The spread of the largest shortcut.
 LEAST_RELEVANCE = 0.1  # A column may still matter together with another.
+MAX_COLUMNS = 32
+LUCK = 2  # The best of `d` useless columns explains about `2 * log(d) / n` of the variance.
+RIDGE = 0.05  # Keeps out a column that the chosen ones all but determine.
 
 
-def with_typed_scales(state: State, training: NodeGrids, y: Tensor | None) -> State:
-    """Adds the typed blocks' channels and scales, from the grids and labels of training nodes."""
-    if state.typed is None:
-        return state
+def relation_channels(training: Grids, task: Task | None, y: Tensor | None) -> dict[str, Channels]:
+    """Those of the relations' blocks, from the grids and the labels of the training nodes."""
     sample = slice(None, None, max(math.ceil(len(training) / SAMPLE_NODES), 1))
-    blocks = training[sample].to(CPU).batch().blocks
+    blocks = training[sample].moved(CPU).batch().blocks
     blocks = {name: block for name, block in blocks.items() if name not in PLAIN}
-    targets = None
-    if state.task is not None and y is not None:
-        targets = state.task.targets(y[sample])
+    targets = None  # `[n, c]`. Each column is centred, and has the length 1.
+    if task is not None and y is not None:
+        targets = task.targets(y[sample])
         targets = F.normalize((targets - targets.nanmean(0)).nan_to_num(0).float(), dim=0)
-    scales = state.block_scales | {name: _scale(block) for name, block in blocks.items()}
-    typed = replace(state.typed, channels=_channels(blocks, targets))
-    return replace(state, typed=typed, block_scales=scales)
+
+    shares = {name: _share(block, targets) for name, block in blocks.items()}
+    most = max((float(share.max()) for share in shares.values()), default=0.0)
+    shortcuts = _shortcuts(blocks, targets)
+    found = {}
+    for name, block in blocks.items():
+        relevance = torch.ones_like(shares[name])
+        if most > 0:
+            relevance = (shares[name] / most).sqrt().clamp(min=LEAST_RELEVANCE)
+        found[name] = replace(
+            block.channels(*_scale(block)),
+            relevance=tuple((SIZE * relevance).tolist()),
+            shortcuts=shortcuts.get(name, ()),
+        )
+    return found
 
 
-def _scale(block: Block) -> Scale:
-    """From the block of some training nodes. All slots share one scale."""
+def _scale(block: Block) -> tuple[Tensor, Tensor]:
+    """The shift and the scale, from the block of some training nodes. All slots share theirs."""
     values = block.values.float()
     is_label = torch.zeros(values.shape[1:], dtype=torch.bool)
     if block.labels is not None:  # They get no shift: 0 must stay "no labels".
@@ -57,26 +71,7 @@ def _scale(block: Block) -> Scale:
     spread = torch.where(is_label, spread.hypot(shift), spread)
     shift = shift.masked_fill(is_label, 0)
     size = spread.clamp(min=max(FLOOR * float(spread.square().mean().sqrt()), 1e-3))
-    scale = torch.where(spread > 0, 1 / size, 0)
-    return tuple(shift.flatten().tolist()), tuple(scale.flatten().tolist())
-
-
-def _channels(blocks: dict[str, Block], targets: Tensor | None) -> dict[str, Channels]:
-    """The channels of the `blocks` of some training nodes, whose `targets` are `[n, c]`.
-
-    Each column of those is centred, and has the length 1.
-    """
-    shares = {name: _share(block, targets) for name, block in blocks.items()}
-    most = max((float(share.max()) for share in shares.values()), default=0.0)
-    found = {}
-    for name, block in blocks.items():
-        relevance = torch.ones_like(shares[name])
-        if most > 0:
-            relevance = (shares[name] / most).sqrt().clamp(min=LEAST_RELEVANCE)
-        found[name] = replace(block.channels(), relevance=tuple((SIZE * relevance).tolist()))
-    for name, shortcuts in _shortcuts(blocks, targets).items():
-        found[name] = replace(found[name], shortcuts=shortcuts)
-    return found
+    return shift, torch.where(spread > 0, 1 / size, 0)
 
 
 def _shortcuts(blocks: dict[str, Block], targets: Tensor | None) -> dict[str, Shortcuts]:
@@ -115,3 +110,40 @@ def _explained(values: Tensor, targets: Tensor | None) -> Tensor:
     square = F.normalize(square, dim=0, eps=1e-3 / len(values) ** 0.5)
     share = (targets.t() @ linear).square() + (targets.t() @ square).square()
     return (share.mean(0) - 2 / len(values)).clamp(min=0)  # Less what luck would.
+
+
+def forward_selection(values: Tensor, targets: Tensor) -> Tensor:
+    """Adds one column at a time to a linear regression, while it explains more than luck would.
+
+    Args:
+        values: `[n, d]`. It is overwritten.
+        targets: `[n, c]`, centred.
+
+    Returns:
+        `[d]`: the root of each column's coefficient, with 1 for the largest and 0 if not chosen.
+    """
+    n, d = values.shape
+    x = F.normalize(values.sub_(values.mean(0)), dim=0, out=values)
+    basis = x[:, :0]  # Orthonormal, and spans the chosen columns.
+    covariance = targets.t() @ x  # Of what is not yet explained, with each column.
+    unexplained = float(targets.square().sum())
+    free = x.norm(dim=0).square()  # The share of each column that lies outside the basis.
+    chosen: list[int] = []
+    while len(chosen) < min(MAX_COLUMNS, d):
+        gain, best = (covariance.square().sum(0) / (free + RIDGE)).max(0)
+        if gain <= max(LUCK * math.log(d + 1) / n * unexplained, 1e-5):
+            break
+        chosen.append(int(best))
+        column = x[:, best, None]
+        direction = F.normalize(column - basis @ (basis.t() @ column), dim=0)
+        basis = torch.cat([basis, direction], dim=1)
+        of_targets, of_columns = targets.t() @ direction, direction.t() @ x
+        covariance -= of_targets @ of_columns
+        unexplained -= float(of_targets.square().sum())
+        free = (free - of_columns[0].square()).clamp(min=0)
+
+    sizes = torch.zeros(d)
+    if chosen:
+        coefficients = torch.linalg.solve(basis.t() @ x[:, chosen], basis.t() @ targets).norm(dim=1)
+        sizes[chosen] = (coefficients / coefficients.max()).sqrt()
+    return sizes

@@ -1,232 +1,289 @@
-"""The source of the blocks along relations: means, activity and slots, for each relation."""
+"""`Relations`, the source that learns a graph's types, relations and times."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch_geometric.typing import EdgeType
 from tqdm.auto import tqdm
 
-from ...features import distinct
-from ...tasks import Task
-from ..blocks import Block
-from ..cards import Cards
-from .hops import History, Hop, Queries, take
+from ...checks import naming, warn
+from ...features import Columns, Schema
+from ...features.scaling import digest
+from ...graph import Graph, Relation, known_labels
+from ...graph.relations import (
+    PAIR_KEYS,
+    attribute,
+    edge_table,
+    flaw_of,
+    links_of,
+    relations_of,
+)
+from ...graph.times import Times
+from ..blocks import Block, Channels
+from ..grids import Grids
+from ..source import EncoderSettings, Request, Source
+from .blocks import BlockMaker
+from .columns import (
+    MAX_CATEGORIES,
+    Identities,
+    categories,
+    fit_columns,
+    sample_links,
+    structural_vectors,
+)
+from .hops import allocate, sorted_links
 from .labels import LabelMeans
-from .paths import Path, log_age
-from .products import by_edge_features, by_node_type, sums
-from .reader import Reader, joined
-from .slots import RelationSlots
-from .windows import Windows, activity_over_time
-
-if TYPE_CHECKING:
-    from ..state import Options
+from .paths import Path, choose_paths, is_table_of_examples, measure
+from .reader import Reader, warn_of_missing
+from .scales import relation_channels
 
 PROGRESS_DELAY = 1  # Seconds. A quicker preparation shows no bar.
-MAX_SLOT_BLOCKS = 6
-SUM_COLUMNS = 16  # Of a node's own neighbours, the columns that are summed as well.
 
 
-class TypedBlocks:
-    """Building one makes the blocks of `nodes`.
+@dataclass(frozen=True)
+class Relations(Source):
+    """Blocks along paths of relations. It learns from nothing later than the last training example.
 
     Attributes:
-        blocks: Those with a row for each grid, by a name that a user can read.
-        slots: Those that are gathered from cards.
+        has_examples: Whether the nodes to predict are nobody's neighbours.
+        nodes, edges: How each type that has features is read as a few columns.
+        edge_keys: The attributes that are the features of those types of edge.
+        dates: For each type, the columns that are read as ages.
+        timed: The types of node and edge that have times.
+        are_dates: Whether the times are seconds since 1970.
+        has_input_time: Whether an example is asked about after its node's time.
+        node_types: The values of `node_type` on a `Data`.
+        known_links: Some of the first path, if the `identities` are structural.
     """
 
-    def __init__(
-        self, reader: Reader, options: 'Options', task: Task | None, nodes: Tensor, progress: bool
-    ) -> None:
-        self.blocks: dict[str, Block] = {}
-        self.slots: dict[str, RelationSlots] = {}
-        self._reader = reader
-        self._state = reader.state
-        self._options = options
-        self._narrow = 2 * options.card_channels  # The columns that a card takes of each path.
-        self._labels = None
-        if options.use_labels and task is not None:
-            self._labels = LabelMeans(reader, task, options.split, nodes)
+    relations: tuple[Relation, ...]
+    paths: tuple[Path, ...]
+    has_examples: bool
+    nodes: dict[str, Columns]
+    edges: dict[EdgeType | None, Columns]
+    edge_keys: dict[EdgeType | None, tuple[str, ...]]
+    dates: dict[str, tuple[str, ...]]
+    timed: tuple[str | EdgeType | None, ...]
+    are_dates: bool
+    has_input_time: bool
+    node_types: tuple[int, ...]
+    identities: dict[str, Identities]
+    known_links: Tensor | None
 
-        graph = reader.graph
-        queries = Queries(nodes, None if graph.times is None else graph.times.examples[nodes])
-        own = [reader.ages(graph.target, nodes, queries.times)]
-        if self._state.has_input_time:
-            own.append(reader.since(reader.node_times(graph.target), nodes, queries.times))
-        if self._state.node_types or graph.target in self._state.identities:
-            own.append(reader.columns(graph.target, nodes))
-        self._add('own columns', joined(own, len(nodes)))
-        total = len(self._state.paths)
-        self._bar = tqdm(
-            None, 'Encoding', total, False, unit='path', delay=PROGRESS_DELAY, disable=not progress
+    def after(self, path: Path) -> list[Path]:
+        """The paths that are one relation longer."""
+        return [other for other in self.paths if other[:-1] == path]
+
+    def name(self, path: Path) -> str:
+        return ' > '.join(self.relations[i].name for i in path)
+
+    @classmethod
+    def fit(cls, request: Request) -> Source:
+        graph, settings, target = request.graph, request.settings, request.graph.target_type
+        training = graph.in_whole(request.nodes[: request.num_training])
+        times = graph.times
+        until = None if times is None else times.examples[training].max()
+        if times is not None and settings.label_delay is not None:
+            _check_delay(times, settings.label_delay)
+
+        attributes = settings.attributes_of(graph)
+        relations = relations_of(graph, settings.flow, 'edge_type' in attributes)
+        edge_keys = _edge_keys(graph, settings.use_edge_attr, attributes)
+        links = [sorted_links(graph, each, each.store in edge_keys) for each in relations]
+        relations = [measure(*pair, until) for pair in zip(relations, links, strict=True)]
+
+        dates = _date_columns(graph, {target, *(relation.source for relation in relations)})
+        schema = _schema(graph, target, until)
+        has_examples = is_table_of_examples(
+            graph, relations, schema.has_features or target in dates, training
         )
-        with self._bar:
-            self._add_around((), queries)
+        paths = choose_paths(relations, target, times is not None, has_examples)
+        used = sorted({i for path in paths for i in path})
+        types = list(dict.fromkeys([target, *(relations[i].source for i in used)]))
 
-    def _add(self, name: str, values: Tensor) -> None:
-        """`values` are `[n, d]` or `[n, rows, d]`."""
-        if values.size(-1) > 0:
-            self.blocks[name] = Block(values if values.dim() == 3 else values[:, None])
+        fitted = {name: _fit_nodes(graph, name, until, settings) for name in types}
+        nodes = {name: pair[0] for name, pair in fitted.items() if pair is not None}
+        edges = {}
+        for store in dict.fromkeys(
+            relations[i].store for i in used if relations[i].store in edge_keys
+        ):
+            rows = [links[i].links.until(until).row for i in used if relations[i].store == store]
+            edges[store] = _fit_edges(graph, store, edge_keys[store], rows)
 
-    def _has_columns(self, path: Path) -> bool:
-        """A table of examples gives its labels, and nothing else."""
-        is_example = self._reader.relation(path).source == self._reader.graph.target
-        return not (self._state.has_examples and is_example)
+        node_types = []
+        if 'node_type' in attributes:
+            values = attribute(graph, 'node_type')[graph.rows_until(target, until)]
+            node_types = values.unique()[:MAX_CATEGORIES].tolist()
+        identities, known_links = {}, None
+        if request.may_tie and graph.num_graphs == 1 and graph.node_type is not None:
+            if not nodes and paths and times is None and graph.origin is None:
+                identities = structural_vectors(graph, [r for r in relations if r.most_links])
+                known_links = sample_links(graph, relations[paths[0][0]])
+            for name in (name for name in types if name not in nodes):
+                identities |= categories(graph, name, graph.rows_until(name, until))
 
-    def _add_around(self, joins: Path, queries: Queries) -> None:
-        """Adds the blocks of the nodes that `joins` lead to, which are at first the centres."""
-        reader = self._reader
-        for path in self._state.after(joins):
-            relation, name = reader.relation(path), self._state.name(path)
-            hop = reader.hop(path, queries)
-            edges = reader.edge_columns(relation, hop)
-            if self._labels is not None and relation.source == reader.graph.target:
-                labels = self._labels.of_neighbors(path, queries, hop, edges)
-                self.blocks[f'{name}: labels'] = Block(labels=labels)
-            if not self._has_columns(path):
-                continue
-            if queries.times is not None and relation.is_join:
-                self._add_parents(path, queries.times, hop, edges)
-            else:
-                self._add_neighbors(path, queries, hop, edges)
+        own = fitted[target]
+        return cls(
+            Columns(schema) if own is None else own[1],
+            {},
+            tuple(relations),
+            paths,
+            has_examples,
+            nodes,
+            edges,
+            {store: edge_keys[store] for store in edges},
+            {name: columns for name, columns in dates.items() if name in types},
+            () if times is None else times.owners,
+            times is not None and times.are_dates,
+            times is not None and graph.target.has('input_time'),
+            tuple(node_types),
+            {name: identities[name] for name in types if name in identities},
+            known_links,
+        )
 
-    def _add_parents(self, path: Path, times: Tensor, hop: Hop, edges: Tensor | None) -> None:
-        """With times, the one row that a join leads to is read as if it were the centre."""
-        reader = self._reader
-        relation = reader.relation(path)
-        entries = hop.slots(1)[0][:, 0]
-        parents = take(hop.onward.nodes, entries, -1)
-        parts = [reader.activity(hop), reader.columns(relation.source, parents)]
-        parts.append(reader.ages(relation.source, parents, times))
-        parts.append(reader.since(reader.node_times(relation.source), parents, times))
-        if relation.store in self._state.timed:
-            link_times = times[:0] if hop.link_times is None else hop.link_times
-            parts.append(reader.since(link_times, entries, times))
-        if edges is not None:
-            parts.append(hop.edge_mean(edges))
-        self._add(f'{self._state.name(path)}: columns', joined(parts, len(parents)))
-        self._bar.update()
-        self._add_around(path, Queries(parents, times))
+    def blocks(self, request: Request, grids: Grids) -> Grids:
+        n = len(grids)
+        attributes = [key for key in self.edge_keys.get(None, ()) if key == 'edge_attr']
+        attributes += ['edge_type'] if any(each.edge_types for each in self.relations) else []
+        attributes += ['node_type'] if self.node_types else []
+        if (obstacle := _obstacle(request, attributes)) is not None:
+            if not grids.blocks:  # No other blocks would be left.
+                raise ValueError(f'The model was trained with {attributes}, but {obstacle}')
+            warn_of_missing(attributes, obstacle)
+            blank = {name: typical_block(each, n) for name, each in self.channels.items()}
+            return replace(grids, blocks=grids.blocks | blank)
 
-    def _add_neighbors(self, path: Path, queries: Queries, hop: Hop, edges: Tensor | None) -> None:
-        """The means, the labels and the slots along one relation."""
-        reader = self._reader
-        relation, name = reader.relation(path), self._state.name(path)
-        has_slots = self._narrow > 0 and not relation.is_join and len(self.slots) < MAX_SLOT_BLOCKS
-        entries, slots = hop.slots(min(self._options.k, relation.most_links) if has_slots else 0)
-        on_cards, card_rows = distinct(slots[slots >= 0], len(hop.onward.nodes))
+        reader = Reader(self, request.graph, request.settings)
+        reader.check()
+        nodes = request.graph.in_whole(request.nodes)
+        labels = None
+        if request.settings.use_labels and request.task is not None:
+            labels = LabelMeans(reader, request.task, nodes)
+        hides = not request.progress
+        with tqdm(
+            None,
+            'Encoding',
+            len(self.paths),
+            False,
+            unit='path',
+            delay=PROGRESS_DELAY,
+            disable=hides,
+        ) as bar:
+            made = BlockMaker(reader, labels, bar).make(nodes)
+        center = Block(torch.zeros(n, 1, 1), weights=torch.ones(n, 1, 1))  # Unless there is one.
+        return replace(grids, blocks={'center': center} | grids.blocks | made)
 
-        if isinstance(hop, History):
-            cards = self._add_windows(path, hop, edges, on_cards)
-            self._add(f'{name}: activity', activity_over_time(reader, path, queries, hop))
-        else:
-            cards = self._add_means(path, hop, edges, on_cards)
-        labels = self._add_labels_beyond(path, hop, slots, queries.times is None)
+    def measured(self, request: Request, training: Grids) -> Source:
+        channels = relation_channels(training, request.task, request.y)
+        if 'slots' not in training.blocks:
+            center = Channels('center', 1, training.x.width, 1, is_bag=self.columns.scaler.norm > 0)
+            channels = {'center': center} | channels
+        return replace(self, channels=channels)
 
-        pairs = [reader.ages(relation.source, take(hop.onward.nodes, slots, -1), queries.times)]
-        if edges is not None:
-            pairs.append(take(edges, entries))
-        if isinstance(hop, History):
-            pairs.append(log_age(hop.ages(entries), relation)[..., None])
-        table = F.pad(joined(cards, len(on_cards)), (0, 0, 0, 1))
-        pair_values = torch.cat(pairs, dim=2)
-        if has_slots and table.size(1) + pair_values.size(2) > 0:
-            rows = torch.full_like(slots, len(on_cards)).masked_scatter_(slots >= 0, card_rows)
-            gathered = RelationSlots(Cards(table), rows.int(), pair_values, labels)
-            self.slots[f'{name}: slots'] = gathered
+    def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
+        graph, task = request.graph, request.task
+        links = [links_of(graph, relation) for relation in self.relations]
+        found: list[Any] = [[e.source, e.target, None, e.time, e.weight] for e in links]
+        for name, columns in self.nodes.items():
+            found.append(digest(columns.features(graph.of_type(name).table, may_convert=False)))
+        for store, keys in self.edge_keys.items():
+            table = edge_table(graph, store, keys)
+            found.append(table and digest(table.read(self.edges[store].schema)[0]))
+        found += [graph.of_type(name).dates(columns) for name, columns in self.dates.items()]
+        if self.node_types:
+            found.append(attribute(graph, 'node_type') if graph.target.has('node_type') else None)
+        if graph.times is not None:
+            found.append(graph.times.examples)
+        if request.settings.label_delay is not None and task is not None:
+            found.append(known_labels(graph.target, torch.arange(len(graph.target)), task, None))
+        return found + later
 
-    def _add_means(
-        self, path: Path, hop: Hop, edges: Tensor | None, on_cards: Tensor
-    ) -> list[Tensor]:
-        """Adds a block for `path` and each path beyond. Returns the columns of the `on_cards`."""
-        cards = []
-        for other, values in self._beyond(path, hop):
-            cards.append(values[:, : self._narrow + 1].index_select(0, on_cards))
-            if not self._options.summaries:
-                continue
-            parts = [hop.mean(values)]
-            if other == path:
-                self._add_products(path, hop, values, edges)
-                if not self._reader.relation(path).is_join:
-                    parts.append(sums(parts[0][:, :SUM_COLUMNS], hop))
-                parts = [*self._lead(path, hop, edges), *parts]
-            self._add(f'{self._state.name(other)}: means', joined(parts, len(hop.count)))
-        if not self._options.summaries:
-            self._add(f'{self._state.name(path)}: activity', self._reader.activity(hop))
-        return cards
 
-    def _add_windows(
-        self, path: Path, hop: History, edges: Tensor | None, on_cards: Tensor
-    ) -> list[Tensor]:
-        """As `_add_means`, with one block for all that is joined to a link and one for the rest."""
-        windows = Windows(hop, self._reader.relation(path).spans)
-        cards = []
-        for other, values in self._beyond(path, hop):
-            width = None if other == path else self._narrow + 1
-            cards.append(values[:, :width].index_select(0, on_cards))
-            if not self._options.summaries:
-                continue
-            if other == path:
-                self._add_products(path, hop, values, edges)
-            windows.add(values, all(self._state.relations[i].is_join for i in other[len(path) :]))
-        if edges is not None and self._options.summaries:
-            windows.add(edges, is_near=True)
-        name = self._state.name(path)
-        self._add(f'{name}: means', joined(windows.near, len(hop.count)))
-        self._add(f'{name}: further', joined(windows.far, len(hop.count)))
-        return cards
+def _check_delay(times: Times, delay: float | str) -> None:
+    times.length('label_delay', delay)
+    if times.are_dates and not isinstance(delay, str) and delay < 3600:
+        warn(
+            f"'label_delay' is read as {delay:g} seconds, as the times are dates. Pass a "
+            "'timedelta' to name the unit"
+        )
 
-    def _add_products(self, path: Path, hop: Hop, values: Tensor, edges: Tensor | None) -> None:
-        name = self._state.name(path)
-        if edges is not None:
-            self._add(f'{name}: by edge features', by_edge_features(hop, values, edges))
-        if num_types := len(self._state.node_types):
-            self._add(f'{name}: by node type', by_node_type(hop, values, num_types))
 
-    def _beyond(
-        self, path: Path, hop: Hop, width: int | None = None
-    ) -> Iterator[tuple[Path, Tensor]]:
-        """For `path` and each path that continues it, `[m, d]`: the values at the ends of `hop`."""
-        reader = self._reader
-        yield path, reader.columns(reader.relation(path).source, hop.onward.nodes, width)
-        self._bar.update()
-        for longer in filter(self._has_columns, self._state.after(path)):
-            inner = reader.hop(longer, hop.onward)
-            relation = reader.relation(longer)
-            if isinstance(inner, History):  # There are as many of these rows as links.
-                width = max(self._narrow, 1)
-            for other, values in self._beyond(longer, inner, width):
-                parts = []
-                if other == longer:
-                    parts = self._lead(longer, inner, reader.edge_columns(relation, inner))
-                yield other, joined([*parts, inner.mean(values)], len(inner.count))
+def _edge_keys(
+    graph: Graph, use_edge_attr: bool, attributes: list[str]
+) -> dict[EdgeType | None, tuple[str, ...]]:
+    """The attributes that are the features of each type of edge. With times, weights are too."""
+    found = {}
+    for edge_type, stores in graph.links.items():
+        wanted = {
+            'edge_attr': use_edge_attr if edge_type else 'edge_attr' in attributes,
+            'edge_weight': graph.times is not None,
+        }
+        if keys := tuple(key for key in PAIR_KEYS if wanted[key] and any(key in s for s in stores)):
+            found[edge_type] = keys
+    return found
 
-    def _lead(self, path: Path, hop: Hop, edges: Tensor | None) -> list[Tensor]:
-        """Before a mean's columns: how many links there are, how late, and of what kind."""
-        reader = self._reader
-        parts = [reader.activity(hop), reader.recency(hop, reader.relation(path))]
-        return parts if edges is None else [*parts, hop.edge_mean(edges)]
 
-    def _add_labels_beyond(
-        self, path: Path, hop: Hop, slots: Tensor, are_on_cards: bool
-    ) -> Tensor | None:
-        """Adds the labels along the paths that continue `path`. Returns those on the cards."""
-        labels, reader = self._labels, self._reader
-        if labels is None:
-            return None
-        on_cards = []
-        if are_on_cards and reader.relation(path).source == reader.graph.target:
-            on_cards.append(labels.of_slots(hop, slots))
-        for other in self._state.paths:
-            is_longer = len(other) > len(path) and other[: len(path)] == path
-            if not is_longer or reader.relation(other).source != reader.graph.target:
-                continue
-            is_on_cards = are_on_cards and len(other) == len(path) + 1
-            means, of_slots = labels.through(
-                other, len(path), hop, slots[:, : None if is_on_cards else 0]
+def _date_columns(graph: Graph, types: set[str]) -> dict[str, tuple[str, ...]]:
+    """With times, a date is read as its distance from the example's time."""
+    found = {}
+    for name in sorted(types) if graph.times is not None else ():
+        kinds = graph.of_type(name).table.parts[0].kinds
+        columns = tuple(column for column, kind in kinds.items() if kind == 'date')
+        if columns and graph.unit == 'seconds':
+            found[name] = columns
+        elif columns:
+            warn(
+                f'The dates {list(columns)} of {name!r} are left out, as they cannot be compared '
+                "with the times. Give the times as dates to 'from_tables', or drop those columns"
             )
-            self.blocks[f'{self._state.name(other)}: labels'] = Block(labels=means)
-            if is_on_cards:
-                on_cards.append(of_slots)
-        return torch.cat(on_cards, dim=2) if on_cards else None
+    return found
+
+
+def _schema(graph: Graph, node_type: str, until: Tensor | None) -> Schema:
+    """With times, it has no dates, nor the tokens of later rows."""
+    table = graph.of_type(node_type).table.take(graph.rows_until(node_type, until))
+    with naming(table.name):
+        return graph.once(('schema', node_type), partial(Schema.fit, table, graph.times is None))
+
+
+def _fit_nodes(
+    graph: Graph, node_type: str, until: Tensor | None, settings: EncoderSettings
+) -> tuple[Columns, Columns] | None:
+    rows = graph.rows_until(node_type, until)
+    schema = _schema(graph, node_type, until)
+    if not schema.has_features or len(rows) == 0:
+        return None
+    times = None if graph.times is None else graph.times.nodes.get(node_type)
+    table = graph.nodes[node_type].table
+    return fit_columns(table, schema, rows, times, settings.scaling, settings.missing)
+
+
+def _fit_edges(
+    graph: Graph, store: EdgeType | None, keys: tuple[str, ...], rows: list[Tensor | None]
+) -> Columns:
+    table = edge_table(graph, store, keys)
+    if table is None:
+        raise ValueError(f'Only some of the graphs have {list(keys)} on {store or "their edges"}')
+    used = torch.cat([part for part in rows if part is not None]).unique()
+    return fit_columns(table, Schema.fit(table), used, None, 'auto', 'mean')[0]
+
+
+def _obstacle(request: Request, attributes: list[str]) -> str | None:
+    """Why no block can be made of a `Data`, on whose `attributes` a model was trained."""
+    if request.table is not None:
+        return "a 'NeighborTable' holds none of them"
+    if 'edge_type' in attributes and not request.graph.target.has('edge_type'):
+        return 'this graph lacks them'
+    return next(filter(None, (flaw_of(request.graph, key) for key in attributes)), None)
+
+
+def typical_block(channels: Channels, n: int) -> Block:
+    """One that tells a net nothing: mean columns, no labels, and empty slots."""
+    values = allocate((n, channels.rows, channels.width), torch.float)
+    values[:] = torch.tensor(channels.shift).view(-1, channels.width)
+    if channels.kind == 'cards':
+        values = torch.nn.functional.pad(values, (0, 1))
+    return Block.of(values, channels)

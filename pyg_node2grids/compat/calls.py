@@ -1,11 +1,20 @@
-"""Brings the pickled state of an estimator of release 0.1.0 or 0.2.0 to its current form.
+"""Brings the arguments and the pickled state of an earlier estimator to their current form.
 
 The objects in such a state are the stand-ins of `pickles.py`, which have only their fields.
 """
 
 from typing import Any
 
-ATTRIBUTES = (
+from ..typing import Stored
+
+WITHOUT_CARDS = {'card_channels': 0, 'use_edge_attr': False, 'use_edge_type': False}
+RETIRED: dict[str, Stored] = {
+    'default/v1': {'preset': 'default', 'net': 'paper'},
+    'default/v2': {'preset': 'default', **WITHOUT_CARDS},
+    'best/v2': {'preset': 'best', **WITHOUT_CARDS},
+}
+PAPER_DEFAULTS = {'kernel_size': 2, 'fill': 'fuse', 'share_slots': False}
+OLD_ATTRIBUTES = (
     '_params',
     '_candidates',
     '_preset',
@@ -17,13 +26,25 @@ ATTRIBUTES = (
 )
 
 
+def upgrade_call(params: Stored) -> Stored:
+    """Spells out what a preset's old name stood for, and what arguments did beside their job."""
+    params = {key: value for key, value in params.items() if key not in ('materialize', 'cached')}
+    if params.get('consistency') is True:
+        params['consistency'] = 1.0
+    given = {key: params[key] for key in PAPER_DEFAULTS if key in params}
+    if (given and 'net' not in params) or PAPER_DEFAULTS | given != PAPER_DEFAULTS:
+        params['net'] = 'paper'
+    now = RETIRED.get(params.get('preset', ''), {})
+    return params | {key: value for key, value in now.items() if key != 'net' or key not in params}
+
+
 def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
     """As from `Estimator.__getstate__`."""
     if '_settings' in state:
-        return _of_first_release(state)
-    if '_params' in state:
-        return _of_second_release(state)
-    return state
+        state = _of_first_release(state)
+    elif '_params' in state:
+        state = _of_second_release(state)
+    return state if 'version' in state else state | {'params': upgrade_call(state['params'])}
 
 
 def _of_first_release(state: dict[str, Any]) -> dict[str, Any]:
@@ -49,7 +70,7 @@ def _of_second_release(state: dict[str, Any]) -> dict[str, Any]:
         'model': model,
         'live': live,
         'is_changed': state['_chosen'] is None,
-        'others': {key: value for key, value in state.items() if key not in ATTRIBUTES},
+        'others': {key: value for key, value in state.items() if key not in OLD_ATTRIBUTES},
     }
 
 
@@ -66,5 +87,5 @@ def _model_of_format_2(result: Any) -> dict[str, Any]:
     }
     encoder |= {'width': width, 'profile': old.profile}
     encoder |= {'labels': old.labels, 'is_weighted': old.is_weighted}
-    task = {'kind': result.task.kind, 'fields': vars(result.task)}
+    task = {'kind': type(result.task).__name__, 'fields': vars(result.task)}
     return {'version': 2, 'members': members, 'encoder': encoder, 'task': task, 'params': {}}

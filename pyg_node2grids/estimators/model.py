@@ -1,27 +1,32 @@
-"""The result of training: an encoder and its nets, and their stored form."""
+"""The result of training, an encoder and its nets, and the files that hold it."""
 
 import math
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import devices
+from .. import devices, files
+from ..compat.formats import upgrade
 from ..devices import check_memory
-from ..encoding.encoder import GridEncoder
-from ..encoding.grids import NodeGrids
-from ..encoding.state import State
-from ..nn import Net, Node2GridsNet
+from ..encoding import GridEncoder, Grids
+from ..nn import Net
 from ..nn.wrappers import Blend, InUnits
 from ..tasks import Regression, Task
+from ..tasks.metrics import metric_for
 from ..training.batcher import Batcher, infer
 from ..typing import Stored
-from .settings import Settings
+from .settings import Settings, storable
 
 BLEND_SCALE = 0.015  # A net that scores this much less on validation weighs `1 / e` as much.
 
-History = list[dict[str, float]]
+Epochs = list[dict[str, float]]
+# These may change on resuming: the first two if the call says so, and the rest with the machine.
+LENGTHS = ('epochs', 'patience')
+OF_MACHINE = ('backend', 'distributed', 'autocast', 'cuda_graph')
 
 
 class Member(NamedTuple):
@@ -29,7 +34,7 @@ class Member(NamedTuple):
 
     settings: Settings
     net: Net
-    history: History
+    history: Epochs
     score: float  # On validation, or 0 without it.
 
     @classmethod
@@ -37,23 +42,19 @@ class Member(NamedTuple):
         cls,
         settings: Settings,
         weights: dict[str, Tensor],
-        history: History,
+        history: Epochs,
         encoder: GridEncoder,
         score: float | None = None,
     ) -> 'Member':
         """The `score` is by default the best in `history`."""
-        state = encoder._state
-        assert state.task is not None
-        net = settings.empty_net(state.channels, state.task.out_channels)
+        net = settings.empty_net(encoder)
         net.load_state_dict(weights, assign=True)
-        if isinstance(net, Node2GridsNet):
-            net._check_scaled = state.scale_check
         if score is None:
             score = max((entry.get('val_score', 0.0) for entry in history), default=0.0)
         return cls(settings, net.eval(), history, score)
 
 
-class TrainedModel:
+class Model:
     """All that an estimator predicts with.
 
     Attributes:
@@ -62,11 +63,12 @@ class TrainedModel:
     """
 
     def __init__(self, members: list[Member], encoder: GridEncoder, device: torch.device) -> None:
-        assert encoder._state.task is not None
+        assert encoder.task is not None
         self.members = members
         self.encoder = encoder
-        self.task: Task = encoder._state.task
+        self.task: Task = encoder.task
         self.settings = members[0].settings
+        self.metric = metric_for(self.settings.metric, self.task, self.settings.class_weight)
         self.history = joint_history([member.history for member in members])
 
         ranked = sorted(members, key=lambda member: -member.score)
@@ -79,13 +81,13 @@ class TrainedModel:
         if isinstance(self.task, Regression):
             self.model = InUnits([self.net], self.task).eval()
 
-    def on(self, device: torch.device) -> 'TrainedModel':
+    def on(self, device: torch.device) -> 'Model':
         """Moves the net, unless it is there."""
         if self.net.lin2.weight.device != device:
             self.net.to(device)
         return self
 
-    def infer(self, grids: NodeGrids, device: torch.device, embeds: bool = False) -> Tensor:
+    def infer(self, grids: Grids, device: torch.device, embeds: bool = False) -> Tensor:
         """The logits `[n, c]`, or the embeddings, on the device of `x`."""
         width = self.net.hidden_channels if embeds else self.task.out_channels
         num_bytes = 8 * len(grids) * width  # Probabilities are made beside the logits.
@@ -97,29 +99,29 @@ class TrainedModel:
             out = infer(self.on(device).net, batcher, torch.arange(len(grids)), embeds)
         is_finite = out.sum(1).isfinite()
         if not is_finite.all():
-            node = int(grids.nodes[~is_finite.to(grids.nodes.device)][0])
+            node = int(grids.centers[~is_finite.to(grids.centers.device)][0])
             raise ValueError(f"'x' has a NaN or infinite value at or near node {node}")
         return out.to(grids.x.device)
 
     def to_dict(self) -> Stored:
         members = [
             {
-                'settings': member.settings.to_dict(),
+                'settings': storable(vars(member.settings)),
                 'weights': {name: t.cpu() for name, t in member.net.state_dict().items()},
                 'history': member.history,
                 'score': member.score,
             }
             for member in self.members
         ]
-        return {'members': members, 'encoder': self.encoder._state.to_dict()}
+        return {'members': members, 'encoder': self.encoder.state_dict()}
 
     @classmethod
     def from_dict(
         cls, saved: Stored, device: torch.device, backend: str = 'auto', **changes: Any
-    ) -> 'TrainedModel':
+    ) -> 'Model':
         """The stored back end is not taken: it changes no result, and may be missing here."""
-        state = State.from_dict(saved['encoder'])
-        encoder = GridEncoder._of(replace(state.options, backend=backend), device, state)
+        encoder = GridEncoder(backend=backend, device=device)
+        encoder.load_state_dict(saved['encoder'])
         members = []
         for member in saved['members']:
             weights = member['weights']
@@ -132,9 +134,82 @@ class TrainedModel:
         return cls(members, encoder, device)
 
 
-def joint_history(histories: list[History]) -> History:
+def joint_history(histories: list[Epochs]) -> Epochs:
     """The epochs of several nets in one list, numbered through, each with its `member`."""
     if len(histories) == 1:
         return histories[0]
     entries = [entry | {'member': i} for i, history in enumerate(histories) for entry in history]
     return [entry | {'epoch': epoch} for epoch, entry in enumerate(entries, 1)]
+
+
+def read_model(path: files.PathLike, device: torch.device) -> tuple[Model, dict[str, Any]]:
+    """The model, and all that the file holds, in the current format."""
+    saved = files.read(path, 'model')
+    try:
+        content = upgrade(saved)
+        return Model.from_dict(content, device), content
+    except (KeyError, IndexError, AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"'{path}' does not hold a whole model of format version {saved['version']}: {error!r}"
+        ) from error
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A run to resume. Its encoder and settings count, whatever the code's defaults are by now."""
+
+    path: files.PathLike
+    content: Stored
+
+    @property
+    def training(self) -> Stored:
+        """As from `Run.state_dict`."""
+        return self.content['training']
+
+    def recipes(self, call: Stored, meant: Sequence[Settings]) -> list[Settings]:
+        """The stored settings of each net. Another run's file is refused, not overwritten.
+
+        Args:
+            call: The preset and the overrides that the estimator has now.
+            meant: The settings that it would start a new run with.
+        """
+        stored = [Settings(**recipe) for recipe in self.training['recipes']]
+        earlier = self.training['call']
+        is_same_preset = call['preset'] == earlier.get('preset', call['preset'])
+        keys = list(vars(stored[0]))
+        if is_same_preset:  # Where the calls agree, it is the preset that has changed.
+            keys = [key for key in keys if call.get(key, ...) != earlier.get(key, ...)]
+
+        differing = {
+            key
+            for before, now in zip(stored, meant, strict=False)
+            for key in keys
+            if key not in LENGTHS + OF_MACHINE and storable(vars(now))[key] != getattr(before, key)
+        }
+        if not is_same_preset and len(meant) != len(stored):
+            differing.add('preset')
+        if differing:
+            raise self.refusal(*sorted(differing))
+
+        # A file holds no callable metric.
+        taken = [*OF_MACHINE, *(key for key in LENGTHS if key in keys)]
+        if callable(meant[0].metric):
+            taken.append('metric')
+        recipes = []
+        for i, recipe in enumerate(stored):
+            now = meant[min(i, len(meant) - 1)]
+            recipes.append(replace(recipe, **{key: getattr(now, key) for key in taken}))
+        return recipes
+
+    @contextmanager
+    def blaming_the_data(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise self.refusal('data', cause=str(error)) from error
+
+    def refusal(self, *differences: str, cause: str = '') -> ValueError:
+        return ValueError(
+            f"The checkpoint '{self.path}' is from a run that differs in {list(differences)}. "
+            f'Choose another path, or delete the file. {cause}'.strip()
+        )

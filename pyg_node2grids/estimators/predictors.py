@@ -1,24 +1,21 @@
-"""Node classification in three lines."""
+"""The classifier and the regressor."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ..selection import NeighborTable
-from ..tasks import Classes, Labels, MultiLabel, Task, classification
-from ..typing import Graphs, Nodes
+from ..tasks import MultiLabel
+from ..typing import Graphs, NodeSet
 from .estimator import Estimator
-from .settings import Settings
 
 
 class Node2GridsClassifier(Estimator):
     r"""Trains on untransformed graphs, and predicts classes or several labels a node.
 
     Args:
-        preset: :obj:`'default'`, :obj:`'best'`, those of earlier releases
-            (:obj:`'default/v1'`, :obj:`'default/v2'`, :obj:`'best/v2'`),
+        preset: :obj:`'default'`, :obj:`'best'`,
             :obj:`'paper/NAME'` or :obj:`'tuned/NAME'` for :obj:`cora`,
             :obj:`citeseer`, :obj:`pubmed` and :obj:`ppi`, or :obj:`'paper/amazon2m'`.
         seed: On the CPU, the same seed gives the same result.
@@ -39,7 +36,7 @@ class Node2GridsClassifier(Estimator):
             is later than itself. :obj:`'auto'` takes the times of :func:`from_tables` only.
         label_delay: With times, how long a label takes to be known, as a number or a
             :obj:`timedelta`. Without it, no label is input.
-        **overrides: Settings that replace the preset's, such as :obj:`k`,
+        **settings: Those above, and others that replace the preset's, such as :obj:`k`,
             :obj:`hidden_channels`, :obj:`epochs` or :obj:`inductive`.
 
     Example:
@@ -53,16 +50,6 @@ class Node2GridsClassifier(Estimator):
         True
     """
 
-    _tasks = Classes, MultiLabel
-
-    @staticmethod
-    def _task_of(settings: Settings, parts: Sequence[Labels]) -> Task:
-        return classification(parts)
-
-    def _check(self, settings: Settings) -> None:
-        if settings.loss != Settings.loss:
-            raise ValueError("'loss' is for the regressor: a classifier learns by cross-entropy")
-
     @property
     def classes_(self) -> np.ndarray:
         """What each column of :meth:`predict_proba`, and each id of :meth:`predict`, stands for."""
@@ -72,7 +59,7 @@ class Node2GridsClassifier(Estimator):
         return np.array(task.names, None if len(set(map(type, task.names))) == 1 else object)
 
     def predict_proba(
-        self, data: Graphs, nodes: Nodes | None = None, *, table: NeighborTable | None = None
+        self, data: Graphs, nodes: NodeSet | None = None, *, table: NeighborTable | None = None
     ) -> Tensor:
         r"""Returns probabilities of shape :obj:`[n, c]`. The arguments are :meth:`predict`'s."""
         return self._fitted.task.outputs(self._infer(*self._read(data, nodes, table), table))
@@ -83,3 +70,34 @@ class Node2GridsClassifier(Estimator):
         if isinstance(task, MultiLabel):
             return columns
         return {'prediction': classes[task.predict(logits).numpy()], **columns}
+
+
+class Node2GridsRegressor(Estimator):
+    r"""Predicts one or several real values a node, in the units of :obj:`y`.
+
+    :obj:`y` has shape :obj:`[N]` or :obj:`[N, t]`, with NaN where a value is unknown.
+    The arguments are those of :class:`Node2GridsClassifier`, but for :obj:`class_weight`.
+
+    Args:
+        loss: :obj:`'squared_error'` learns the mean, and :obj:`'absolute_error'` the median.
+            :obj:`'huber'` lies between them. :obj:`'poisson'` learns the mean of a :obj:`y`
+            of at least 0, and predicts positive values. The default :obj:`metric` follows it:
+            :obj:`'r2'`, the negative mean absolute error, or the negative Poisson deviance.
+
+    Example:
+        >>> from pyg_node2grids import Node2GridsRegressor
+        >>> from pyg_node2grids.datasets import simulated_graph
+        >>> data = simulated_graph(300, num_features=10, num_train=200)
+        >>> data.y = 100 * data.x[:, 0] + data.x[:, 1]
+        >>> Node2GridsRegressor(seed=0, epochs=5, progress=False).fit(data).predict(data).shape
+        torch.Size([300])
+    """
+
+    _is_regressor = True
+
+    def _columns(self, logits: Tensor) -> dict[Any, Any]:
+        task = self._fitted.task
+        values = task.predict(logits).reshape(len(logits), task.out_channels).numpy().T
+        if task.out_channels == 1:
+            return {'prediction': values[0]}
+        return dict(zip(task.names or range(task.out_channels), values, strict=True))

@@ -5,10 +5,11 @@ from helpers import classifier, small_task
 from torch.testing import assert_close
 
 from pyg_node2grids import devices
-from pyg_node2grids.encoding.batch import GridBatch
-from pyg_node2grids.encoding.placement import ScaledFeatures, cheaper_form, place
-from pyg_node2grids.features import as_features, matrix
+from pyg_node2grids.encoding.grids import Grids
+from pyg_node2grids.features import ScaledFeatures, as_features, matrix
+from pyg_node2grids.features.columns import cheaper_form
 from pyg_node2grids.features.scaling import Scaler
+from pyg_node2grids.training.batcher import place
 
 
 @pytest.mark.parametrize(('density', 'is_sparse'), [(0.01, True), (0.2, False)])
@@ -22,7 +23,7 @@ def test_mostly_zeros_become_sparse_at_any_size(density, is_sparse, monkeypatch)
 
 def test_a_large_dense_x_trains_as_the_same_values_stored_sparse(monkeypatch):
     monkeypatch.setattr(matrix, 'LARGE_BYTES', 1000)
-    monkeypatch.setattr(GridBatch, 'dense', None)
+    monkeypatch.setattr(Grids, 'dense', None)
     dense, sparse = small_task(), small_task()
     dense.x = (torch.rand(300, 400) < 0.02).float()
     sparse.x = dense.x.to_sparse_csr()
@@ -32,7 +33,7 @@ def test_a_large_dense_x_trains_as_the_same_values_stored_sparse(monkeypatch):
 
 def test_prediction_projects_each_row_of_a_large_x_once(tmp_path, monkeypatch):
     data = small_task(num_features=500)
-    clf = classifier('default/v1').fit(data)
+    clf = classifier(net='paper').fit(data)
     expected, project, rows = clf.predict_proba(data), ScaledFeatures.project, []
     np.save(tmp_path / 'x.npy', data.x.numpy())
     data.x = np.load(tmp_path / 'x.npy', mmap_mode='r')

@@ -2,8 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyg_node2grids.encoding.placement import ScaledFeatures
-from pyg_node2grids.features import as_features, matrix
+from pyg_node2grids.features import ScaledFeatures, as_features, matrix
 from pyg_node2grids.features.scaling import Scaler, column_statistics
 
 

@@ -10,11 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from pyg_node2grids import GridLoader, Node2GridsNet, Node2GridsTransform, devices
-from pyg_node2grids.encoding.batch import GridBatch
-from pyg_node2grids.features import as_features, cost
-from pyg_node2grids.features.matrix import PaddedFeatures
-from pyg_node2grids.nn.conv import gather_conv
-from pyg_node2grids.nn.readout import CardTerm, Readout
+from pyg_node2grids.encoding.grids import Grids
+from pyg_node2grids.features import DenseFeatures, as_features, cost
+from pyg_node2grids.nn.conv import CardTerm, Readout, gather_conv
 
 CASES = {
     'relu': {'act': nn.ReLU(), 'keep': True},
@@ -39,8 +37,8 @@ def make(device, act, n=19, f=5, k=6, taps=2, channels=7, p=0.0, **options):
         ids = torch.randint(-9, 30, (n, k)).clamp(min=-1).int()
         ids[1:2], ids[2:, 0] = -1, 29  # A grid with no slot filled, and a hub.
         fusions, own, positions = options.get('fusions', 1), options.get('own'), k - taps + 1
-        grids = GridBatch(
-            PaddedFeatures(F.pad(x, (0, options['padding'])), f)
+        grids = Grids(
+            DenseFeatures(F.pad(x, (0, options['padding'])), f)
             if 'padding' in options
             else as_features(x),
             torch.randint(30, (n,)),
@@ -145,10 +143,10 @@ def test_offsets_past_two_to_the_31(gpu):
     x[-30:] = grids.x.dense()
     ids = grids.slots
     far = torch.where(ids < 0, ids, ids + 2**27)
-    near = GridBatch(as_features(x[-30:].clone()), grids.centers, grids.slots, grids.fusion)
+    near = Grids(as_features(x[-30:].clone()), grids.centers, grids.slots, grids.fusion)
     outs = [
         gather_conv(each, *rest)
-        for each in (near, GridBatch(as_features(x), grids.centers + 2**27, far, grids.fusion))
+        for each in (near, Grids(as_features(x), grids.centers + 2**27, far, grids.fusion))
     ]
     assert_close(*((out, torch.autograd.grad(out.sum(), rest[0])) for out in outs))
 

@@ -1,0 +1,134 @@
+"""Brings the state of an encoder of format 3 to the current form, a list of sources."""
+
+from typing import Any
+
+from ..encoding import PLAIN
+from ..typing import Stored
+
+
+def upgrade_encoder(old: Stored) -> Stored:
+    if old['version'] > 3:
+        return old
+    options, typed, task = dict(old['options']), old['typed'], old['task']
+    fusion = options.pop('fusion')
+    options |= {key: None if typed is None else typed[key] for key in ('node_type', 'time_attr')}
+    own = old['columns']
+    columns = _columns(old, own, (own['shift'], own['scale'], own['norm']), own['basis'])
+    channels = _channels(old)
+
+    common = {'columns': columns, 'is_weighted': old['is_weighted']}
+    lengths = old['scale_check'] and tuple(old['scale_check'])
+    sources = []
+    if fusion is not None:
+        sources.append({'class': 'PaperGrid', **common, 'channels': {}, 'lengths': lengths})
+    elif 'slots' in channels:
+        common |= {key: own[key] for key in ('degree_mean', 'degree_spread', 'counts_words')}
+        common['channels'] = {name: channels.pop(name) for name in PLAIN if name in channels}
+        sources.append({'class': 'Neighborhood', **common})
+    if typed is not None:
+        sources.append(_relations(typed) | {'columns': columns, 'channels': channels})
+    return {
+        'version': 4,
+        'settings': {'class': 'EncoderSettings', **options},
+        'fusion': fusion and {'class': 'Fusion', 'theta': fusion[0], 'fill': fusion[1]},
+        'task': task and _task(dict(task)),
+        'sources': sources,
+    }
+
+
+def encoder_arguments(pickled: Stored) -> Stored:
+    """Those of a pickled `GridEncoder`."""
+    if 'arguments' in pickled:
+        return pickled['arguments']
+    options = {key: value for key, value in pickled['options'].items() if key != 'fusion'}
+    return options | {key: pickled[key] for key in ('backend', 'task', 'device')}
+
+
+def _task(old: Stored) -> Stored:
+    kind = old.pop('kind')
+    if 'loss' in old:
+        old['loss_name'] = old.pop('loss')
+    return old | {'class': 'Counts' if old.get('loss_name') == 'poisson' else kind}
+
+
+def _columns(inputs: Stored, steps: Stored, scaler: Any, basis: Any, offset: Any = None) -> Stored:
+    names = inputs['schema'] and dict(zip(*inputs['schema'], strict=True))
+    vocabularies = tuple(
+        {'class': 'Vocabulary', 'column': column, 'kind': kind, 'tokens': tokens}
+        for column, kind, tokens in inputs['vocabularies']
+    )
+    return {
+        'class': 'Columns',
+        'schema': {
+            'class': 'Schema',
+            'width': inputs['width'],
+            'names': names,
+            'vocabularies': vocabularies,
+        },
+        'gaps': steps['gaps'] and {'class': 'Gaps', **steps['gaps']},
+        'tails': steps['tails'] and {'class': 'Tails', **steps['tails']},
+        'center': steps['center'],
+        'scaler': {'class': 'Scaler', **dict(zip(('shift', 'scale', 'norm'), scaler, strict=True))},
+        'basis': basis,
+        'offset': offset,
+    }
+
+
+def _relations(typed: Stored) -> Stored:
+    dropped = 'node_type', 'time_attr', 'label_delay', 'is_alone'
+    found = {key: value for key, value in typed.items() if key not in dropped}
+    for key in ('nodes', 'edges'):
+        found[key] = {
+            name: _columns(old, old['steps'], old['scaler'], old['basis'], old['offset'])
+            for name, old in typed[key].items()
+        }
+    found['relations'] = tuple({'class': 'Relation', **old} for old in typed['relations'])
+    found['identities'] = {
+        name: {'class': 'Identities', **old} for name, old in typed['identities'].items()
+    }
+    return found | {'class': 'Relations'}
+
+
+def _channels(old: Stored) -> Stored:
+    """Format 3 worked those of a plain graph out from the options."""
+    options, own, typed = old['options'], old['columns'], old['typed']
+    names, columns = old['schema'] or (range(old['width']), ())
+    flags = {
+        f'{name} is missing' for name, column in zip(names, columns, strict=False) if name == column
+    }
+    features = max(sum(name not in flags for name in names), 1)
+    features += sum(len(tokens) for *_, tokens in old['vocabularies'])
+    for step, key in (('gaps', 'flagged'), ('tails', 'flagged'), ('tails', 'columns')):
+        features += len(own[step][key]) if own[step] else 0
+
+    is_alone = typed is not None and typed['is_alone']
+    labels = old['task']['out_channels'] + 1 if options['use_labels'] and not is_alone else 0
+    summaries = 0 if own['basis'] is None else 1 + own['counts_words'] + len(own['basis'])
+    found = plain_channels(features, labels, summaries, options['k'], options['card_channels'])
+    found['center']['is_bag'] = own['norm'] > 0
+    if is_alone:
+        del found['slots']
+    found |= {} if typed is None else typed['channels']
+    scales = {
+        name: {'shift': pair[0], 'scale': pair[1]} for name, pair in old['block_scales'].items()
+    }
+    return {
+        name: {'class': 'Channels', **block, **scales.get(name, {})}
+        for name, block in found.items()
+    }
+
+
+def plain_channels(features: int, labels: int, summaries: int, k: int, cards: int = 0) -> Stored:
+    """The fields of each block's `Channels`."""
+    means = min(cards, summaries)
+    own = {'features': features, 'columns': max(means, 1)}
+    on_cards = {'columns': max(means, 1) + means, 'labels': 2 * labels if cards else labels}
+    found = {
+        'center': {'kind': 'center', 'rows': 1, **own},
+        'slots': {'kind': 'slots', 'rows': k, **own, **on_cards},
+    }
+    if labels:
+        found['labels'] = {'kind': 'labels', 'rows': 2, 'labels': labels}
+    if summaries:
+        found['summaries'] = {'kind': 'means', 'rows': 2, 'columns': summaries}
+    return found

@@ -1,0 +1,180 @@
+"""Chooses the nets of a fit, and how long they train, from what the graph and its labels show."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..encoding import Grids
+from ..encoding.encoder import choose_sources, decided
+from ..encoding.relations.source import Relations
+from ..features import Features, subset
+from ..graph import Split
+from ..tasks import Classes
+from ..training.loop import rounds_of
+from .settings import WITHOUT_CONTEXT, Settings
+
+# For each net: its batch size, the most epochs or rounds, and its patience in epochs.
+BUDGETS = {'context': (384, 400, 18), 'mean': (256, 200, 12), 'paper': (256, 400, 20)}
+MIN_PATIENCE, MIN_LONG_PATIENCE = 5, 3  # Epochs.
+PATIENCE_STEPS, STEPS_WITHOUT_VALIDATION = 150, 600
+STEPS_PER_EPOCH, MAX_BATCH_SIZE = 100, 4096
+MIN_GRIDS, MAX_GRIDS = 100, 2048
+SLOTS = 8  # The most whose features are read in each grid.
+DIRECTIONS = 32  # Features are compared along so many random ones.
+CHANCE = 5.0  # Standard errors that may be luck. It is so high as most pairs are counted twice.
+
+
+def choose(candidates: dict[str, list[Settings]], split: Split) -> list[Settings]:
+    """The settings of each net of a new fit."""
+    graph = split.train.graph
+    recipes = next(iter(candidates.values()))
+    sources = choose_sources(graph, recipes[0], recipes[0].net == 'paper')
+    if sources[0] is Relations:  # Only the context net has a layer for each block.
+        recipes = [s for s in candidates.get('context', recipes) if s.net == 'context']
+        if not recipes:
+            raise ValueError("The mean net cannot read 'HeteroData' or times: use net='context'")
+    elif len(candidates) > 1:
+        edges = graph.edges(recipes[0].flow)
+        has_few = _has_few_labels(split) and edges.flaw_of_weights() is None
+        is_mean = has_few and not _edges_mislead(split, edges.source, edges.target)
+        recipes = candidates['mean' if is_mean else 'context']
+        if Relations in sources and all(recipe.net == 'mean' for recipe in recipes):
+            # The mean net suits few labels, but reads no relation. Validation chooses, if it can.
+            context = candidates['context'][0]
+            recipes = (
+                [recipes[0], replace(context, **recipes[0].shared)]
+                if len(split.val.nodes)
+                else [context]
+            )
+
+    chosen = decided(recipes[0], graph, split.task)
+    if all(recipe.net != 'context' for recipe in recipes):
+        chosen |= WITHOUT_CONTEXT
+    # Nothing could choose between two nets, or the edges may matter by their attributes.
+    if len(split.val.nodes) == 0 or Relations in sources:
+        chosen['try_without_edges'] = False
+    return [replace(recipe, **chosen, **_lengths(recipe, split)) for recipe in recipes]
+
+
+def continued(settings: Settings, overrides: dict[str, Any]) -> Settings:
+    """The settings of a fitted net, with the overrides that its weights can follow."""
+    # These only allow, and the first fit has decided.
+    given = {
+        key: value
+        for key, value in overrides.items()
+        if not (key in WITHOUT_CONTEXT and value == getattr(Settings, key))
+    }
+    changed = replace(settings, **given)
+    fixed = Settings.noted('is_fixed')
+    if differing := [key for key in fixed if getattr(changed, key) != getattr(settings, key)]:
+        raise ValueError(f"'warm_start' keeps the fitted net, so {differing} cannot change")
+    return changed
+
+
+def without_edges(lead: Settings, candidates: dict[str, list[Settings]], split: Split) -> Settings:
+    """The recipe of a net that reads each node's own features alone, from the grids of `lead`."""
+    if lead.net == 'context' and 'mean' in candidates and _has_few_labels(split):
+        lead = replace(choose({'mean': candidates['mean']}, split)[0], **lead.shared)
+    normalizes = lead.batch_norm or lead.net == 'context'  # In place of its layer norm.
+    return replace(lead, net='mean', theta=1.0, batch_norm=normalizes)
+
+
+def _lengths(recipe: Settings, split: Split) -> dict[str, Any]:
+    """Replaces 'auto'. Our nets learn in a number of steps, however many of them make an epoch."""
+    count = len(split.train.nodes)
+    size, epochs, patience = BUDGETS[recipe.net]
+    size = min(max(size, count // STEPS_PER_EPOCH), MAX_BATCH_SIZE)
+    size = size if recipe.batch_size == 'auto' else recipe.batch_size
+    rounds = rounds_of(recipe.epoch_steps, count, size)
+    steps = rounds * math.ceil(count / size)
+    if recipe.epoch_steps > 1:  # Its patience is in epochs of that length.
+        patience = max(math.ceil(patience * recipe.epoch_steps / steps), MIN_LONG_PATIENCE)
+    else:
+        patience = max(math.ceil(PATIENCE_STEPS / steps), MIN_PATIENCE)
+    if recipe.net == 'mean':  # Consistency training seldom runs out of patience.
+        epochs = math.ceil(epochs / rounds)
+    if len(split.val.nodes) == 0:
+        epochs = min(
+            max(STEPS_WITHOUT_VALIDATION // steps, 20), math.ceil(BUDGETS[recipe.net][1] / rounds)
+        )
+    found = {'batch_size': size, 'patience': patience, 'epochs': epochs}
+    return {key: value for key, value in found.items() if getattr(recipe, key) == 'auto'}
+
+
+def _has_few_labels(split: Split) -> bool:
+    """Too few to train the context net, and too thinly spread to be of use as input."""
+    graph = split.train.graph
+    count = len(split.train.nodes)
+    if not isinstance(split.task, Classes) or not any(
+        part.x or part.strings for part in graph.table.parts
+    ):
+        return False
+    per_class, rate = count / len(split.train.y.unique()), count / graph.num_nodes
+    return per_class < 50 and rate < 0.2
+
+
+def _edges_mislead(split: Split, source: Tensor, target: Tensor) -> bool:
+    """Whether enough edges join training nodes to show that they seldom share a class."""
+    y = torch.full((split.train.graph.num_nodes,), -1).index_put_(
+        (split.train.nodes,), split.train.y
+    )
+    is_labelled = (y >= 0).to(source.device)
+    y = y.to(source.device)
+    both = is_labelled[source] & is_labelled[target] & (source != target)
+    source = source[both].long()
+    target = target[both].long()
+    pairs = (source.minimum(target) << 32 | source.maximum(target)).unique()
+    agree = (y[pairs >> 32] == y[pairs & 2**32 - 1]).double().mean()
+    chance = sum(share**2 for share in split.task.prior)
+    return len(pairs) >= 15 and bool(agree - chance < 0.2 * (1 - chance))
+
+
+@torch.no_grad()
+def edges_look_random(grids: Grids) -> bool:
+    """Whether the centres seem unrelated to their slots, by features and by known labels.
+
+    It is `False` if there are too few grids to tell, or if no feature varies.
+    """
+    sample = grids[:: math.ceil(len(grids) / MAX_GRIDS)]
+    cards = sample.blocks['slots']
+    if cards.cards.labels is not None:
+        labels = cards.cards.labels.cpu()
+        centers, slots = labels[cards.centers.cpu()], labels[cards.slots.cpu()]
+        is_pair = (cards.slots.cpu() >= 0) & (slots[..., -1] > 0) & (centers[:, -1:] > 0)
+        if _likeness(centers[:, :-1], slots[..., :-1], is_pair) > CHANCE:
+            return False
+
+    nodes = torch.cat([sample.centers.cpu()[:, None], sample.slots[:, :SLOTS].cpu()], dim=1)
+    sketch = _sketch(sample.x, nodes.clamp(min=0))
+    return _likeness(sketch[:, 0], sketch[:, 1:], nodes[:, 1:] >= 0) < CHANCE
+
+
+def _likeness(centers: Tensor, slots: Tensor, is_pair: Tensor) -> float:
+    """How far from 0 the covariance of centres and slots is, in standard errors. NaN if unknown.
+
+    Args:
+        centers: `[n, d]`.
+        slots: `[n, k, d]`.
+        is_pair: `[n, k]`, the slots that count.
+    """
+    has_pairs = is_pair.any(1)
+    if has_pairs.sum() < MIN_GRIDS:
+        return math.nan
+    own = centers[has_pairs].double()
+    weights = is_pair[has_pairs, :, None].double()
+    around = (slots[has_pairs] * weights).sum(1) / weights.sum(1)
+    products = ((own - own.mean(0)) * (around - around.mean(0))).sum(1)
+    standard_error = products.std() / math.sqrt(len(products))
+    return float(products.mean().abs() / standard_error)
+
+
+def _sketch(x: Features, nodes: Tensor) -> Tensor:
+    """`[*nodes.shape, DIRECTIONS]`: a fixed random projection of the features of `nodes`."""
+    generator = torch.Generator().manual_seed(0)
+    directions = torch.randn(DIRECTIONS, x.width, generator=generator, dtype=torch.float)
+    distinct, at = nodes.unique(return_inverse=True)
+    parts = [part.project(directions.to(x.device)) for _, part in subset(x, distinct).chunks()]
+    return torch.cat(parts).cpu()[at]

@@ -1,0 +1,291 @@
+"""The nodes of one type: their features, ids, masks and labels."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.utils import index_to_mask
+
+from ..checks import as_array, as_tensor, is_frame, is_missing, naming
+from ..features import Table, as_features
+from ..features.schema import Part
+from ..features.tokens import Strings
+from ..tasks import UNKNOWN, Labels, plain_names
+from ..tasks.base import joint_classes
+from ..typing import Name, NodeSet, Store
+from .ids import aligned, has_ids, ids_of, node_names, read_nodes
+
+HOMOGENEOUS = (
+    "'to_homogeneous()' drops 'x', or pads it with NaN, unless every node type has a matrix 'x': "
+    "pass the 'HeteroData' itself, or give each type one first."
+)
+# What `from_pandas` leaves beside `x`, to describe it.
+SCHEMA_KEYS = ('feature_names', 'feature_columns', 'column_kinds', 'column_values')
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """They are numbered through all graphs. Rows are read only when they are asked for.
+
+    Attributes:
+        stores: Their attributes in each graph.
+        sizes: Their number in each graph.
+        name: That of their type in a `HeteroData`.
+    """
+
+    stores: list[Store]
+    sizes: list[int]
+    name: str | None = None
+
+    def __len__(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def starts(self) -> list[int]:
+        return list(accumulate(self.sizes, initial=0))[:-1]
+
+    def _each(self) -> Iterator[tuple[Store, int, int]]:
+        return zip(self.stores, self.sizes, self.starts, strict=True)
+
+    @cached_property
+    def table(self) -> Table:
+        """The features."""
+        with naming(self.name):
+            return Table([features_in(store, size) for store, size, _ in self._each()], self.name)
+
+    def has(self, key: str) -> bool:
+        """Whether the graphs have the attribute `key`. Either all must, or none."""
+        found = [key in store for store in self.stores]
+        if any(found) and not all(found):
+            raise ValueError(f"Graph {found.index(False)} has no '{key}', but others do")
+        return all(found)
+
+    @property
+    def has_ids(self) -> bool:
+        return all(map(has_ids, self.stores))
+
+    @property
+    def ids(self) -> Store:
+        """The attributes that hold the user's ids, if there are any."""
+        return ids_of(self.stores)
+
+    def names(self, nodes: Tensor) -> Any:
+        """The user's ids of `nodes`, or else their rows, as a pandas `Index`."""
+        import pandas
+
+        return (
+            node_names(self.ids, nodes)
+            if self.has_ids
+            else pandas.Index(nodes.numpy(), name='node')
+        )
+
+    def under(self, key: str, split: int) -> Tensor:
+        """Those that the attribute `key` masks or lists."""
+        if not self.has(key):
+            raise ValueError(f"No attribute '{key}' among {sorted(self.stores[0])}")
+        found = [read_nodes(key, s[key], s, size, split).cpu() + at for s, size, at in self._each()]
+        return torch.cat(found)
+
+    def select(self, nodes: NodeSet | None, split: int, name: str = 'nodes') -> Tensor:
+        """Those that the argument `name` stands for."""
+        if nodes is None:
+            return torch.arange(len(self))
+        if isinstance(nodes, str) and (self.has(nodes) or not self.has_ids):
+            return self.under(nodes, split).unique()
+        return read_nodes(name, nodes, self.ids, len(self), split).cpu()
+
+    def labels(self, nodes: Tensor) -> Labels:
+        """The labels of the sorted `nodes`. No other label is read."""
+        cuts = torch.searchsorted(nodes, torch.tensor(self.starts[1:], dtype=torch.long))
+        pieces = list(zip(self._each(), nodes.tensor_split(cuts), strict=True))
+        asked = [(where, ids) for where, ids in pieces if len(ids) > 0]
+        found = [
+            read_labels(store, size, ids - start)._replace(nodes=ids)
+            for (store, size, start), ids in asked or pieces[:1]
+        ]
+        return join_labels(found)
+
+    def are_training(self, nodes: Tensor, split: int) -> Tensor:
+        """`[n]`: which of `nodes` are under the `train_mask` of a graph that has labels."""
+        gives_labels = ['train_mask' in store and 'y' in store for store in self.stores]
+        if not any(gives_labels):
+            return torch.zeros(len(nodes), dtype=torch.bool)
+        masks = []
+        for store, size, has_mask in zip(self.stores, self.sizes, gives_labels, strict=True):
+            mask = store['train_mask'] if has_mask else []
+            # A plain mask is not scanned, so that one node's latency is not the graph's size.
+            if not (isinstance(mask, Tensor) and (mask.dtype, mask.shape) == (torch.bool, (size,))):
+                mask = index_to_mask(read_nodes('train_mask', mask, store, size, split), size)
+            masks.append(mask)
+        mask = masks[0] if len(masks) == 1 else torch.cat([mask.cpu() for mask in masks])
+        return mask[nodes.to(mask.device)].cpu()
+
+    def dates(self, columns: tuple[str, ...]) -> Tensor:
+        """float64 `[N, columns]`: the seconds of some columns of dates, with NaN for none."""
+        found = []
+        for store, part in zip(self.stores, self.table.parts, strict=True):
+            stored = [name for name, kind in part.kinds.items() if kind == 'date']
+            table = torch.full((part.size, len(columns)), torch.nan, dtype=torch.double)
+            for i, name in enumerate(columns):
+                if name in stored:
+                    table[:, i] = store['column_dates'][:, stored.index(name)]
+                elif part.size > 0 and (name not in part.strings or len(part.strings[name]()[1])):
+                    now = (
+                        f'holds {part.kinds[name]!r} values' if name in part.kinds else 'is missing'
+                    )
+                    raise ValueError(
+                        f'The column {name!r} of {self.name!r} held dates in training, but {now}'
+                    )
+            found.append(table)
+        return torch.cat(found)
+
+
+def features_in(store: Store, size: int | None = None) -> Part:
+    """The one reader of a graph's `x`, with its names and the values that travel beside it."""
+    x = None
+    if 'x' in store:
+        x = as_features(aligned('x', store['x'], store))
+        if size not in (None, x.num_rows):
+            raise ValueError(f"'x' has {x.num_rows} rows, but there are {size} nodes")
+        size = x.num_rows
+
+    hint = ''
+    if 'node_type' in store:
+        hint = f"{HOMOGENEOUS} To go on without features, delete 'data.node_type'"
+    elif x is None and (others := node_attributes(store, size)):
+        hint = (
+            f"If {others} are features, stack them into 'data.x', or pass 'group_node_attrs' to "
+            "'from_networkx'"
+        )
+    names = _feature_names(store, 0 if x is None else x.width)
+    kinds = dict(store['column_kinds'].tolist()) if 'column_kinds' in store else {}
+    levels = store['column_values'].names if 'column_values' in store else ()
+    strings = {name: partial(_strings, store, i) for i, name in enumerate(levels) if i > 0}
+    return Part(
+        size or 0, x, names, kinds, strings, bool(kinds) or 'feature_columns' in store, hint
+    )
+
+
+def _feature_names(store: Store, width: int) -> list[tuple[str, str]] | None:
+    if is_frame(store.get('x')):
+        names = list(store['x'].columns)
+        is_named = all(isinstance(name, str) for name in names) and len(set(names)) == width
+        return [(str(name), str(name)) for name in names] if is_named else None
+    has_names = 'feature_columns' in store and width > 0
+    if not has_names and 'column_values' not in store:
+        return None
+    if any(isinstance(store.get(key), list) for key in SCHEMA_KEYS) and 'batch' in store:
+        raise TypeError("Pass the graphs of 'from_pandas' as a list, and not as a 'Batch'")
+    pairs = (
+        list(zip(store['feature_names'], store['feature_columns'], strict=True))
+        if has_names
+        else []
+    )
+    if len(pairs) > width:
+        raise ValueError(
+            f"'x' has {width} columns, but there are {len(pairs)} 'feature_names'. Drop columns "
+            "from the table, before 'from_pandas'"
+        )
+    added = [f'added feature {i}' for i in range(width - len(pairs))]
+    return [*pairs, *zip(added, added, strict=True)]
+
+
+def _strings(store: Store, level: int) -> Strings:
+    """`column_values` has the rows of the whole table, among which `node_row` finds each node."""
+    values = store['column_values']
+    codes = values.codes[level][store['node_row'].cpu().numpy()].astype(np.int64)
+    codes[~store['node_has_name'].cpu().numpy()] = -1
+    return Strings(codes, values.levels[level].to_numpy(object))
+
+
+def node_attributes(store: Store, num_nodes: int | None) -> list[str]:
+    """Those with a value for each node and no meaning here, as `from_networkx` leaves them."""
+    ours = ('x', 'y', 'batch', 'n_id', 'adj_t', 'adj', 'time', 'input_time')
+    return [
+        key
+        for key, value in store.items()
+        if isinstance(value, (Tensor, np.ndarray, list))
+        and getattr(value, 'ndim', 1) > 0
+        and len(value) == num_nodes
+        and key not in ours
+        and not key.startswith(('edge_', 'node_', 'grid'))
+        and not key.endswith('_mask')
+    ]
+
+
+def read_labels(graph: Store, num_nodes: int, nodes: Tensor | None = None) -> Labels:
+    """The labels of `nodes`, or of all."""
+    y: Any = aligned('y', graph.get('y'), graph)
+    if y is None:
+        others = node_attributes(graph, num_nodes)
+        hint = f". If one of {others} holds them, assign it to 'data.y'" if others else ''
+        raise ValueError(f"The graph has no labels 'y'{hint}")
+    if isinstance(y, list) and y and isinstance(y[0], np.ndarray) and len(y) != num_nodes:
+        y = np.concatenate(y)  # PyG batches arrays into a list.
+    y = as_array(y) if isinstance(y, (list, tuple)) else y
+    shape = list(getattr(y, 'shape', ()))
+    if len(shape) not in (1, 2) or shape[0] != num_nodes:
+        raise ValueError(f"'y' must have one row for each of {num_nodes} nodes (got shape {shape})")
+
+    names = y.columns if is_frame(y) else graph.get('class_names')
+    if nodes is None:
+        nodes = torch.arange(num_nodes)
+    elif isinstance(y, Tensor):
+        y = y.detach()[nodes.to(y.device)].cpu()
+    else:
+        y = getattr(y, 'iloc', y)[nodes.cpu().numpy()]
+
+    if not isinstance(y, Tensor) and (array := as_array(y)).dtype.kind not in 'biuf':
+        return Labels(nodes, *_factorize(array))
+    values = as_tensor('y', y)
+    if names is None or len(shape) == 2:
+        fits = names is not None and len(names) == shape[1]
+        return Labels(nodes, values, None, plain_names(names) if fits else None)
+    if values.is_floating_point() and values.nan_to_num().frac().any():  # The names are stale.
+        return Labels(nodes, values)
+    values = values.nan_to_num(UNKNOWN).long().clamp(min=UNKNOWN)
+    if (values >= len(names)).any():
+        raise ValueError(f"'y' holds {int(values.max())}, but there are {len(names)} 'class_names'")
+    return Labels(nodes, values, plain_names(names))
+
+
+def _factorize(array: np.ndarray) -> tuple[Tensor, tuple[Name, ...]]:
+    if array.size != len(array):
+        raise ValueError("A 'y' of several columns must hold numbers, such as zeros and ones")
+    array = array.reshape(-1).astype(str if array.dtype.kind == 'S' else array.dtype).astype(object)
+    known = ~is_missing(array)
+    found = array[known].tolist()
+    try:
+        names = sorted(set(found))
+    except TypeError as error:
+        raise ValueError(f"'y' mixes labels of different types: {error}") from None
+    position = {name: i for i, name in enumerate(names)}
+    codes = np.full(len(array), UNKNOWN)
+    codes[known] = list(map(position.__getitem__, found))
+    return torch.from_numpy(codes), plain_names(names)
+
+
+def join_labels(parts: Sequence[Labels]) -> Labels:
+    if len(parts) == 1:
+        return parts[0]
+    classes = joint_classes(parts)
+    values = [part.values for part in parts]
+    if classes is not None:
+        if any(part.classes is None and (part.values >= 0).any() for part in parts):
+            raise ValueError("Some graphs have names as labels 'y', and others numbers")
+        values = [
+            torch.full((len(part.nodes),), UNKNOWN)
+            if part.classes is None
+            else part.renumbered(classes)
+            for part in parts
+        ]
+    if len({t.shape[1:].numel() for t in values}) > 1 or len({p.columns for p in parts}) > 1:
+        raise ValueError("The graphs differ in the columns of 'y'")
+    values = [t.reshape(len(t), *values[0].shape[1:]) for t in values]
+    nodes = torch.cat([part.nodes for part in parts])
+    return Labels(nodes, torch.cat(values), classes, parts[0].columns)
