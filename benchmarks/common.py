@@ -1,13 +1,11 @@
-"""What the benchmark scripts share: arguments, result files, timing and memory."""
+"""What the benchmarks share: arguments, result files, and every use of an internal name."""
 
 import argparse
-import ctypes
-import gc
 import json
+import math
 import os
 import platform
 import statistics
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
@@ -15,25 +13,36 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
 
-from pyg_node2grids import Node2GridsClassifier
+from pyg_node2grids import Node2GridsClassifier, compiled, devices
 from pyg_node2grids.datasets import NamedGraph, load_named
-from pyg_node2grids.estimators.problem import Problem
-from pyg_node2grids.estimators.run import Run
-from pyg_node2grids.estimators.settings import Settings
+from pyg_node2grids.estimators.fit import Run, prepare
+from pyg_node2grids.estimators.settings import Settings, storable
+from pyg_node2grids.features import as_features
+from pyg_node2grids.features.scaling import column_statistics, digest
+from pyg_node2grids.graph import read_graph, read_split
+from pyg_node2grids.nn import noise
+from pyg_node2grids.tasks import classification
+from pyg_node2grids.training.batcher import infer
 from pyg_node2grids.training.group import Group
-from pyg_node2grids.training.loop import Trainer
+
+Row = dict[str, Any]
 
 RESULTS = Path(__file__).parent / 'results'
 IMAGES = Path(__file__).parents[1] / 'docs' / 'images'
 PLANETOID = ['cora', 'citeseer', 'pubmed']
+PAPER_NET = "net='paper'"
+NETS: dict[str, dict[str, Any]] = {'default': {}, PAPER_NET: {'net': 'paper'}}
 
 load = cache(load_named)
 
 
-def make_parser(doc: str | None, runs: int, datasets: Sequence[str] = ()) -> Any:
+def make_parser(
+    doc: str | None, runs: int, datasets: Sequence[str] = ()
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=doc)
     parser.add_argument('--runs', type=int, default=runs, help=f'default: {runs}')
     parser.add_argument('--root', default=os.environ.get('NODE2GRIDS_DATA', 'data'))
@@ -60,7 +69,7 @@ def environment(device: str) -> dict[str, Any]:
 
 
 class Results:
-    """A file of one JSON row a measurement. A script that is started again skips those."""
+    """A file of one JSON row a measurement. A job that is started again skips those."""
 
     def __init__(self, args: argparse.Namespace, name: str) -> None:
         self.path, self.device = args.out / f'{name}.jsonl', args.device
@@ -68,11 +77,11 @@ class Results:
         lines = self.path.read_text().splitlines() if self.path.exists() else []
         self.rows = [json.loads(line) for line in lines]
 
-    def where(self, **key: Any) -> list[dict[str, Any]]:
+    def where(self, **key: Any) -> list[Row]:
         key['device'] = self.device
         return [row for row in self.rows if all(row.get(k) == v for k, v in key.items())]
 
-    def get(self, measure: Callable[..., dict[str, Any]], *args: Any, **key: Any) -> dict[str, Any]:
+    def get(self, measure: Callable[..., Row], *args: Any, **key: Any) -> Row:
         """The row of `key`, which `measure(*args)` makes if it is missing."""
         if found := self.where(**key):
             return found[0]
@@ -82,68 +91,11 @@ class Results:
         self.rows.append(row)
         return row
 
-
-def run_classifier(
-    task: NamedGraph,
-    device: str,
-    seed: int,
-    settings: dict[str, Any],
-    checkpoint: Path | None = None,
-) -> dict[str, Any]:
-    """Trains with validation labels alone, then reads the test labels once."""
-    start = time.perf_counter()
-    classifier = Node2GridsClassifier(seed=seed, device=device, progress=False, **settings)
-    history = classifier.fit(task.data, task.val_data, checkpoint=checkpoint).history
-    seconds = time.perf_counter() - start
-    return {
-        'val': round(100 * max(entry['val_score'] for entry in history), 2),
-        'test': round(100 * task.test_score(classifier), 2),
-        'epochs': len(history),
-        'seconds': round(seconds, 3),
-    }
-
-
-def make_trainer(
-    data: Any,
-    device: str,
-    preset: str,
-    seed: int = 0,
-    edit: Callable[[Problem], None] | None = None,
-    **overrides: Any,
-) -> Trainer:
-    """The loop of `Node2GridsClassifier.fit`, so that an epoch can be timed without selection."""
-    run = prepared_run(data, device, preset, **overrides)
-    run.seed = seed
-    if edit is not None:
-        edit(run.problem)
-    return run.next_trainer()
-
-
-def prepared_run(data: Any, device: str, preset: str, **overrides: Any) -> Run:
-    """All that `fit` does before it trains."""
-    classifier = Node2GridsClassifier(preset, device=device, **overrides)
-    return Run(classifier, data, None, Group(classifier.device, False))
-
-
-def recipes_of(preset: str = 'default', **overrides: Any) -> list[dict[str, Any]]:
-    """Part of a row's key, so that a changed preset is measured again."""
-    options, plain = Node2GridsClassifier(preset, **overrides)._candidates, Settings().to_dict()
-    return [
-        {key: value for key, value in recipe.to_dict().items() if value != plain[key]}
-        for recipes in options.values()
-        for recipe in recipes
-    ]
-
-
-def paper_scores(args: Any, results: Results, name: str, **changes: Any) -> list[float]:
-    """The test scores, one a seed, of the paper's preset with some settings changed."""
-    settings = {'preset': f'paper/{name}', **changes}
-
-    def run(seed: int) -> dict[str, Any]:
-        return run_classifier(load(name, args.root), args.device, seed, settings)
-
-    key = {'dataset': name, 'settings': recipes_of(**settings)}
-    return [results.get(run, seed, **key, seed=seed)['test'] for seed in range(args.runs)]
+    def repeat(
+        self, measure: Callable[..., Row], *args: Any, runs: int, by: str = 'seed', **key: Any
+    ) -> list[Row]:
+        """The row of `measure(*args, i)` for each `i` under `runs`, which is stored as `by`."""
+        return [self.get(measure, *args, i, **key, **{by: i}) for i in range(runs)]
 
 
 def mean_std(values: Iterable[float]) -> str:
@@ -157,77 +109,123 @@ def print_table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:
         print('| ' + ' | '.join(map(str, row)) + ' |', flush=True)
 
 
-def anonymous_memory() -> int:
-    """Resident bytes that no file backs."""
-    info = psutil.Process().memory_info()
-    return info.rss - info.shared
+def make_classifier(device: str, seed: int = 0, **settings: Any) -> Node2GridsClassifier:
+    return Node2GridsClassifier(seed=seed, device=device, progress=False, **settings)
 
 
-def release_memory() -> None:
-    """Hands freed memory back to the system, so that reusing it counts as working memory."""
-    gc.collect()
-    if platform.libc_ver()[0] == 'glibc':
-        ctypes.CDLL('libc.so.6').malloc_trim(0)
+def exactly(epochs: int) -> dict[str, Any]:
+    """The settings for one net that goes through the training nodes at most so many times."""
+    return {'epochs': epochs, 'epoch_steps': 1, 'try_without_edges': False}
 
 
-def peak_memory(work: Callable[[], Any], device: str = 'cpu') -> float:
-    """The most megabytes in use during `work`, less those before it. Polled on the CPU."""
-    release_memory()
-    if device.startswith('cuda'):
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        work()
-        return round((torch.cuda.max_memory_allocated(device) - before) / 1e6, 1)
-
-    readings, done = [anonymous_memory()], threading.Event()
-
-    def poll() -> None:
-        while not done.wait(0.002):
-            readings.append(anonymous_memory())
-
-    thread = threading.Thread(target=poll)
-    thread.start()
-    try:
-        work()
-        readings.append(anonymous_memory())
-    finally:
-        done.set()
-        thread.join()
-    return round((max(readings) - readings[0]) / 1e6, 1)
-
-
-def seconds_of(work: Callable[[], Any], device: str = 'cpu') -> float:
-    module = torch.get_device_module(device)
-    module.synchronize()
+def run_classifier(
+    task: NamedGraph,
+    device: str,
+    seed: int,
+    settings: dict[str, Any],
+    checkpoint: Path | None = None,
+) -> Row:
+    """Trains with validation labels alone, then reads the test labels once."""
     start = time.perf_counter()
-    work()
-    module.synchronize()
-    return time.perf_counter() - start
-
-
-def spread(seconds: Sequence[float]) -> dict[str, float]:
-    values = {'median': statistics.median(seconds), 'min': min(seconds), 'max': max(seconds)}
-    return {name: float(f'{value:.4g}') for name, value in values.items()}
-
-
-def side_by_side(
-    works: dict[str, Callable[[], Any]], runs: int, device: str = 'cpu'
-) -> dict[str, dict[str, float]]:
-    """Times `works` in turns after a warm-up, and takes their peak memory in a pass of its own."""
-    first = {name: round(seconds_of(work, device), 4) for name, work in works.items()}
-    turns = [[seconds_of(work, device) for work in works.values()] for _ in range(runs)]
+    classifier = make_classifier(device, seed, **settings)
+    history = classifier.fit(task.data, task.val_data, checkpoint=checkpoint).history
+    seconds = time.perf_counter() - start
     return {
-        name: {**spread(seconds), 'first': first[name], 'mb': peak_memory(work, device)}
-        for (name, work), seconds in zip(works.items(), zip(*turns, strict=True), strict=True)
+        'val': round(100 * max(entry['val_score'] for entry in history), 2),
+        'test': round(100 * task.test_score(classifier), 2),
+        'epochs': len(history),
+        'seconds': round(seconds, 3),
     }
 
 
-def print_times(row: dict[str, Any]) -> None:
-    """Prints each timed entry of a row, and its ratio to the first."""
-    timed = {name: t for name, t in row.items() if isinstance(t, dict) and 'median' in t}
-    base = next(iter(timed.values()))['median']
-    print(f'\n{ {k: v for k, v in row.items() if k not in timed and k != "env"} }')
-    for name, t in timed.items():
-        rest = {k: v for k, v in t.items() if k not in ('median', 'min', 'max')}
-        times = f'{t["median"]:.4g} s ({t["min"]:.4g} to {t["max"]:.4g})'
-        print(f'  {name:<34}{times:<34}{t["median"] / base:8.2f}x  {rest}', flush=True)
+def paper_scores(
+    args: argparse.Namespace, results: Results, name: str, **changes: Any
+) -> list[float]:
+    """The test scores, one a seed, of the paper's preset with some settings changed."""
+    settings = {'preset': f'paper/{name}', **changes}
+
+    def run(seed: int) -> Row:
+        return run_classifier(load(name, args.root), args.device, seed, settings)
+
+    rows = results.repeat(run, runs=args.runs, dataset=name, settings=recipes_of(**settings))
+    return [row['test'] for row in rows]
+
+
+# All that follows reaches into the package.
+
+dropout = noise.dropout
+
+
+def recipes_of(preset: str = 'default', **overrides: Any) -> list[dict[str, Any]]:
+    """Part of a row's key, so that a changed preset is measured again."""
+    candidates = Node2GridsClassifier(preset, **overrides)._call.candidates
+    plain = vars(Settings())
+    return [
+        {key: value for key, value in storable(vars(recipe)).items() if value != plain[key]}
+        for recipes in candidates.values()
+        for recipe in recipes
+    ]
+
+
+def prepared_run(data: Data | HeteroData, device: str, **settings: Any) -> Run:
+    """All that `fit` does before it trains."""
+    classifier = make_classifier(device, **settings)
+    group = Group(classifier.device, False)
+    return prepare(classifier._call, classification, data, None, None, classifier.device, group)
+
+
+class Loop:
+    """The loop of `fit` for its first net, so that an epoch can be timed without selection."""
+
+    def __init__(self, data: Data, device: str, **settings: Any) -> None:
+        self._trainer = prepared_run(data, device, **settings).next_trainer()
+
+    def run_epoch(self) -> None:
+        self._trainer.run_epoch()
+
+    def logits(self, positions: Tensor) -> Tensor:
+        """Of the training nodes at `positions`."""
+        step = self._trainer.step
+        return infer(step.model, step.batcher, positions)
+
+    def paths(self) -> dict[str, Any]:
+        """What ran, as seen in one more pass."""
+        trainer = self._trainer
+        x = trainer.step.batcher.x
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as record:
+            self.logits(torch.arange(16))
+        return {
+            'x': f'{x.dtype} on {x.device}',
+            'kernel': any(event.name == 'pyg_node2grids::gather_conv' for event in record.events()),
+            'graph': all(getattr(f, 'replay', None) for f in (trainer.accumulate, trainer.update)),
+        }
+
+
+def learned_attention(
+    data: Data, device: str, seed: int, reorder: Callable[[Tensor, Tensor], Tensor], **settings: Any
+) -> Tensor:
+    """The attention of the best epoch, `[heads, k]`, on the slots `reorder(centers, slots)`."""
+    run = prepared_run(data, device, **settings)
+    run.seed = seed
+    for grids in (run.train.grids, run.val.grids):
+        grids.slots.copy_(reorder(grids.centers, grids.slots))
+    trainer = run.next_trainer()
+    while not trainer.is_done:
+        trainer.run_epoch()
+    return trainer.best['attention']
+
+
+def check_input(data: Data) -> None:
+    """The checks, the statistics and the hash of a `fit`."""
+    read_split(read_graph(data), None, 0, classification)
+    column_statistics(as_features(data.x))
+    digest(as_features(data.x))
+
+
+def turn_off_compiled_loops() -> None:
+    compiled.MIN_ELEMENTS = math.inf
+
+
+def fallbacks() -> dict[Any, str]:
+    """The cause, for each fast path that was given up in this process."""
+    return devices.fallbacks

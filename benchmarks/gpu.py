@@ -7,31 +7,22 @@ first call, which compiles kernels and captures graphs, and `mb` the working mem
 
 import importlib.util
 import sys
+from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from common import (
-    Results,
-    make_parser,
-    make_trainer,
-    peak_memory,
-    print_times,
-    seconds_of,
-    side_by_side,
-)
-from selection import against_peers
+from common import Loop, Results, Row, exactly, fallbacks, make_classifier, make_parser
+from jobs.selection import against_peers
+from peers.mini_batch import sign, step
 from stand_in import CLASSES, FEATURES, stand_in
-from throughput import sign, step
+from timing import print_times, seconds_and_mb, seconds_of, side_by_side
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from pyg_node2grids import Node2GridsClassifier, devices, select_neighbors
-from pyg_node2grids.training.batcher import infer
-from pyg_node2grids.training.loop import Trainer
+from pyg_node2grids import select_neighbors
 
 PRESET = 'paper/amazon2m'
 FIT_EPOCHS, FIT_BATCH = 5, 4096
@@ -67,55 +58,38 @@ def plain_loop(data: Data, batch_size: int, mode: str | None = None) -> Callable
     return epoch
 
 
-def paths_of(trainer: Trainer) -> dict[str, Any]:
-    """What ran, as seen in one more pass."""
-    batcher, model = trainer.step.batcher, trainer.step.model
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as record:
-        infer(model, batcher, torch.arange(16))
-    return {
-        'x': f'{batcher.source.dtype} on {batcher.source.device}',
-        'kernel': any(event.name == 'pyg_node2grids::gather_conv' for event in record.events()),
-        'graph': all(getattr(f, 'replay', None) for f in (trainer.accumulate, trainer.update)),
-    }
-
-
-def epochs(data: Data, args: Any, batch_size: int, mode: str) -> dict[str, Any]:
-    made, options = [], SIZES | {'batch_size': batch_size}
-    set_up = seconds_of(
-        lambda: made.append(make_trainer(data, args.device, PRESET, **options)), args.device
-    )
+def epochs(data: Data, args: Namespace, batch_size: int, mode: str) -> Row:
+    make_loop = partial(Loop, data, args.device, preset=PRESET, batch_size=batch_size, **SIZES)
+    made: list[Loop] = []
+    set_up = seconds_of(lambda: made.append(make_loop()), args.device)
+    loop = made[0]
     # A graph keeps its memory, so only the first epoch shows it.
-    first = []
-    mb = peak_memory(lambda: first.append(seconds_of(made[0].run_epoch, args.device)), args.device)
+    first, mb = seconds_and_mb(loop.run_epoch, args.device)
     works = {
-        'fit': made[0].run_epoch,
-        'fit, float32': make_trainer(
-            data, args.device, PRESET, autocast=False, **options
-        ).run_epoch,
+        'fit': loop.run_epoch,
+        'fit, float32': make_loop(autocast=False).run_epoch,
         'plain': plain_loop(data, batch_size),
         f'plain, compiled ({mode})': plain_loop(data, batch_size, mode),
     }
     row = side_by_side(works, args.runs, args.device)
-    row['fit'] |= {'first': round(first[0], 4), 'mb': mb, 'set_up': round(set_up, 2)}
-    return row | {'paths': paths_of(made[0])}
+    row['fit'] |= {'first': round(first, 4), 'mb': mb, 'set_up': round(set_up, 2)}
+    return row | {'paths': loop.paths()}
 
 
-def small_batches(data: Data, args: Any) -> dict[str, Any]:
+def small_batches(data: Data, args: Namespace) -> Row:
     few = data.clone()
     few.train_mask[few.train_mask.nonzero()[1500:]] = False
     return epochs(few, args, 15, 'reduce-overhead')
 
 
-def inference(data: Data, args: Any) -> dict[str, Any]:
+def inference(data: Data, args: Namespace) -> Row:
     data = data.clone().update({'train_mask': torch.ones_like(data.train_mask)})
-    trained, nodes = (
-        make_trainer(data, args.device, PRESET, **SIZES).step,
-        torch.arange(len(data.y)),
-    )
-    table, plain = select_neighbors(data.edge_index, 16, len(data.y)), Plain().to(args.device)
-    nodes = nodes.to(args.device)
+    loop = Loop(data, args.device, preset=PRESET, **SIZES)
+    nodes = torch.arange(len(data.y), device=args.device)
+    table = select_neighbors(data.edge_index, 16, len(data.y))
+    plain = Plain().to(args.device)
     works = {
-        'predict': lambda: infer(trained.model, trained.batcher, nodes),
+        'predict': lambda: loop.logits(nodes),
         'plain': torch.no_grad()(
             lambda: [plain.eval()(data.x, part, table[part]) for part in nodes.split(80_000)]
         ),
@@ -136,30 +110,30 @@ def released_inference(folder: Path, data: Data, nodes: Tensor, table: Tensor) -
     return lambda: sum(1 for _ in old.loop.infer(model, feed, nodes, table))
 
 
-def whole_fit(data: Data, args: Any) -> dict[str, Any]:
+def whole_fit(data: Data, args: Namespace) -> Row:
     """Preparation and the same number of epochs, each way in batches of 4,096."""
-    options = {'device': args.device, 'epochs': FIT_EPOCHS, 'batch_size': FIT_BATCH}
+    options = exactly(FIT_EPOCHS) | {'batch_size': FIT_BATCH}
 
     def with_sign() -> None:
-        train, _ = sign(data, args.device, FIT_BATCH)
+        work = sign(data, args.device, FIT_BATCH)
         for _ in range(FIT_EPOCHS):
-            train()
+            work.train()
 
     works = {
-        'default': lambda: Node2GridsClassifier(seed=0, progress=False, **options).fit(data),
+        'default': lambda: make_classifier(args.device, **options).fit(data),
         'SIGN(3) and an MLP': with_sign,
     }
-    trainer = make_trainer(data, args.device, 'default', batch_size=FIT_BATCH)
-    trainer.run_epoch()
-    paths = paths_of(trainer)
-    del trainer
+    loop = Loop(data, args.device, batch_size=FIT_BATCH)
+    loop.run_epoch()
+    paths = loop.paths()
+    del loop
     return side_by_side(works, args.runs, args.device) | {'paths': paths}
 
 
-def without_fallback(job: Callable[..., dict[str, Any]], data: Data, args: Any) -> dict[str, Any]:
+def without_fallback(job: Callable[..., Row], data: Data, args: Namespace) -> Row:
     row = job(data, args)
-    if devices.fallbacks or (args.device != 'cpu' and not all(row.get('paths', {}).values())):
-        sys.exit(f'A fast path did not run: {devices.fallbacks or row["paths"]}')
+    if fallbacks() or (args.device != 'cpu' and not all(row.get('paths', {}).values())):
+        sys.exit(f'A fast path did not run: {fallbacks() or row["paths"]}')
     return row
 
 
@@ -169,7 +143,8 @@ def main() -> None:
     parser.add_argument('--release', type=Path, help='a checkout of release 0.1.0 to compare with')
     parser.set_defaults(device='cuda')
     args = parser.parse_args()
-    data, results = stand_in(args.scale).to(args.device), Results(args, 'gpu')
+    data = stand_in(args.scale).to(args.device)
+    results = Results(args, 'gpu')
     jobs = {
         'selection': against_peers,
         'epoch': partial(epochs, batch_size=80_000, mode='default'),

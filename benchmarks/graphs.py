@@ -6,6 +6,7 @@ split is `train_mask`, `val_mask` and `test_mask`, of shape `[N, splits]`.
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from sklearn.metrics import r2_score, roc_auc_score
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import index_to_mask, remove_self_loops, to_undirected
+
+from pyg_node2grids import Node2GridsClassifier, Node2GridsRegressor
 
 # The presets were chosen on the validation nodes of these,
 TWELVE = (
@@ -64,3 +67,19 @@ def percent(metric: str, proba: Tensor, y: Tensor) -> float:
     if metric == 'roc_auc':
         return round(100 * float(roc_auc_score(y.cpu(), proba[:, 1].cpu())), 2)
     return round(100 * float((proba.argmax(1) == y).double().mean()), 2)
+
+
+def val_and_test(metric: str, outputs: Tensor, data: Data) -> dict[str, float]:
+    masks = {'val': data.val_mask, 'test': data.test_mask}
+    return {key: percent(metric, outputs[mask], data.y[mask]) for key, mask in masks.items()}
+
+
+def fit_predict(
+    data: Data, device: str, seed: int, metric: str, later: Data | None = None, **settings: Any
+) -> Tensor:
+    """The probabilities or value of every node of `data`, or of a `later` graph."""
+    kind = Node2GridsRegressor if metric == 'r2' else Node2GridsClassifier
+    estimator = kind(seed=seed, device=device, progress=False, metric=metric, **settings)
+    estimator.fit(data)
+    predict = estimator.predict if metric == 'r2' else estimator.predict_proba
+    return predict(data if later is None else later)

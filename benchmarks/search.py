@@ -6,13 +6,12 @@ is pruned. Seeds start at 100, and reported figures use seeds under 100.
 """
 
 import statistics
+from argparse import Namespace
 from functools import partial
 from typing import Any
 
 import optuna
-from common import PLANETOID, Results, load, make_parser, recipes_of
-
-from pyg_node2grids import Node2GridsClassifier
+from common import PLANETOID, Results, Row, load, make_classifier, make_parser, recipes_of
 
 # The first value of each list is where the search starts.
 SPACES: dict[str, dict[str, list[Any]]] = {
@@ -43,19 +42,19 @@ SPACES: dict[str, dict[str, list[Any]]] = {
 def start_of(family: str, name: str) -> dict[str, Any]:
     if family == 'paper':
         return {'preset': f'paper/{name}'}
-    return {'net': 'mean', 'patience': None}
+    return {'net': 'mean', 'patience': None, 'epoch_steps': 1}
 
 
-def train(args: Any, name: str, options: dict[str, Any], seed: int) -> dict[str, Any]:
+def train(args: Namespace, name: str, options: dict[str, Any], seed: int) -> Row:
     task = load(name, args.root)
-    classifier = Node2GridsClassifier(seed=seed, device=args.device, progress=False, **options)
+    classifier = make_classifier(args.device, seed, **options)
     scores = [100 * e['val_score'] for e in classifier.fit(task.data, task.val_data).history]
     best, reach = scores.index(max(scores)), max(len(scores) // 20, 1)
     merit = statistics.mean(scores[max(best - reach, 0) : best + reach + 1])
     return {'merit': round(merit, 2), 'val': round(max(scores), 2)}
 
 
-def objective(args: Any, results: Results, name: str, trial: optuna.Trial) -> float:
+def objective(args: Namespace, results: Results, name: str, trial: optuna.Trial) -> float:
     space = SPACES[args.family]
     chosen = {key: trial.suggest_categorical(key, values) for key, values in space.items()}
     options, merits = start_of(args.family, name) | chosen, []

@@ -6,13 +6,13 @@ else runs on the machine. typed_graphs.py describes the files.
 
 import math
 import time
+from argparse import Namespace
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from common import Results, make_parser, mean_std, print_table, recipes_of
+from common import Results, Row, make_classifier, make_parser, mean_std, print_table, recipes_of
 from sklearn.metrics import f1_score
 from torch import Tensor
 from torch.nn import Embedding, Linear, Module, ModuleDict, ModuleList
@@ -20,8 +20,6 @@ from torch_geometric.data import HeteroData
 from torch_geometric.nn import GraphSAGE, HGTConv, to_hetero
 from torch_geometric.transforms import ToUndirected
 from typed_graphs import load_typed, meta_of
-
-from pyg_node2grids import Node2GridsClassifier
 
 DATASETS = ['hgb_imdb', 'hgb_dblp', 'hgb_acm', 'heco_aminer']
 PRESETS, PEERS = ['default', 'best'], ['GraphSAGE', 'HGT']
@@ -92,21 +90,20 @@ def train_peer(kind: str, data: HeteroData, target: str, seed: int) -> Tensor:
     return result
 
 
-def run(args: Any, name: str, method: str, seed: int) -> dict[str, Any]:
+def run(args: Namespace, name: str, method: str, seed: int) -> Row:
     data = load_typed(args.folder / name).to(args.device)
     target = meta_of(args.folder / name)['target']
     start = time.perf_counter()
     if method in PEERS:
         predicted = train_peer(method, data, target, seed)
     else:
-        classifier = Node2GridsClassifier(method, seed=seed, device=args.device, progress=False)
+        classifier = make_classifier(args.device, seed, preset=method)
         predicted = classifier.fit(data).predict(data)
     seconds = None if args.untimed else round(time.perf_counter() - start, 2)
     store = data[target]
     masks = {'val': store.val_mask, 'test': store.test_mask}
-    return {key: micro_f1(predicted[m], store.y[m]) for key, m in masks.items()} | {
-        'seconds': seconds
-    }
+    scores = {key: micro_f1(predicted[mask], store.y[mask]) for key, mask in masks.items()}
+    return scores | {'seconds': seconds}
 
 
 def main() -> None:
@@ -122,8 +119,8 @@ def main() -> None:
         cells = []
         for name in args.datasets:
             key = {'dataset': name, 'method': method, 'settings': settings}
-            seeds = range(args.peer_runs if method in PEERS else args.runs)
-            rows = [results.get(run, args, name, method, seed, **key, seed=seed) for seed in seeds]
+            runs = args.peer_runs if method in PEERS else args.runs
+            rows = results.repeat(run, args, name, method, runs=runs, **key)
             seconds = [row['seconds'] for row in rows if row['seconds'] is not None]
             took = f', {mean(seconds):.1f} s' if seconds else ''
             cells.append(mean_std(row['test'] for row in rows) + took)

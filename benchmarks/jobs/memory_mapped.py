@@ -1,14 +1,14 @@
 """An epoch on a feature file of 8 GB, memory-mapped and then loaded."""
 
 import os
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from common import Results, anonymous_memory, make_parser, peak_memory, release_memory, seconds_of
+from common import Results, Row, exactly, make_classifier, make_parser
+from timing import anonymous_mb, seconds_and_mb
 
-from pyg_node2grids import Node2GridsClassifier
 from pyg_node2grids.datasets import simulated_graph
 
 WIDTH = 1000
@@ -28,36 +28,34 @@ def evict(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def measure(args: Any) -> dict[str, Any]:
+def measure(args: Namespace) -> Row:
     num_nodes = round(args.gigabytes * 1e9 / (4 * WIDTH))
     data = simulated_graph(num_nodes, num_features=5, num_train=num_nodes // 10)
     path = Path(args.root, 'benchmark_features.npy')
     path.parent.mkdir(parents=True, exist_ok=True)
-    clf = Node2GridsClassifier(seed=0, device=args.device, epochs=1, progress=False)
+    clf = make_classifier(args.device, **exactly(1))
     clf.fit(simulated_graph(200_000, num_features=5))  # Loads numba.
-    row: dict[str, Any] = {'training_nodes': num_nodes // 10}
+    row: Row = {'training_nodes': num_nodes // 10}
     try:
         write_features(path, num_nodes)
         evict(path)
         for name, mode in {'mapped, cold': 'r', 'mapped, cached': 'r', 'in memory': None}.items():
             data.x = np.load(path, mmap_mode=mode)
-            release_memory()
-            before, seconds = anonymous_memory() / 1e6, []
-            extra = peak_memory(lambda s=seconds: s.append(seconds_of(lambda: clf.fit(data))))
-            row[name] = {'seconds': round(seconds[0], 1), 'anonymous_mb': round(before + extra)}
+            before = anonymous_mb()
+            seconds, extra = seconds_and_mb(lambda: clf.fit(data))
+            row[name] = {'seconds': round(seconds, 1), 'anonymous_mb': round(before + extra)}
     finally:
         path.unlink(missing_ok=True)
     return row
 
 
-def main() -> None:
+def arguments() -> ArgumentParser:
     parser = make_parser(__doc__, runs=1)
     parser.add_argument('--gigabytes', type=float, default=8.0)
-    args = parser.parse_args()
+    return parser
+
+
+def main(args: Namespace) -> None:
     results = Results(args, 'memory_mapped')
     for run in range(args.runs):
         print(results.get(measure, args, gigabytes=args.gigabytes, run=run))
-
-
-if __name__ == '__main__':
-    main()

@@ -1,10 +1,11 @@
 """Time and working memory of `from_pandas` on large tables with string ids."""
 
-from typing import Any
+from argparse import ArgumentParser, Namespace
 
 import numpy as np
 import pandas as pd
-from common import Results, anonymous_memory, make_parser, peak_memory, release_memory, seconds_of
+from common import Results, Row, make_parser
+from timing import anonymous_mb, seconds_and_mb
 
 from pyg_node2grids import from_pandas
 
@@ -22,25 +23,21 @@ def make_tables(size: int, text: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
     return nodes, pd.DataFrame(edges | {'amount': rng.random(10 * size)})
 
 
-def measure(args: Any, text: bool) -> dict[str, Any]:
-    tables, seconds = make_tables(args.nodes, text), []
-    release_memory()
-    before = anonymous_memory() / 1e6
-    extra = peak_memory(
-        lambda: seconds.append(seconds_of(lambda: from_pandas(*tables, y='label', weight='amount')))
-    )
-    return {'seconds': round(seconds[0], 1), 'mb': extra, 'process_mb': round(before + extra)}
+def measure(args: Namespace) -> Row:
+    tables = make_tables(args.nodes, args.text)
+    before = anonymous_mb()
+    seconds, extra = seconds_and_mb(lambda: from_pandas(*tables, y='label', weight='amount'))
+    return {'seconds': round(seconds, 1), 'mb': extra, 'process_mb': round(before + extra)}
 
 
-def main() -> None:
+def arguments() -> ArgumentParser:
     parser = make_parser(__doc__, runs=1)
     parser.add_argument('--nodes', type=int, default=1_000_000, help='with ten edges each')
     parser.add_argument('--text', action='store_true', help='adds a column of free text')
-    args = parser.parse_args()
+    return parser
+
+
+def main(args: Namespace) -> None:
     results = Results(args, 'large_tables')
     for run in range(args.runs):
-        print(results.get(measure, args, args.text, nodes=args.nodes, text=args.text, run=run))
-
-
-if __name__ == '__main__':
-    main()
+        print(results.get(measure, args, nodes=args.nodes, text=args.text, run=run))

@@ -4,22 +4,26 @@ Seconds are not measured, so several of these can run side by side with their ow
 """
 
 import copy
+from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 import torch
-from common import Results, make_parser, print_table, recipes_of
-from graphs import TWELVE, load_graph, metric_of, percent
-from peers import PEERS, train_peer
+from common import Results, Row, make_parser, print_table, recipes_of
+from graphs import TWELVE, fit_predict, load_graph, metric_of, percent
+from peers.full_batch import PEERS, train_peer
 from torch_geometric.data import Data
 from torch_geometric.utils import index_to_mask
 
-from pyg_node2grids import Node2GridsClassifier
-
 UNEVEN = ('amazon-computers', 'amazon-photo', 'cora', 'citeseer')
 SHRINK, LEAST_KEPT = 0.7, 0.15  # Each class keeps this much of the share that the next larger does.
+CASES = {  # The graphs and the methods of each.
+    'noise': (TWELVE, ['default', 'no edges', 'MLP']),
+    'few labels': (UNEVEN, ['default', 'no consistency']),
+    'seeds': (['fb100-amherst41'], ['default']),
+}
 
 
 def with_labels(data: Data, per_class: int, generator: torch.Generator) -> Data:
@@ -38,17 +42,15 @@ def made_uneven(data: Data, generator: torch.Generator) -> Data:
     return copy.copy(data).update({'x': data.x.to_dense()}).subgraph(is_kept)
 
 
-def run(
-    args: Any, name: str, case: str, labels: int | None, method: str, seed: int
-) -> dict[str, Any]:
-    data = load_graph(args.folder, name, 0 if case == 'seeds' else seed)
+def run(args: Namespace, name: str, method: str, seed: int) -> Row:
+    data = load_graph(args.folder, name, 0 if args.case == 'seeds' else seed)
     generator = torch.Generator().manual_seed(seed)
-    if case == 'few labels':
+    if args.case == 'few labels':
         data = made_uneven(data, generator)
         del data.val_mask
-    if labels is not None:
-        data = with_labels(data, labels, generator)
-    if case == 'noise':
+    if args.labels is not None:
+        data = with_labels(data, args.labels, generator)
+    if args.case == 'noise':
         data.edge_index = torch.randperm(data.num_nodes, generator=generator)[data.edge_index]
     if method == 'no edges':
         data.edge_index = data.edge_index[:, :0]
@@ -57,8 +59,7 @@ def run(
     if method == 'MLP':
         proba = train_peer(data, PEERS['MLP'], seed, partial(percent, metric))
     else:
-        options = options_of(method) | {'seed': seed, 'device': args.device, 'metric': metric}
-        proba = Node2GridsClassifier(progress=False, **options).fit(data).predict_proba(data)
+        proba = fit_predict(data, args.device, seed, metric, **options_of(method))
     return {'test': percent(metric, proba[data.test_mask], data.y[data.test_mask])}
 
 
@@ -66,33 +67,26 @@ def options_of(method: str) -> dict[str, Any]:
     return {'consistency': 0} if method == 'no consistency' else {}
 
 
-def main() -> None:
+def arguments() -> ArgumentParser:
     parser = make_parser(__doc__, runs=1)
     parser.add_argument('folder', type=Path, help='the graphs of the suite')
-    parser.add_argument('case', choices=['noise', 'few labels', 'seeds'])
+    parser.add_argument('case', choices=CASES)
     parser.add_argument('--datasets', nargs='+')
     parser.add_argument('--labels', type=int, help='a class; by default all training labels')
-    args = parser.parse_args()
-    names, methods = {
-        'noise': (TWELVE, ['default', 'no edges', 'MLP']),
-        'few labels': (UNEVEN, ['default', 'no consistency']),
-        'seeds': (['fb100-amherst41'], ['default']),
-    }[args.case]
-    results, table = Results(args, 'hard_cases'), []
+    return parser
+
+
+def main(args: Namespace) -> None:
+    names, methods = CASES[args.case]
+    results = Results(args, 'hard_cases')
+    table = []
     for name in args.datasets or names:
-        table.append([name])
+        cells = []
         for method in methods:
             key = {'dataset': name, 'case': args.case, 'labels': args.labels, 'method': method}
-            settings = PEERS.get(method) or recipes_of(**options_of(method))
-            scores = [
-                results.get(run, args, *key.values(), seed, **key, seed=seed, settings=settings)[
-                    'test'
-                ]
-                for seed in range(args.runs)
-            ]
-            table[-1].append(f'{mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})')
+            key['settings'] = PEERS.get(method) or recipes_of(**options_of(method))
+            rows = results.repeat(run, args, name, method, runs=args.runs, **key)
+            scores = [row['test'] for row in rows]
+            cells.append(f'{mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})')
+        table.append([name, *cells])
     print_table([f'test, {args.runs} seeds', *methods], table)
-
-
-if __name__ == '__main__':
-    main()

@@ -3,56 +3,55 @@
 The seconds leave out the imports, which all ways share.
 """
 
-import math
 import os
 import subprocess
 import sys
 import tempfile
-from typing import Any
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
-from baselines import run_baseline
-from common import Results, load, make_parser, print_times, seconds_of, spread
-from small_graphs import with_many_labels
+from common import Results, Row, make_classifier, make_parser, turn_off_compiled_loops
+from timing import print_times, seconds_of, spread
 
-from pyg_node2grids import Node2GridsClassifier, compiled
+from .small_graphs import GCN, fit_gcn, small_graph
 
-WAYS = ('cold cache', 'warm cache', 'plain torch', 'GCN, 200 epochs')
+WAYS = ('cold cache', 'warm cache', 'plain torch', GCN)
+COMMAND = [sys.executable, str(Path(__file__).parents[1] / 'speed.py'), 'fresh_process']
 
 
 def first_fit(name: str, way: str, root: str) -> float:
-    data = with_many_labels(int(name)) if name.isdigit() else load(name, root).data
-    if way == 'GCN, 200 epochs':
-        return seconds_of(lambda: run_baseline(data, 'cpu', 0, 'GCN', not name.isdigit()))
+    data = small_graph(name, root)
+    if way == GCN:
+        return seconds_of(lambda: fit_gcn(data, name))
     options = {}
     if way == 'plain torch':
-        compiled.MIN_ELEMENTS = math.inf
+        turn_off_compiled_loops()
         options['backend'] = 'torch'
-    classifier = Node2GridsClassifier(seed=0, device='cpu', progress=False, **options)
+    classifier = make_classifier('cpu', **options)
     return seconds_of(lambda: classifier.fit(data))
 
 
-def compare(args: Any, name: str) -> dict[str, Any]:
+def compare(args: Namespace, name: str) -> Row:
     seconds: dict[str, list[float]] = {way: [] for way in WAYS}
     for _ in range(args.runs):
         with tempfile.TemporaryDirectory() as cache:
             env = os.environ | {'NUMBA_CACHE_DIR': cache}
             for way in WAYS:
-                command = [sys.executable, __file__, '--root', args.root, '--child', name, way]
+                command = [*COMMAND, '--root', args.root, '--child', name, way]
                 seconds[way].append(float(subprocess.check_output(command, env=env)))
     return {way: spread(values) for way, values in seconds.items()}
 
 
-def main() -> None:
+def arguments() -> ArgumentParser:
     parser = make_parser(__doc__, runs=1, datasets=['200', '2000', 'cora'])
-    parser.add_argument('--child', nargs=2, help='for the script itself')
-    args = parser.parse_args()
+    parser.add_argument('--child', nargs=2, help='for the job itself')
+    return parser
+
+
+def main(args: Namespace) -> None:
     if args.child:
         print(first_fit(*args.child, args.root))
         return
     results = Results(args, 'fresh_process')
     for name in args.datasets:
         print_times(results.get(compare, args, name, dataset=name))
-
-
-if __name__ == '__main__':
-    main()

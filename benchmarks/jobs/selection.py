@@ -5,14 +5,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from argparse import ArgumentParser, Namespace
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 import torch
 import torch_geometric.typing
-from common import Results, make_parser, print_times, side_by_side, spread
+from common import Results, Row, make_parser
 from stand_in import stand_in, stand_in_edges
+from timing import print_times, side_by_side, spread
 from torch_geometric.data import Data
 from torch_geometric.transforms import SIGN
 from torch_geometric.utils import coalesce, remove_self_loops
@@ -41,7 +42,7 @@ def python_loop(data: Data, stride: int = 50) -> float:
     return built - start + stride * (time.perf_counter() - built)
 
 
-def against_peers(data: Data, args: Any, loop: bool = False) -> dict[str, Any]:
+def against_peers(data: Data, args: Namespace, loop: bool = False) -> Row:
     on_cpu, data = args.device == 'cpu', data.to(args.device)
     backends = ['numba' if on_cpu else 'triton', 'torch']
     backends += ['torch_sparse'] * torch_geometric.typing.WITH_TORCH_SPARSE
@@ -55,7 +56,7 @@ def against_peers(data: Data, args: Any, loop: bool = False) -> dict[str, Any]:
     return row
 
 
-def scaling(args: Any) -> dict[str, Any]:
+def scaling(args: Namespace) -> Row:
     (small, n), (large, m) = stand_in_edges(args.scale), stand_in_edges(10 * args.scale)
     works = {
         'small': lambda: select_neighbors(small, K, n),
@@ -64,7 +65,7 @@ def scaling(args: Any) -> dict[str, Any]:
     return side_by_side(works, args.runs) | {'edge_index_mb': round(large.nbytes / 1e6)}
 
 
-def update(args: Any) -> dict[str, Any]:
+def update(args: Namespace) -> Row:
     edge_index, n = stand_in_edges(args.scale)
     table, rng = NeighborTable(edge_index, K, n), torch.Generator().manual_seed(0)
 
@@ -83,7 +84,7 @@ def update(args: Any) -> dict[str, Any]:
     return side_by_side(works, 5 * args.runs)
 
 
-def first_call() -> dict[str, Any]:
+def first_call() -> Row:
     script = (
         'import time, torch, pyg_node2grids as p; start = time.perf_counter();'
         "p.select_neighbors(torch.tensor([[0, 1], [1, 2]]), 2, backend='numba');"
@@ -97,17 +98,20 @@ def first_call() -> dict[str, Any]:
         }
 
 
-def web_graph(args: Any) -> dict[str, Any]:
+def web_graph(args: Namespace) -> Row:
     edge_index = torch.from_numpy(np.load(args.web_graph)['edge_index']).long()
     data = Data(x=torch.randn(int(edge_index.max()) + 1, 100), edge_index=edge_index)
     return against_peers(data, args)
 
 
-def main() -> None:
+def arguments() -> ArgumentParser:
     parser = make_parser(__doc__, runs=5)
     parser.add_argument('--scale', type=float, default=0.1, help="of Amazon2M's size")
     parser.add_argument('--web-graph', help="an .npz file with an 'edge_index', such as cnr-2000")
-    args = parser.parse_args()
+    return parser
+
+
+def main(args: Namespace) -> None:
     results = Results(args, 'selection')
     jobs = {'peers': lambda args: against_peers(stand_in(args.scale), args, loop=True)}
     if args.device == 'cpu':
@@ -116,7 +120,3 @@ def main() -> None:
         print_times(results.get(job, args, work=name, scale=args.scale))
     if args.web_graph:
         print_times(results.get(web_graph, args, work=os.path.basename(args.web_graph)))
-
-
-if __name__ == '__main__':
-    main()

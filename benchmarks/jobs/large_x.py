@@ -1,43 +1,46 @@
 """Features past 128 MB on the CPU: fitting on mostly zeros, and predicting all nodes or one."""
 
 import copy
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
 
 import torch
-from common import Results, make_parser, print_times, side_by_side
+from common import NETS, Results, Row, exactly, make_classifier, make_parser
 from graphs import load_graph
+from timing import print_times, side_by_side
 from torch_geometric.nn import GCN
 
 from pyg_node2grids import NeighborTable, Node2GridsClassifier
 from pyg_node2grids.datasets import simulated_graph
 
-
-def classifier(preset: str, **options: Any) -> Node2GridsClassifier:
-    return Node2GridsClassifier(preset, seed=0, device='cpu', progress=False, **options)
+NODES = 100_000
 
 
-def mostly_zeros(args: Any, preset: str) -> dict[str, Any]:
+def classifier(preset: str, epochs: int) -> Node2GridsClassifier:
+    return make_classifier('cpu', **NETS[preset], **exactly(epochs))
+
+
+def mostly_zeros(args: Namespace, preset: str) -> Row:
     sparse = load_graph(args.folder, 'blogcatalog-attributed', 0)
     dense = copy.copy(sparse).update({'x': sparse.x.to_dense()})
     clf = classifier(preset, epochs=10)
-    return side_by_side(
-        {'dense': lambda: clf.fit(dense), 'sparse': lambda: clf.fit(sparse)}, args.runs
-    )
+    works = {'dense': lambda: clf.fit(dense), 'sparse': lambda: clf.fit(sparse)}
+    return side_by_side(works, args.runs)
 
 
 @torch.no_grad()
-def predict(args: Any, preset: str) -> dict[str, Any]:
-    data, gcn = simulated_graph(), GCN(500, 32, 2, 3).eval()
+def predict(args: Namespace, preset: str) -> Row:
+    data = simulated_graph(args.nodes or NODES)
+    gcn = GCN(500, 32, 2, 3).eval()
     clf = classifier(preset, epochs=1).fit(data)
     works = {'predict': lambda: clf.predict(data), 'GCN': lambda: gcn(data.x, data.edge_index)}
     return side_by_side(works, args.runs)
 
 
 @torch.no_grad()
-def predict_one(args: Any, preset: str) -> dict[str, Any]:
+def predict_one(args: Namespace, preset: str) -> Row:
     """The seconds are for 100 nodes, one at a time."""
-    data = simulated_graph()
+    data = simulated_graph(args.nodes or NODES)
     clf = classifier(preset, epochs=1).fit(data)
     table = NeighborTable(data.edge_index, clf.settings['k'], data.num_nodes)
     nodes = [[node] for node in range(100)]
@@ -49,17 +52,18 @@ def predict_one(args: Any, preset: str) -> dict[str, Any]:
     return side_by_side(works, args.runs)
 
 
-def main() -> None:
+def arguments() -> ArgumentParser:
     parser = make_parser(__doc__, runs=5)
     parser.add_argument('folder', type=Path, help='the graphs of the suite')
-    parser.add_argument('--presets', nargs='+', default=['default', 'default/v1'])
-    args = parser.parse_args()
+    parser.add_argument('--presets', nargs='+', default=list(NETS), choices=NETS)
+    parser.add_argument('--nodes', type=int, help=f'of the graph to predict (default: {NODES:,})')
+    return parser
+
+
+def main(args: Namespace) -> None:
     results = Results(args, 'large_x')
-    jobs = {'fit, mostly zeros': mostly_zeros, 'predict': predict, 'predict one': predict_one}
     for preset in args.presets:
-        for name, job in jobs.items():
-            print_times(results.get(job, args, preset, work=name, preset=preset))
-
-
-if __name__ == '__main__':
-    main()
+        row = results.get(mostly_zeros, args, preset, work='fit, mostly zeros', preset=preset)
+        print_times(row)
+        for name, job in {'predict': predict, 'predict one': predict_one}.items():
+            print_times(results.get(job, args, preset, work=name, preset=preset, nodes=args.nodes))

@@ -3,19 +3,20 @@
 Seconds are not measured. graphs.py describes the files.
 """
 
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from boosting import boosted
-from common import Results, make_parser, print_table, recipes_of
-from graphs import MASKS, load_graph, metric_of, percent
+from common import Results, Row, make_parser, print_table, recipes_of
+from graphs import MASKS, fit_predict, load_graph, metric_of, val_and_test
+from peers.boosting import boosted
 from torch_geometric.data import Data
 
-from pyg_node2grids import Node2GridsClassifier, Node2GridsRegressor, from_pandas
+from pyg_node2grids import from_pandas
 
+DATASETS = ('us-county-2016', 'anomaly-reddit', 'house_rebuilt')
 CASES = ('clean', 'exponentiated', 'rescaled', 'wild values', 'noise categories')
 BOOSTING = 'boosting, clean'
 
@@ -35,43 +36,37 @@ def changed(nodes: pd.DataFrame, case: str, rng: np.random.Generator) -> pd.Data
 
 
 def as_table(data: Data, case: str, seed: int) -> Data:
-    nodes = changed(
-        pd.DataFrame(data.x.to_dense().double().numpy()), case, np.random.default_rng(seed)
-    )
+    nodes = pd.DataFrame(data.x.to_dense().double().numpy())
+    nodes = changed(nodes, case, np.random.default_rng(seed))
     edges = pd.DataFrame(data.edge_index.t().numpy(), columns=['source', 'target'])
     graph = from_pandas(nodes.assign(y=data.y.numpy()), edges, y='y')
     return graph.update({key: data[key] for key in MASKS})
 
 
-def run(args: Any, name: str, case: str, split: int) -> dict[str, Any]:
+def run(args: Namespace, name: str, case: str, split: int) -> Row:
     data = load_graph(args.folder, name, split)
     metric = metric_of(name, data.y)
     if case == BOOSTING:
         outputs = boosted(data, split)
     else:
-        graph = as_table(data, case, split)
-        kind = Node2GridsRegressor if metric == 'r2' else Node2GridsClassifier
-        model = kind(seed=split, device=args.device, progress=False, metric=metric).fit(graph)
-        outputs = model.predict(graph) if metric == 'r2' else model.predict_proba(graph)
-    masks = {'val': data.val_mask, 'test': data.test_mask}
-    return {key: percent(metric, outputs[mask], data.y[mask]) for key, mask in masks.items()}
+        outputs = fit_predict(as_table(data, case, split), args.device, split, metric)
+    return val_and_test(metric, outputs, data)
 
 
-def main() -> None:
-    parser = make_parser(
-        __doc__, runs=3, datasets=['us-county-2016', 'anomaly-reddit', 'house_rebuilt']
-    )
-    parser.add_argument('folder', type=Path)
-    args = parser.parse_args()
-    results, table = Results(args, 'tables'), []
+def arguments() -> ArgumentParser:
+    parser = make_parser(__doc__, runs=3, datasets=DATASETS)
+    parser.add_argument('folder', type=Path, help='the graphs of the suite')
+    return parser
+
+
+def main(args: Namespace) -> None:
+    results = Results(args, 'tables')
+    table = []
     for name in args.datasets:
-        table.append([name])
+        means = []
         for case in (*CASES, BOOSTING):
             key = {'dataset': name, 'case': case, 'settings': case != BOOSTING and recipes_of()}
-            rows = [results.get(run, args, name, case, s, **key, split=s) for s in range(args.runs)]
-            table[-1].append(f'{mean(row["test"] for row in rows):.1f}')
+            rows = results.repeat(run, args, name, case, runs=args.runs, by='split', **key)
+            means.append(mean(row['test'] for row in rows))
+        table.append([name, *(f'{value:.1f}' for value in means)])
     print_table([f'test, {args.runs} splits', *CASES, BOOSTING], table)
-
-
-if __name__ == '__main__':
-    main()

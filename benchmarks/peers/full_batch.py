@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from common import dropout
 from torch import Tensor, nn
 from torch_geometric.data import Data
 from torch_geometric.index import index2ptr
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import degree
-
-from pyg_node2grids.nn.noise import dropout
 
 DEEP = {'steps': 400, 'optimizer': 'AdamW', 'lr': 0.003, 'weight_decay': 0.01, 'x_dropout': 0.2}
 PLAIN = {'steps': 400, 'optimizer': 'Adam', 'lr': 0.01, 'weight_decay': 5e-4, 'x_dropout': 0.5}

@@ -1,15 +1,25 @@
 """Fig. 6: the attention that Cora's eight slots learn, in three orders (kernel 1, theta 0)."""
 
-from typing import Any
+from argparse import ArgumentParser, Namespace
+from functools import partial
 
 import torch
-from common import IMAGES, Results, load, make_parser, make_trainer, print_table, recipes_of
+from common import (
+    IMAGES,
+    Results,
+    Row,
+    learned_attention,
+    load,
+    make_parser,
+    print_table,
+    recipes_of,
+)
 from matplotlib import pyplot
 from torch import Tensor
 
-from pyg_node2grids.estimators.problem import Problem
-
 ORDERS = ('by falling degree', 'reversed', 'centre in the first three')
+PRESET = 'paper/cora'
+SETTINGS = {'preset': PRESET, 'k': 8, 'theta': 0.0, 'kernel_size': 1}
 
 
 def reorder(order: str, nodes: Tensor, neighbors: Tensor) -> Tensor:
@@ -20,28 +30,25 @@ def reorder(order: str, nodes: Tensor, neighbors: Tensor) -> Tensor:
     return neighbors.clone()
 
 
-def run(args: Any, order: str, seed: int) -> dict[str, Any]:
-    def edit(problem: Problem) -> None:
-        for part in (problem.train, problem.val):
-            part.slots.copy_(reorder(order, part.nodes, part.slots))
-
-    data, changes = load('cora', args.root).data, {'k': 8, 'theta': 0.0, 'kernel_size': 1}
-    trainer = make_trainer(data, args.device, 'paper/cora', seed, edit, **changes)
-    while not trainer.is_done:
-        trainer.run_epoch()
-    return {'attention': [round(a, 4) for a in trainer.best['attention'].mean(0).tolist()]}
+def run(args: Namespace, order: str, seed: int) -> Row:
+    data = load('cora', args.root).data
+    attention = learned_attention(data, args.device, seed, partial(reorder, order), **SETTINGS)
+    return {'attention': [round(value, 4) for value in attention.mean(0).tolist()]}
 
 
-def main() -> None:
+def arguments() -> ArgumentParser:
     parser = make_parser(__doc__, runs=10)
     parser.add_argument('--image', default=IMAGES / 'attention.png')
-    args = parser.parse_args()
-    results, table, key = Results(args, 'attention'), [], {'settings': recipes_of('paper/cora')}
+    return parser
+
+
+def main(args: Namespace) -> None:
+    results = Results(args, 'attention')
+    table = []
     figure, axes = pyplot.subplots(1, 3, figsize=(10, 2.8), layout='constrained', sharey=True)
     for order, ax in zip(ORDERS, axes, strict=True):
-        rows = [
-            results.get(run, args, order, s, **key, order=order, seed=s) for s in range(args.runs)
-        ]
+        key = {'settings': recipes_of(PRESET), 'order': order}
+        rows = results.repeat(run, args, order, runs=args.runs, **key)
         values = torch.tensor([row['attention'] for row in rows])
         ax.bar(range(8), values.mean(0), yerr=values.std(0, correction=0), color='#0072b2')
         ax.axhline(0, color='black', linewidth=0.8)
@@ -50,7 +57,3 @@ def main() -> None:
     axes[0].set_ylabel(f'mean of the heads, {args.runs} seeds')
     figure.savefig(args.image, dpi=110)
     print_table(['order', *range(8)], table)
-
-
-if __name__ == '__main__':
-    main()

@@ -1,17 +1,20 @@
 """Batching, inference and `fit`, each beside the plain way to do it."""
 
-from typing import Any
+from argparse import ArgumentParser, Namespace
 
 import torch
 import torch.nn.functional as F
-from baselines import run_baseline
-from common import PLANETOID, Results, load, make_parser, print_times, side_by_side
+from common import PLANETOID, Results, Row, load, make_classifier, make_parser
+from peers.pyg import run_baseline
 from stand_in import stand_in
+from timing import print_times, side_by_side
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
-from pyg_node2grids import GridDataset, Node2GridsClassifier, Node2GridsNet, Node2GridsTransform
+from pyg_node2grids import GridDataset, Node2GridsNet, Node2GridsTransform
 from pyg_node2grids.datasets import simulated_graph
+
+GCN = 'GCN, 200 epochs'
 
 
 class OneByOne(torch.utils.data.Dataset):
@@ -27,7 +30,7 @@ class OneByOne(torch.utils.data.Dataset):
         return Data(grid=self.grid[i][None], y=self.y[i][None], n_id=torch.tensor([i]), num_nodes=1)
 
 
-def batching(args: Any) -> dict[str, Any]:
+def batching(args: Namespace) -> Row:
     data = stand_in(0.01)
     dense, table = (Node2GridsTransform(materialize=m)(data) for m in (True, False))
     datasets = {
@@ -44,7 +47,7 @@ def batching(args: Any) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def inference(args: Any) -> dict[str, Any]:
+def inference(args: Namespace) -> Row:
     data = load('cora', args.root).data
     model, table = Node2GridsNet(1433, 64, 7).eval(), Node2GridsTransform(materialize=False)(data)
     sparse = table.clone().apply(torch.Tensor.to_sparse_csr, 'x')
@@ -66,34 +69,35 @@ def inference(args: Any) -> dict[str, Any]:
     return side_by_side(works, 4 * args.runs)
 
 
-def with_many_labels(num_nodes: int) -> Data:
+def small_graph(name: str, root: str) -> Data:
+    """`name` is that of a citation graph, or a number of nodes."""
+    if not name.isdigit():
+        return load(name, root).data
+    num_nodes = int(name)
     return simulated_graph(num_nodes, num_train=round(0.6 * num_nodes))
 
 
-def fit(args: Any, name: str) -> dict[str, Any]:
-    """`name` is that of a citation graph, or a number of nodes."""
-    is_simulated = name.isdigit()
-    data = with_many_labels(int(name)) if is_simulated else load(name, args.root).data
+def fit_gcn(data: Data, name: str) -> None:
+    run_baseline(data, 'cpu', 0, 'GCN', normalize=not name.isdigit())
+
+
+def fit(args: Namespace, name: str) -> Row:
+    data = small_graph(name, args.root)
     seeds = iter(range(100))
-
-    def ours() -> None:
-        Node2GridsClassifier(seed=next(seeds), device='cpu', progress=False).fit(data)
-
     works = {
-        'default': ours,
-        'GCN, 200 epochs': lambda: run_baseline(data, 'cpu', 0, 'GCN', not is_simulated),
+        'default': lambda: make_classifier('cpu', next(seeds)).fit(data),
+        GCN: lambda: fit_gcn(data, name),
     }
     return side_by_side(works, args.runs)
 
 
-def main() -> None:
-    args = make_parser(__doc__, runs=3, datasets=[*PLANETOID, '200', '600', '2000']).parse_args()
+def arguments() -> ArgumentParser:
+    return make_parser(__doc__, runs=3, datasets=[*PLANETOID, '200', '600', '2000'])
+
+
+def main(args: Namespace) -> None:
     results = Results(args, 'small_graphs')
     print_times(results.get(batching, args, work='batching'))
     print_times(results.get(inference, args, work='inference'))
     for name in args.datasets:
         print_times(results.get(fit, args, name, work=f'fit {name}'))
-
-
-if __name__ == '__main__':
-    main()

@@ -4,12 +4,12 @@ There is one example for every ten orders. The memory is the peak of the whole p
 included, so run one size a process.
 """
 
-import resource
-from typing import Any
+from argparse import ArgumentParser, Namespace
 
 import numpy as np
 import pandas as pd
-from common import Results, make_parser, prepared_run, seconds_of
+from common import Results, Row, make_parser, prepared_run
+from timing import peak_process_mb, seconds_of
 
 from pyg_node2grids import from_tables, split_nodes
 
@@ -18,11 +18,9 @@ DAYS = 730
 
 def make_tables(num_orders: int, has_hub: bool) -> dict[str, pd.DataFrame]:
     rng = np.random.default_rng(0)
-    num_customers, num_products, num_examples = (
-        num_orders // 50,
-        num_orders // 500,
-        num_orders // 10,
-    )
+    num_customers = num_orders // 50
+    num_products = num_orders // 500
+    num_examples = num_orders // 10
 
     def moments(days: np.ndarray) -> np.ndarray:
         return np.datetime64('2020-01-01', 's') + (days * 86_400).astype('timedelta64[s]')
@@ -50,7 +48,7 @@ def make_tables(num_orders: int, has_hub: bool) -> dict[str, pd.DataFrame]:
     return {'customers': customers, 'products': products, 'orders': orders, 'examples': examples}
 
 
-def measure(args: Any) -> dict[str, Any]:
+def measure(args: Namespace) -> Row:
     tables = make_tables(args.orders, args.hub)
     links = {'orders': {'customer': 'customers', 'product': 'products'}}
     links['examples'] = {'customer': 'customers'}
@@ -58,21 +56,19 @@ def measure(args: Any) -> dict[str, Any]:
     def prepare() -> None:
         times = {'orders': 'placed', 'examples': 'as_of'}
         data = from_tables(tables, links, y=('examples', 'y'), time=times)
-        prepared_run(split_nodes(data, test=0, by='time'), args.device, 'default', progress=False)
+        prepared_run(split_nodes(data, test=0, by='time'), args.device)
 
     seconds = round(seconds_of(prepare), 1)
-    peak_mb = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
-    return {'seconds': seconds, 'peak_process_mb': peak_mb}
+    return {'seconds': seconds, 'peak_process_mb': peak_process_mb()}
 
 
-def main() -> None:
+def arguments() -> ArgumentParser:
     parser = make_parser(__doc__, runs=1)
     parser.add_argument('--orders', type=int, default=10_000_000)
     parser.add_argument('--hub', action='store_true', help='one customer has half of all rows')
-    args = parser.parse_args()
+    return parser
+
+
+def main(args: Namespace) -> None:
     row = Results(args, 'large_database').get(measure, args, orders=args.orders, hub=args.hub)
     print({key: value for key, value in row.items() if key != 'env'})
-
-
-if __name__ == '__main__':
-    main()

@@ -1,6 +1,7 @@
 """Fig. 5: the paper's presets over k and theta. It describes; no preset is chosen from it."""
 
 import statistics
+from argparse import ArgumentParser, Namespace
 
 from common import IMAGES, PLANETOID, Results, make_parser, paper_scores, print_table
 from matplotlib import pyplot
@@ -9,11 +10,15 @@ KS = (4, 12, 24)
 THETAS = (0.0, 0.4, 0.7)
 
 
-def main() -> None:
+def arguments() -> ArgumentParser:
     parser = make_parser(__doc__, runs=3, datasets=PLANETOID)
     parser.add_argument('--image', default=IMAGES / 'sweep.png')
-    args = parser.parse_args()
-    results, count = Results(args, 'sweep'), len(args.datasets)
+    return parser
+
+
+def main(args: Namespace) -> None:
+    results = Results(args, 'sweep')
+    count = len(args.datasets)
     figure, (axes,) = pyplot.subplots(
         1, count, figsize=(3.6 * count, 3.4), layout='constrained', squeeze=False
     )
@@ -21,7 +26,8 @@ def main() -> None:
         table = []
         for theta in THETAS:
             scores = [paper_scores(args, results, name, k=k, theta=theta) for k in KS]
-            means, spreads = ([f(s) for s in scores] for f in (statistics.mean, statistics.pstdev))
+            means = [statistics.mean(values) for values in scores]
+            spreads = [statistics.pstdev(values) for values in scores]
             ax.errorbar(KS, means, spreads, marker='o', markersize=4, label=f'theta = {theta}')
             table.append([theta, *(f'{mean:.1f}' for mean in means)])
         ax.set(title=name, xlabel='k', xticks=KS)
@@ -29,7 +35,3 @@ def main() -> None:
     axes[0].set_ylabel(f'test accuracy (%), {args.runs} seeds')
     figure.legend(*axes[0].get_legend_handles_labels(), loc='outside lower center', ncols=3)
     figure.savefig(args.image, dpi=110)
-
-
-if __name__ == '__main__':
-    main()

@@ -1,0 +1,1 @@
+"""The models that Node2Grids is compared with."""

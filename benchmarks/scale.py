@@ -1,0 +1,13 @@
+"""Seconds and the memory of the whole process, on the largest inputs."""
+
+from jobs import run_job
+
+JOBS = {
+    'full_size': "a random graph of Amazon2M's size",
+    'large_database': 'four linked tables with times',
+    'large_tables': 'tables of nodes and edges with string ids',
+    'memory_mapped': 'features in a file',
+}
+
+if __name__ == '__main__':
+    run_job(__doc__, JOBS)
