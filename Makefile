@@ -22,7 +22,8 @@ docs: .venv/.ready
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/docs
 	cp build/docs/README.html build/docs/index.html
 
-# The tests again, with the real torch_sparse and an older torch, and no real graphs. Needs micromamba.
+# The tests again, with the real torch_sparse and older torch, pandas and scikit-learn,
+# but no real graphs. Needs micromamba.
 test-sparse: $(SPARSE)/.ready
 	NODE2GRIDS_DATA= $(SPARSE)/bin/python -m pytest --require-torch-sparse
 
@@ -39,9 +40,10 @@ $(DEMO)/.ready: setup.cfg constraints.txt
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
-$(SPARSE)/.ready: setup.cfg constraints.txt
+$(SPARSE)/.ready: setup.cfg constraints.txt Makefile
 	rm -rf $(SPARSE)
 	micromamba create --quiet --yes --prefix $(abspath $(SPARSE)) --channel conda-forge \
 		python=3.11 'pytorch=2.8.*=cpu*' pytorch_sparse pip
-	$(SPARSE)/bin/pip install --quiet $$(grep -E '^(torch-geometric|numba|pytest)==' constraints.txt) 'triton==3.4.*' -e .
+	$(SPARSE)/bin/pip install --quiet $$(grep -E '^(torch-geometric|numba|pytest)==' constraints.txt) \
+		'triton==3.4.*' 'pandas==2.2.*' 'scikit-learn==1.6.*' -e .
 	touch $@

@@ -9,10 +9,10 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
-from .checks import check_bool, warn
+from .checks import check_bool
 from .encoding import Grids
 from .encoding.dense import write_grid
-from .encoding.storage import encoded_nodes, read_grids
+from .encoding.storage import check_known_labels, encoded_nodes, read_grids
 from .graph.nodes import join_labels, read_labels
 from .typing import Graphs, NodeSet
 
@@ -58,6 +58,8 @@ class GridDataset(Dataset[Data]):
 
     def __init__(self, data: Graphs, input_nodes: NodeSet | None = None, *, split: int = 0) -> None:
         encoded = encoded_nodes(data)
+        for store in encoded.stores:
+            check_known_labels(store, split)
         self._grids = read_grids(encoded.stores)
         self._is_encoded = 'grid_x' in encoded.stores[0]
         self._device = (self._grids if isinstance(self._grids, Tensor) else self._grids.x).device
@@ -131,7 +133,9 @@ class GridLoader(DataLoader):
     ) -> None:
         kwargs.pop('dataset', None)  # Lightning passes it when it rebuilds a loader.
         if kwargs.pop('collate_fn', None) not in (None, _collate):
-            warn("'collate_fn' is ignored, as a batch is gathered at once. Apply it to each batch")
+            raise ValueError(
+                "A batch is gathered at once: leave out 'collate_fn', and apply it to each batch"
+            )
         if not _grid_datasets(data):
             data = GridDataset(data, input_nodes, split=split)
             data._materialize = check_bool('materialize', materialize)

@@ -16,11 +16,11 @@ from .checks import (
     check_int,
 )
 from .encoding import Fusion, Grids
-from .encoding.grids import FILLS, check_grid_memory
+from .encoding.grids import FILLS, check_grid_memory, note_theta
 from .encoding.storage import store_grid, store_table
 from .features import as_features
 from .graph import check_graph, read_graph
-from .graph.edges import FLOWS
+from .graph.edges import FLOWS, check_for_weights
 from .selection import Selection, select_slots
 from .selection.select import BACKENDS, RANKS, selection_device
 from .typing import Matrix, NodeSet
@@ -90,11 +90,15 @@ class Node2GridsTransform(BaseTransform):
         self.device = None if device is None else torch.device(device)
         self.backend = backend
         self.rank = rank
+        note_theta(self.theta, self)
 
     def forward(self, data: Data) -> Data:
         graph = read_graph(check_graph(data))
         x = graph.table.parts[0].features()
-        edges = graph.edges(self.flow).ranked_by(self.rank)
+        edges = graph.edges(self.flow)
+        if self.rank == 'walk':
+            check_for_weights(graph.stores(None)[0], edges)
+        edges = edges.ranked_by(self.rank)
         if self.materialize:
             check_grid_memory((x.num_rows, self.k, x.width), x.dtype, x.device)
 
@@ -106,6 +110,7 @@ class Node2GridsTransform(BaseTransform):
             store_grid(data, to_grid(x, slots.ids, self.theta, fill=self.fill))
         else:
             store_table(data, slots.ids.to(x.device), Fusion(self.theta, self.fill))
+            note_theta(self.theta, data.grid_offset)
         return data
 
     def __repr__(self) -> str:
@@ -165,4 +170,6 @@ def to_grid(
     check_ids('neighbors', neighbors, features.num_rows, low=-1)
     fusion = Fusion(theta, fill).weights(features.dtype, features.device)
     slots = neighbors.to(features.device, torch.int32)
-    return Grids(features, nodes.to(features.device), slots, fusion).dense()
+    grid = Grids(features, nodes.to(features.device), slots, fusion).dense()
+    note_theta(theta, grid)
+    return grid

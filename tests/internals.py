@@ -4,16 +4,17 @@ import torch
 from helpers import classifier
 
 from pyg_node2grids.encoding import PLAIN
-from pyg_node2grids.estimators.fit import prepare
+from pyg_node2grids.encoding.streams.history import Rows
+from pyg_node2grids.encoding.streams.source import _fitted_database
+from pyg_node2grids.estimators.fit import prepare, read_training
 from pyg_node2grids.tasks import classification
 from pyg_node2grids.training.group import Group
 
 
 def prepared(clf, data):
     """All that `fit` does before it trains."""
-    return prepare(
-        clf._call, classification, data, None, None, clf.device, Group(clf.device, False)
-    )
+    split = read_training(clf._call.lead, data, None, None, None, classification)
+    return prepare(clf._call, split, clf.device, Group(clf.device, False))
 
 
 def trainer(data, preset='default', **kwargs):
@@ -27,3 +28,16 @@ def typed_blocks(encoder, data, nodes=None):
     nodes = torch.arange(graph.num_nodes) if nodes is None else torch.as_tensor(nodes)
     blocks = encoder.encode(graph, nodes).batch().blocks
     return {name: block.whole.float() for name, block in blocks.items() if name not in PLAIN}
+
+
+def columns_of(encoder, data, columns):
+    """The values of any `columns` for all examples, by the rules of a fitted encoder."""
+    graph = encoder.read(data)
+    request = encoder.request(graph, torch.arange(graph.num_nodes))
+    training = request.nodes.numpy()
+    db = _fitted_database(request, training, graph.times.asked.at.max())
+    return dict(Rows(db, db.target, training, db.asked, asks=True).make(columns))
+
+
+def kept_names(estimator):
+    return estimator.encoder.sources[0].names()

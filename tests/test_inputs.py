@@ -209,17 +209,17 @@ def test_a_split_under_another_name_is_refused(key):
     ('change', 'message'),
     [
         (lambda d: {'val_mask': None, 'valid_mask': d.val_mask}, "valid_mask.*'val_mask'"),
-        (lambda d: {'val_mask': d.train_mask}, "'val_mask' and 'train_mask' overlap in 101"),
-        (lambda d: {'test_mask': ~d.val_mask}, "'test_mask' and 'train_mask' overlap in 101"),
-        (lambda d: {'y': torch.eye(3)[d.y]}, 'argmax'),
-        (lambda d: {'y': torch.arange(300) % 186}, 'Node2GridsRegressor'),
+        (lambda d: {'val_mask': d.train_mask}, "'train_mask' and 'val_mask' overlap in 101"),
+        (lambda d: {'test_mask': ~d.val_mask}, "'train_mask' and 'test_mask' overlap in 101"),
+        (lambda d: {'test_mask': d.val_mask}, "'val_mask' and 'test_mask' overlap"),
+        (lambda d: {'y': torch.arange(300) % 186 * 3}, 'Node2GridsRegressor'),
         (lambda d: {'edge_weight': torch.randn(d.num_edges)}, 'must be finite and at least 0'),
         (lambda d: {'x': None, 'age': d.x[:, 0]}, r"\['age'\] are features"),
     ],
 )
-def test_what_may_be_a_mistake_gets_a_warning(change, message):
+def test_what_may_be_a_mistake_is_refused(change, message):
     data = small_task()
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         classifier(epochs=1).fit(changed(data, **change(data)))
 
 
@@ -265,17 +265,18 @@ def test_other_containers_are_refused_with_the_cure():
             classifier().fit(hetero.to_homogeneous())
     with pytest.raises(ValueError, match='to_homogeneous'):
         Node2GridsTransform()(hetero.to_homogeneous())
-    with pytest.warns(UserWarning, match="'collate_fn' is ignored"):
+    with pytest.raises(ValueError, match="leave out 'collate_fn'"):
         GridLoader(Node2GridsTransform(2)(small_task()), collate_fn=list)
 
 
-def test_labels_that_cannot_be_read_do_not_stop_a_prediction():
+def test_known_labels_that_cannot_be_read_stop_a_prediction():
     data = small_task()
     clf = classifier().fit(data)
-    expected = clf.predict_proba(changed(data, train_mask=None))
-    for y, message in ((data.y[:200], 'one row for each'), (data.y + 3, 'does not know')):
-        with pytest.warns(UserWarning, match=message):
-            assert_close(clf.predict_proba(changed(data, y=y)), expected)
+    with pytest.raises(ValueError, match=r"one row for each.*delete 'y'"):
+        clf.predict(changed(data, y=data.y[:200]))
+    expected = clf.predict_proba(changed(data, y=None))
+    with pytest.warns(UserWarning, match='does not know'):
+        assert_close(clf.predict_proba(changed(data, y=data.y + 3)), expected)
 
 
 @pytest.mark.parametrize('junk', ['no', [1], 2.5j])

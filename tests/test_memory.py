@@ -50,7 +50,7 @@ def test_what_other_processes_use_is_not_free(own, files, tmp_path, monkeypatch)
 def test_a_result_that_cannot_fit_is_refused_first(monkeypatch):
     data = small_task()
     data.y[0] = 29_999
-    data.train_mask[0] = True
+    data.train_mask[0], data.val_mask[0], data.test_mask[0] = True, False, False
     clf = classifier(epochs=1, hidden_channels=4).fit(data)
     monkeypatch.setattr(devices, 'free_memory', lambda device: 2**26)
     with pytest.raises(MemoryError, match=r"shape \[300, 30,000\].*fewer 'nodes'"):

@@ -92,7 +92,7 @@ def test_a_supervised_link_makes_no_slot(root):
     others = [pair for pair in train.edge_index.t().tolist() if frozenset(pair) not in supervised]
     assert 0 < len(others) < train.num_edges
     expected = oracle(torch.tensor(others).t(), 8, train.num_nodes)
-    assert torch.equal(read_grids([grids])[0].slots.cpu(), expected)
+    assert torch.equal(read_grids([grids]).slots.cpu(), expected)
 
 
 def test_the_link_example_repeats_itself(root):

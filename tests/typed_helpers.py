@@ -88,7 +88,7 @@ def shop(customers=60, orders=900, seed=0, days=200):
 def shop_graph(tables, split=True):
     y = ('examples', 'dear') if 'dear' in tables['examples'] else None
     data = from_tables(tables, LINKS, y=y, time=TIMES)
-    return split_nodes(data, by='time') if split else data
+    return split_nodes(data, gap=0) if split else data
 
 
 def assert_equal(a, b):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..encoding import PLAIN
+from ..graph import LOW
 from ..typing import Stored
 
 
@@ -33,6 +34,7 @@ def upgrade_encoder(old: Stored) -> Stored:
         'fusion': fusion and {'class': 'Fusion', 'theta': fusion[0], 'fill': fusion[1]},
         'task': task and _task(dict(task)),
         'sources': sources,
+        'needs': _needs(old),
     }
 
 
@@ -42,6 +44,24 @@ def encoder_arguments(pickled: Stored) -> Stored:
         return pickled['arguments']
     options = {key: value for key, value in pickled['options'].items() if key != 'fusion'}
     return options | {key: pickled[key] for key in ('backend', 'task', 'device')}
+
+
+def _needs(old: Stored) -> Stored:
+    typed = old['typed'] or {'relations': (), 'paths': (), 'known_links': None}
+    relations = [typed['relations'][path[-1]] for path in typed['paths']]
+    edge_types = tuple(value for each in typed['relations'] for value in each['edge_types'])
+    attributes: dict[Any, tuple[str, ...]] = {}
+    for store in (each['store'] for each in relations):
+        of_types = ['edge_type'] * bool(edge_types) + ['node_type'] * bool(typed['node_types'])
+        attributes[store] = (*typed['edge_keys'].get(store, ()), *of_types)
+    if old['is_weighted']:
+        attributes[None] = (*attributes.get(None, ()), 'edge_weight')
+    known_links = {}
+    if (links := typed['known_links']) is not None:
+        links = (links & LOW) << 32 | links >> 32 if relations[0]['is_flipped'] else links
+        known_links[relations[0]['store']] = links, None
+    found = {'attributes': attributes, 'edge_types': edge_types, 'known_links': known_links}
+    return {'class': 'Needs', **found}
 
 
 def _task(old: Stored) -> Stored:
@@ -75,18 +95,23 @@ def _columns(inputs: Stored, steps: Stored, scaler: Any, basis: Any, offset: Any
 
 
 def _relations(typed: Stored) -> Stored:
-    dropped = 'node_type', 'time_attr', 'label_delay', 'is_alone'
+    dropped = 'node_type', 'time_attr', 'label_delay', 'is_alone', 'known_links'
     found = {key: value for key, value in typed.items() if key not in dropped}
     for key in ('nodes', 'edges'):
         found[key] = {
             name: _columns(old, old['steps'], old['scaler'], old['basis'], old['offset'])
             for name, old in typed[key].items()
         }
-    found['relations'] = tuple({'class': 'Relation', **old} for old in typed['relations'])
+    relations = [{'class': 'Relation', **old} for old in typed['relations']]
+    found['spans'] = tuple(relation.pop('spans') for relation in relations)
+    found['relations'] = tuple(relations)
     found['identities'] = {
         name: {'class': 'Identities', **old} for name, old in typed['identities'].items()
     }
-    return found | {'class': 'Relations'}
+    if typed['time_attr'] is not None:
+        return found | {'class': 'TimedRelations'}
+    of_times = 'spans', 'has_examples', 'dates', 'timed', 'are_dates', 'has_input_time'
+    return {key: found[key] for key in found if key not in of_times} | {'class': 'Relations'}
 
 
 def _channels(old: Stored) -> Stored:

@@ -216,6 +216,7 @@ def _from_3_to_4(saved: Stored) -> Stored:
 
     content = saved | {
         'version': 4,
+        'lacks_metric': False,
         'members': [
             member | {'settings': explicit(member['settings'])} for member in saved['members']
         ],

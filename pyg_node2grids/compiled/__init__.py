@@ -68,6 +68,12 @@ def _module() -> ModuleType:
     return importlib.import_module(f'{__name__}.loops')
 
 
+def stream_loops() -> ModuleType:
+    """The loops of streams, which have no plain form."""
+    require_numba()
+    return importlib.import_module(f'{__name__}.streams')
+
+
 def require_numba() -> None:
     try:
         importlib.import_module('numba')

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from numbers import Number
 from typing import Any
 
 import numba
@@ -13,6 +14,12 @@ DAMAGED = (OSError, EOFError, pickle.UnpicklingError)
 
 class OptionalCache(FunctionCache):
     """numba's own cache fails the call if the disk is full, or if a file was cut short."""
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        """numba freezes constants into a loop, and would not notice when another file's change."""
+        names = self._py_func.__globals__.items()
+        constants = [pair for pair in names if pair[0].isupper() and isinstance(pair[1], Number)]
+        return *super()._index_key(signature, codegen), tuple(sorted(constants))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:

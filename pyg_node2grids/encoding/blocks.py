@@ -15,6 +15,7 @@ CARD_COST = 8  # A card takes as long as so many elements of other work.
 WEIGHT_BITS = 11  # A label takes 13 bits, so the sums of a card fit the 24 of float32 exactly.
 HOPS = 2
 PLAIN = ('center', 'slots', 'labels', 'summaries')  # The names of a plain graph's blocks.
+STREAMS, LEVEL = 'streams', 'level'  # Those of a graph with times.
 
 Self = TypeVar('Self', bound='Tensors')
 Shortcuts = tuple[tuple[int, float], ...]
@@ -26,7 +27,7 @@ class Channels:
 
     Attributes:
         kind: `'center'`, `'slots'` with features, slots of `'cards'` alone, `'means'` of columns,
-            or means of `'labels'`.
+            means of `'labels'`, `'ranks'` of columns, or the `'level'` of a quantity.
         rows: 1 for the centre, `k` for slots, and one for each hop of means.
         features: The width of the rows of `x` that the block reads, if it does.
         columns: The width of `Block.columns`.

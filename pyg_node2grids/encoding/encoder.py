@@ -3,6 +3,8 @@
 import copy
 import math
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -17,26 +19,47 @@ from ..features import Columns, ScaledFeatures, Scaler, Schema, cost
 from ..features.tails import Gaps, Tails
 from ..features.tokens import Vocabulary
 from ..graph import Graph, Relation, read_graph, read_split
-from ..graph.graph import as_graphs, read_later_graph, target_store, warn_of_unread
+from ..graph.graph import as_graphs, check_for_unread, read_later_graph, target_store
 from ..graph.labels import warn_of_copied_target
 from ..selection import NeighborTable
 from ..tasks import Classes, MultiLabel, Regression, Task
+from ..tasks.classes import OneHot
 from ..tasks.quantities import TASK_FINDERS, Counts
 from ..typing import Graphs, Stored
 from .blocks import Channels
 from .grids import Fusion, Grids
+from .needs import Needs
 from .neighborhood import Neighborhood
 from .relations.columns import Identities
 from .relations.source import Relations
 from .source import EncoderSettings, PaperGrid, Request, SlotSource, Source
 from .storage import storable_features, store_encoded
+from .streams.checks import Extent
+from .streams.columns import Field, Key, Pair, Stream, Window
+from .streams.database import Rules
+from .streams.layout import EdgeTable, Link
+from .streams.level import Level
+from .streams.ranks import Ranks
+from .streams.source import Streams
 
 MAX_LABEL_OUTPUTS = 256  # Each takes four numbers a node.
 FIT_NODES = 2**16  # The most training nodes that `GridEncoder.fit` encodes.
 # The classes of a `state_dict`. Their names and fields are part of the file format.
 STORED = (
-    *(EncoderSettings, Fusion, PaperGrid, Neighborhood, Relations, Relation, Identities, Channels),
+    *(
+        EncoderSettings,
+        Needs,
+        OneHot,
+        Fusion,
+        PaperGrid,
+        Neighborhood,
+        Relations,
+        Relation,
+        Identities,
+        Channels,
+    ),
     *(Columns, Schema, Vocabulary, Gaps, Tails, Scaler, Classes, MultiLabel, Regression, Counts),
+    *(Streams, Rules, Link, EdgeTable, Extent, Ranks, Level, Field, Key, Stream, Window, Pair),
 )
 
 
@@ -48,12 +71,13 @@ def choose_sources(graph: Graph, settings: EncoderSettings, is_papers: bool) -> 
     if is_papers and not is_plain:
         raise TypeError(
             "The paper's grid has no types and no times, so it cannot read 'HeteroData' or "
-            "'time_attr'. Use the preset 'default' or 'best', or a 'GridEncoder'"
+            "'time_attr'. Use the preset 'default' or 'best', or a 'GridEncoder'. To read the "
+            'whole graph, its future too, pass time_attr=None'
         )
     if is_papers:
         return [PaperGrid]
     if not is_plain:
-        return [Relations]
+        return [Relations if graph.time_attr is None else Streams]
     has_relations = settings.flow == 'both' or len(settings.attributes_of(graph)) > 0
     return [Neighborhood, Relations] if has_relations else [Neighborhood]
 
@@ -80,7 +104,8 @@ class GridEncoder(BaseTransform):
     * :obj:`'summaries'`: the same means of the degrees and of the features' components.
 
     With edge features, edge types or :obj:`flow='both'`, each relation adds blocks of its own.
-    A :obj:`HeteroData` or a graph with times has only those, beside the centre.
+    A :obj:`HeteroData` has only those, beside the centre. A graph with times has the centre and
+    :obj:`'streams'`: about a hundred columns of each node's past, which :meth:`fit` chooses.
 
     The known labels are those under :obj:`train_mask`, and a node's own never reaches its grid.
 
@@ -102,7 +127,9 @@ class GridEncoder(BaseTransform):
         use_edge_attr: Whether :obj:`edge_attr` is read.
         use_edge_type: Whether :obj:`edge_type` and :obj:`node_type` of a :obj:`Data` are.
         time_attr: The attribute with the times of nodes or edges. A node then reads nothing that
-            is later than itself. :obj:`'auto'` takes the times of :func:`from_tables` only.
+            is later than itself. :obj:`'auto'` takes :obj:`time` and :obj:`edge_time`.
+        include_cutoff: Whether a node reads what has exactly its own time. (default: not in a
+            graph of :func:`from_tables`, but in any other)
         label_delay: With times, how long a label takes to be known. Without it, no label is input.
         task: :obj:`'classification'` or :obj:`'regression'`. :obj:`'auto'` takes floats for
             quantities, unless all are 0 or 1.
@@ -136,6 +163,7 @@ class GridEncoder(BaseTransform):
         self.fusion: Fusion | None = None  # An estimator sets one, for the paper's grid.
         self.task: Task | None = None
         self.sources: list[Source] = []
+        self.needs = Needs()
 
     def fit(self, data: Graphs) -> 'GridEncoder':
         r"""Learns from a graph, or from a list or dataset of graphs, and returns the encoder.
@@ -146,7 +174,7 @@ class GridEncoder(BaseTransform):
         settings = self.given
         graph = read_graph(data, settings.node_type, settings.time_attr)
         nodes, task, y = torch.arange(graph.num_nodes), None, None
-        learns = settings.use_labels or Relations in choose_sources(graph, settings, False)
+        learns = settings.use_labels or choose_sources(graph, settings, False) != [Neighborhood]
         if learns and graph.target.has('train_mask'):
             nodes = graph.target.select('train_mask', settings.split)
             if graph.target.has('y'):
@@ -170,7 +198,8 @@ class GridEncoder(BaseTransform):
         self.columns.check_finite(graph.table)
         grids = self.encode(graph, torch.arange(graph.num_nodes))
         store = target_store(data, graph.node_type)
-        store_encoded(store, grids, self.fusion, grid_x=storable_features(grids.x))
+        x = storable_features(grids.x)
+        store_encoded(store, grids, self.fusion, grid_x=x, **self.known(graph))
         return data
 
     @property
@@ -188,6 +217,7 @@ class GridEncoder(BaseTransform):
             'fusion': self.fusion,
             'task': self.task,
             'sources': self._fitted,
+            'needs': self.needs,
         }
         return copy.deepcopy(files.plain({'version': files.VERSION, **state}))
 
@@ -198,7 +228,9 @@ class GridEncoder(BaseTransform):
                 "Expected the 'state_dict' of a 'GridEncoder' of format version 3 to "
                 f'{files.VERSION} (got version {state.get("version")})'
             )
-        saved = files.restored(upgrade_encoder(state), STORED)
+        from ..compat.timed import TimedRelations
+
+        saved = files.restored(upgrade_encoder(state), (*STORED, TimedRelations))
         columns = saved['sources'][0].columns
         width = len(columns.names())
         for vector in (columns.scaler.shift, columns.scaler.scale):
@@ -206,6 +238,7 @@ class GridEncoder(BaseTransform):
                 raise ValueError(f'Its scaling is not {width} finite numbers')
         self.given = self.settings = replace(saved['settings'], backend=self.given.backend)
         self.fusion, self.task, self.sources = saved['fusion'], saved['task'], saved['sources']
+        self.needs = saved['needs']
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds plain values only, so that it outlives changes of the code."""
@@ -259,7 +292,7 @@ class GridEncoder(BaseTransform):
 
     def fit_on(self, graph: Graph, nodes: Tensor, task: Task | None, **more: Any) -> Grids:
         """Fits, and returns the grids of `nodes`. `more` are as for `request`."""
-        warn_of_unread(graph, self.given.time_attr)
+        check_for_unread(graph, self.given.time_attr, self.fusion is None)
         found: Stored = {'node_type': graph.node_type, 'time_attr': graph.time_attr}
         settings = replace(self.given, **found, **decided(self.given, graph, task))
         request = replace(
@@ -275,12 +308,22 @@ class GridEncoder(BaseTransform):
             warn_of_copied_target(graph.table, sources[0].columns.schema, labelled, request.y, task)
         grids = _encode(sources, request)
         self.sources = [each.measured(request, grids[: request.num_training]) for each in sources]
+        self.needs = reduce(or_, (each.needs(graph) for each in sources))
         self.settings, self.task = settings, task
         return grids
 
     def encode(self, graph: Graph, nodes: Tensor, **more: Any) -> Grids:
         """The grids of `nodes`. `more` are as for `request`."""
-        return _encode(self._fitted, self.request(graph, nodes, **more))
+        request = self.request(graph, nodes, **more)
+        self.needs.check(graph, request.table is not None)
+        return _encode(self._fitted, request)
+
+    def known(self, graph: Graph) -> dict[str, Tensor]:
+        """The attribute that tells whose labels the grids hold, if that follows from the mask."""
+        if not self.settings.use_labels or graph.time_attr is not None:
+            return {}
+        known = graph.target.are_training(torch.arange(graph.num_nodes), self.settings.split)
+        return {'grid_known': known.to(graph.table.read(self.columns.schema)[0].device)}
 
     def exact_inputs(self, graph: Graph, grids: Grids) -> list[Any]:
         """The values that `grids` follow from, for a fingerprint."""

@@ -7,21 +7,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from ..checks import Checked, as_node_ids, check_bool, check_choice, check_int, setting, warn
+from ..checks import Checked, as_node_ids, check_bool, check_choice, check_int, setting
 from ..features import Columns, Features, Scaler, Schema, SparseFeatures
 from ..features.scaling import SCALINGS, digest
 from ..graph import Graph
+from ..graph.dates import check_duration
 from ..graph.edges import FLOWS
-from ..graph.relations import readable
-from ..graph.times import check_duration
+from ..graph.relations import varies
 from ..selection import NeighborTable, Selection, Slots
 from ..selection.select import BACKENDS, RANKS
-from ..selection.topology import OfEdges, OfTable, Topology, warn_if_stale
+from ..selection.topology import OfEdges, OfTable, Topology, check_table
 from ..tasks import Task
-from .blocks import Channels
+from .blocks import Block, Channels, StoredBlock
 from .grids import Fusion, Grids
+from .needs import Needs
 
+PROGRESS_DELAY = 1  # Seconds. A quicker preparation shows no bar.
 SAMPLE_ROWS, SAMPLE_ELEMENTS = 1024, 2**20
 
 
@@ -29,6 +32,12 @@ def _check_name(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"'{name}' must be a name or None (got {value!r:.60})")
     return value
+
+
+def _check_delay(name: str, value: object) -> float | str | None:
+    if (delay := check_duration(name, value)) in (0, '0.0s'):
+        raise ValueError(f"'{name}' must be positive, as no label is known at its own time")
+    return delay
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,8 @@ class EncoderSettings(Checked):
     use_edge_attr: bool = setting(True, check_bool, is_fixed=True)
     use_edge_type: bool = setting(True, check_bool, is_fixed=True)
     time_attr: str | None = setting('auto', _check_name, also=[None], is_fixed=True)
-    label_delay: float | str | None = setting(None, check_duration, is_fixed=True)
+    label_delay: float | str | None = setting(None, _check_delay, also=[None], is_fixed=True)
+    include_cutoff: bool | None = setting(None, check_bool, also=[None], is_fixed=True)
 
     @property
     def selection(self) -> Selection:
@@ -63,7 +73,7 @@ class EncoderSettings(Checked):
             'node_type',
         ] * self.use_edge_type
         present = [key for key in wanted if all(key in store for store in graph.stores(None))]
-        return [key for key in present if graph.once(('tells', key), partial(readable, graph, key))]
+        return [key for key in present if graph.once(('tells', key), partial(varies, graph, key))]
 
 
 @dataclass(frozen=True)
@@ -93,6 +103,10 @@ class Request:
     y: Tensor | None = None
     may_tie: bool = True
 
+    def bar(self, work: str, total: int | None, unit: str) -> tqdm:
+        hides = not self.progress
+        return tqdm(None, work, total, False, unit=unit, delay=PROGRESS_DELAY, disable=hides)
+
     def topology(self, expects_weights: bool = False) -> Topology:
         """The edges of a `Data`, or those of the `table`."""
         graph, how = self.graph, self.settings.selection
@@ -119,6 +133,10 @@ class Source(ABC):
         """Learns all that `blocks` needs."""
 
     @abstractmethod
+    def needs(self, graph: Graph) -> Needs:
+        """What it has read of the training graph, and a later one must have."""
+
+    @abstractmethod
     def blocks(self, request: Request, grids: Grids) -> Grids:
         """Adds its slots and its blocks to `grids`."""
 
@@ -134,6 +152,16 @@ class Source(ABC):
         between devices.
         """
 
+    def bare_center(self, training: Grids) -> Channels:
+        """Those of the centre of `with_center`."""
+        return Channels('center', 1, training.x.width, 1, is_bag=self.columns.scaler.norm > 0)
+
+
+def with_center(grids: Grids, blocks: dict[str, StoredBlock]) -> Grids:
+    """Adds `blocks`, and unless there is one, a centre that has only its features."""
+    center = Block(torch.zeros(len(grids), 1, 1), weights=torch.ones(len(grids), 1, 1))
+    return replace(grids, blocks={'center': center} | grids.blocks | blocks)
+
 
 @dataclass(frozen=True)
 class SlotSource(Source):
@@ -141,17 +169,15 @@ class SlotSource(Source):
 
     is_weighted: bool  # Whether training read edge weights.
 
+    def needs(self, graph: Graph) -> Needs:
+        return Needs({None: ('edge_weight',)} if self.is_weighted else {})
+
     def select(self, request: Request) -> tuple[Topology, Slots]:
         nodes, table, settings = request.nodes, request.table, request.settings
         topology = request.topology(self.is_weighted)
         if table is not None:
             as_node_ids('nodes', nodes[nodes >= table.num_nodes], table.num_nodes)
-            warn_if_stale(table, request.graph, settings.flow, settings.rank == 'walk')
-        if self.is_weighted and not topology.is_weighted:
-            warn(
-                "The model was trained with 'edge_weight', but all edges weigh the same here. "
-                "Pass 'edge_weight' with the graph, or to the 'NeighborTable' if you use one"
-            )
+            check_table(table, request.graph, settings.flow, settings.rank == 'walk')
         return topology, topology.slots(nodes, request.k)
 
     def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:

@@ -10,6 +10,7 @@ These attributes end up in users' `pre_transform` caches: their meaning must not
 - `grid_share`, `[N, 1 + k, 2]`: the pool weights, and as a third `CardSlots.center_weights`.
 - `grid_x` and `grid_columns`: the scaled features, and the rest of each node's row. What is not
   there stands in `x`.
+- `grid_known`, bool `[N]`: the nodes whose labels are part of other nodes' grids.
 """
 
 import copy
@@ -33,17 +34,26 @@ from ..features import (
 from ..features.matrix import LazyFeatures
 from ..graph import Nodes, read_graph
 from ..graph.graph import as_graphs
+from ..graph.ids import read_nodes
 from ..graph.nodes import SCHEMA_KEYS, features_in
 from ..typing import Graphs, Store
 from .dense import Layout, layout_of, write_grid, write_nodes
 from .grids import Fusion, Grids, check_grid_memory
 
-NODE_KEYS = ('grid', 'grid_offset', 'grid_index', 'grid_share', 'grid_x', 'grid_columns')
+NODE_KEYS = (
+    'grid',
+    'grid_offset',
+    'grid_index',
+    'grid_share',
+    'grid_x',
+    'grid_columns',
+    'grid_known',
+)
 GRAPH_KEYS = ('grid_num_nodes', 'grid_theta', 'grid_fill', 'grid_layout')
 
 
-def store_grid(data: Data, grid: Tensor) -> None:
-    _replace(data, {'grid': grid})
+def store_grid(data: Data, grid: Tensor, **more: Any) -> None:
+    _replace(data, {'grid': grid} | more)
 
 
 def store_table(data: Data, slots: Tensor, fusion: Fusion, **more: Any) -> None:
@@ -76,7 +86,9 @@ def store_encoded(data: Data, grids: Grids, fusion: Fusion | None, **more: Any) 
     store_table(data, grids.slots, fusion or Fusion(0.0), **more)
 
 
-def transformed_graph(data: Data, grids: Grids, fusion: Fusion | None, materialize: bool) -> Data:
+def transformed_graph(
+    data: Data, grids: Grids, fusion: Fusion | None, materialize: bool, **more: Any
+) -> Data:
     """A copy of `data` with the `grids` of all its nodes, and their scaled features as `x`."""
     cure = "Use 'predict', which reads 'x' in parts."
     check_memory("A scaled copy of 'x'", 8 * grids.x.num_rows * grids.x.width, grids.x.device, cure)
@@ -86,9 +98,9 @@ def transformed_graph(data: Data, grids: Grids, fusion: Fusion | None, materiali
     data.x = grids.x.dense().clone()  # Without scaling it would be the user's own.
     grids = replace(grids, x=as_features(data.x))
     if materialize:
-        store_grid(data, write_grid(grids.batch()))
+        store_grid(data, write_grid(grids.batch()), **more)
     else:
-        store_encoded(data, grids, fusion)
+        store_encoded(data, grids, fusion, **more)
     return data
 
 
@@ -134,6 +146,27 @@ def encoded_nodes(data: Graphs) -> Nodes:
     if len(encoded) != 1:
         raise TypeError(f'One node type must have grids (got {encoded}). {HETERO}')
     return read_graph(graphs, encoded[0]).target
+
+
+def check_known_labels(store: Store, split: int | None) -> None:
+    """Labels that have left `train_mask` since the encoding would leak.
+
+    Args:
+        split: The column of a mask of shape `[N, splits]`. Without it, such a mask is not checked.
+    """
+    if 'grid_known' not in store or 'train_mask' not in store:
+        return
+    if split is None and getattr(store['train_mask'], 'ndim', 1) > 1:
+        return
+    known = store['grid_known'].to(CPU, copy=True)
+    known[read_nodes('train_mask', store['train_mask'], store, len(known), split or 0).cpu()] = (
+        False
+    )
+    if known.any():
+        raise ValueError(
+            f"The grids hold the labels of {int(known.sum()):,} nodes that 'train_mask' lacks now, "
+            "so scores would be too high. Encode the graph again, with this mask and 'split'"
+        )
 
 
 def read_grids(stores: Sequence[Store]) -> Tensor | Grids:

@@ -16,11 +16,11 @@ from torch_geometric.utils import index_to_mask
 from ..checks import as_array, as_tensor, is_missing
 from ..graph import Nodes, read_graph
 from ..graph.graph import AnyGraph, target_store
-from ..graph.labels import SPLIT_KEY, read_weights, relative
-from ..graph.splitting import by_time, held_out
-from ..tasks import UNKNOWN, Labels, evaluate, plain_names
+from ..graph.labels import read_weights, relative
+from ..graph.nodes import SPLIT_KEY
+from ..graph.splitting import check_order, validation_part
+from ..tasks import UNKNOWN, Labels, plain_names
 
-VALIDATION_SHARE = 0.2
 LABEL_KEYS = ('y', 'class_names')
 
 
@@ -39,7 +39,8 @@ def bind(estimator: Any, data: AnyGraph) -> 'Bound':
 class Bound:
     """Its parameters are those of the estimator. Its clones share the graph."""
 
-    node_type: str | None = None  # Earlier pickles have none.
+    node_type: str | None = None  # Earlier pickles have none,
+    nodes_ = torch.arange(0)  # nor the nodes that they were fitted on.
 
     def __init__(self, estimator: Any, graph: AnyGraph, node_type: str | None = None) -> None:
         self.estimator = estimator
@@ -80,6 +81,7 @@ class Bound:
                 nodes = nodes.astype(np.int64)
             if nodes.dtype == bool:
                 raise ValueError("'X' must be [n, 1] node ids, and not a mask")
+            nodes = torch.from_numpy(nodes) if isinstance(X, Tensor) else nodes
         return self._samples.select(nodes, 0, 'X')
 
     def _fit(
@@ -106,34 +108,36 @@ class Bound:
         store.y = y.new_full((size, *y.shape[1:]), unknown).index_put_((nodes,), y)
         store.class_names = classes
         nodes = nodes.unique()
-        is_held = self._held_out(
-            graph, nodes, torch.zeros_like(nodes) if classes is None else store.y[nodes]
-        )
+        strata = torch.zeros_like(nodes) if classes is None else store.y[nodes]
+        settings = estimator.settings
+        read = read_graph(graph, self.node_type, settings['time_attr'])
+        parts = validation_part(read, nodes, strata, estimator.seed, settings['label_delay'])
         store.node_names = None  # From here on, all nodes are rows.
-        store.train_mask = index_to_mask(nodes[~is_held], size)
-        store.val_mask = index_to_mask(nodes[is_held], size)
+        store.train_mask = index_to_mask(nodes[parts[0]], size)
+        store.val_mask = index_to_mask(nodes[parts[1]], size)
         self.estimator_ = estimator.fit(graph, sample_weight=weights)
         self.graph_ = graph
+        self.nodes_ = nodes
         self.n_features_in_ = 1
         return self
-
-    def _held_out(self, data: AnyGraph, nodes: Tensor, strata: Tensor) -> Tensor:
-        """`[n]`: the nodes to validate on. With times, they are the latest."""
-        times = read_graph(data, self.node_type, self.estimator.settings['time_attr']).times
-        if times is not None and len(times.examples[nodes].unique()) > 1:
-            return by_time(times.examples[nodes], [VALIDATION_SHARE])[1]
-        return held_out(strata, [VALIDATION_SHARE], self.estimator.seed)[0]
 
     def _call(self, method: str, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
         nodes, at = self._nodes(X).unique(return_inverse=True)
+        self._check_order(nodes)
         return getattr(self.estimator_, method)(self.graph_, nodes).cpu()[at].numpy()
+
+    def _check_order(self, nodes: Tensor) -> None:
+        """scikit-learn scores what `predict` returns, so that must refuse the past."""
+        others = nodes[~torch.isin(nodes, self.nodes_)]
+        check_order(self.estimator_.encoder.read(self.graph_), self.nodes_, others, "'X'")
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """By the estimator's `metric`."""
         check_is_fitted(self)
         fitted = self.estimator_._fitted
         nodes = self._nodes(X)
+        self._check_order(nodes)
         logits = self.estimator_._infer(fitted.encoder.read(self.graph_), nodes, None).cpu()
         task = fitted.task
         labels = task.encode(self._labels(nodes, y))
@@ -141,9 +145,7 @@ class Bound:
         if sample_weight is not None:
             weights = read_weights(sample_weight, len(nodes))
         counts = task.is_known(labels) & (weights > 0)
-        return evaluate(
-            fitted.metric, task, logits[counts], labels[counts], relative(weights[counts])
-        )
+        return fitted.score(logits[counts], labels[counts], relative(weights[counts]))
 
     def _labels(self, nodes: Tensor, y: ArrayLike) -> Labels:
         return Labels(nodes, as_tensor('y', y))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,23 +14,24 @@ from torch_geometric.explain import Explanation
 from tqdm.auto import tqdm
 
 from .. import devices, files
-from ..checks import check_bool, warn
+from ..checks import check_bool
 from ..compat.calls import upgrade_state
 from ..compat.formats import upgrade
 from ..devices import CPU
 from ..encoding import GridEncoder
 from ..encoding.dense import write_by_block, write_grid
 from ..encoding.storage import transformed_graph
-from ..graph import Graph, check_graph
+from ..graph import Graph, Split, check_graph
 from ..selection import NeighborTable
 from ..tasks import Regression, classification, evaluate, regression
 from ..tasks.metrics import check_metric
 from ..training.group import Group, current_rank
 from ..typing import Graphs, Metric, NodeSet
 from .explain import explain
-from .fit import Run, prepare
+from .fit import Run, prepare, read_training
 from .model import Checkpoint, Model, read_model
-from .settings import Params
+from .rehearsal import learned, with_held_out
+from .settings import Params, Settings
 
 Self = TypeVar('Self', bound='Estimator')
 ATTRIBUTES = ('_params', '_call', '_chosen', '_result', 'seed', 'device', 'progress')
@@ -90,6 +91,9 @@ class Estimator(Params, ABC):
     ) -> Self:
         r"""Trains, stops early on validation, and keeps the best weights.
 
+        With nothing to validate on, and enough labels, it first holds some out to learn how long
+        to train, and then trains on all.
+
         However it ends, with Ctrl-C or an error too, the estimator keeps the best
         weights so far. Under :obj:`torchrun`, every rank calls this with the same data.
 
@@ -109,35 +113,46 @@ class Estimator(Params, ABC):
         start = self._result if check_bool('warm_start', warm_start) else None
         group = Group(self.device, self._call.lead.distributed)
         with group.naming_failures(), devices.current(self.device), torch.enable_grad():
-            resumed = (
-                None if checkpoint is None else group.from_first(partial(self._open, checkpoint))
-            )
-            find_task = (
-                partial(regression, loss=self._call.lead.loss)
-                if self._is_regressor
-                else classification
-            )
-            arguments = self._call, find_task, data, val_data, sample_weight, self.device, group
-            needs_fingerprint = checkpoint is not None or group.size > 1
-            progress = self.progress and group.rank == 0
-            run = group.on_all(
-                partial(prepare, *arguments, start, resumed, needs_fingerprint, progress)
-            )
-            if group.size > 1:
-                group.check_same(run.signature())
-            if resumed is None:
-                run.seed = group.from_first(self._draw_seed)
-            if start is not None and run.is_done:
-                warn(
-                    f"The checkpoint '{checkpoint}' is of a finished run, so no epoch is trained. "
-                    'Its model is taken. For a new warm start, choose another path or delete it'
+            resumed = None
+            if checkpoint is not None:
+                resumed = group.from_first(partial(self._open, checkpoint))
+            fitted = start if resumed is None else resumed.model
+            with nullcontext() if resumed is None else resumed.blaming_the_data():
+                split = group.on_all(
+                    partial(self._read_split, data, val_data, sample_weight, fitted)
                 )
-            try:
-                self._train(run, checkpoint, callback)
-            finally:
-                self._keep(run.result())
+            seed = (
+                group.from_first(self._draw_seed) if resumed is None else resumed.training['seed']
+            )
+
+            def run_of(split: Split, recipes: list[Settings] | None) -> Run:
+                needs_fingerprint = checkpoint is not None or group.size > 1
+                how = start, resumed, needs_fingerprint, self.progress and group.rank == 0, recipes
+                run = group.on_all(partial(prepare, self._call, split, self.device, group, *how))
+                if group.size > 1:
+                    group.check_same(run.signature())
+                run.seed = seed
+                return run
+
+            recipes = None
+            if fitted is None and (rehearsal := with_held_out(split, self._call, seed)) is not None:
+                recipes = learned(self._train(run_of(rehearsal, None), None, None))
+            run = run_of(split, recipes)
+            if start is not None and run.is_done:
+                raise ValueError(
+                    f"The checkpoint '{checkpoint}' is of a finished run. For a new warm start, "
+                    "choose another path or delete it. For that run's model, call 'load'"
+                )
+            self._train(run, checkpoint, callback)
         run.warn_of_missed_classes(self._fitted)
         return self
+
+    def _read_split(
+        self, data: Graphs, val_data: Graphs | None, weights: ArrayLike | None, fitted: Model | None
+    ) -> Split:
+        lead = self._call.lead
+        find_task = partial(regression, loss=lead.loss) if self._is_regressor else classification
+        return read_training(lead, data, val_data, weights, fitted, find_task)
 
     def _open(self, path: files.PathLike) -> Checkpoint | None:
         """The run to resume, if there is one. The path must be writable."""
@@ -157,7 +172,7 @@ class Estimator(Params, ABC):
     def _draw_seed(self) -> int:
         return int(torch.randint(2**62, ()) if self.seed is None else self.seed)
 
-    def _train(self, run: Run, path: files.PathLike | None, callback: Callback | None) -> None:
+    def _train(self, run: Run, path: files.PathLike | None, callback: Callback | None) -> Run:
         def write(path: files.PathLike) -> None:
             model = run.result()
             assert model is not None
@@ -166,19 +181,24 @@ class Estimator(Params, ABC):
         def stops(entry: dict[str, float]) -> bool:
             return callback is not None and bool(callback(entry))
 
-        with tqdm(
-            total=sum(recipe.epochs for recipe in run.recipes),
-            initial=run.num_epochs,
-            unit='epoch',
-            disable=not self.progress or run.group.rank != 0,
-        ) as bar:
+        with (
+            ExitStack() as stack,
+            tqdm(
+                total=sum(recipe.epochs for recipe in run.recipes),
+                initial=run.num_epochs,
+                unit='epoch',
+                disable=not self.progress or run.group.rank != 0,
+            ) as bar,
+        ):
+            stack.callback(lambda: self._keep(run.result()))  # However it ends.
             for entry in run.epochs():
                 if path is not None:
                     run.group.from_first(partial(write, path))
                 bar.set_postfix({k: v for k, v in entry.items() if k != 'epoch'}, refresh=False)
                 bar.update()
                 if run.group.from_first(partial(stops, entry)):
-                    return
+                    break
+        return run
 
     def _read(
         self, data: Graphs, nodes: NodeSet | None, table: NeighborTable | None
@@ -232,18 +252,29 @@ class Estimator(Params, ABC):
         r"""Scores those of :obj:`nodes` that have a label. Higher is better.
 
         Args:
-            nodes: As for :meth:`predict`. By default all, the training nodes too.
-            metric: A name or a callable. (default: the estimator's :obj:`metric`)
+            nodes: As for :meth:`predict`. (default: :obj:`test_mask`, or all of a graph that
+                has no masks)
+            metric: A name, or a callable, whose own value is returned.
+                (default: the estimator's :obj:`metric`, negated if it is a loss)
         """
         task = self._fitted.task
         metric = check_metric('metric', 'auto' if metric is None else metric)
-        metric = self._fitted.metric if metric == 'auto' else metric
-        graph, ids = self._read(data, nodes, None)
-        ids = ids.sort().values
+        graph = self.encoder.read(data)
+        if nodes is None and graph.target.has('test_mask'):
+            nodes = 'test_mask'
+        elif nodes is None and graph.target.has('train_mask'):
+            raise ValueError(
+                "The graph has no 'test_mask', and its training nodes would score too high. Say "
+                "which 'nodes' to score, such as 'val_mask'"
+            )
+        ids = graph.target.select(nodes, self._fitted.settings.split).sort().values
         y = task.encode(graph.target.labels(ids))
         if not (known := task.is_known(y)).any():
             raise ValueError("None of 'nodes' has a label to score")
-        return evaluate(metric, task, self._infer(graph, ids[known], None), y[known])
+        logits = self._infer(graph, ids[known], None)
+        if metric == 'auto':
+            return self._fitted.score(logits, y[known])
+        return evaluate(metric, task, logits, y[known])
 
     def explain(self, data: Data | HeteroData, node: Any, *, target: Any = None) -> Explanation:
         r"""Returns which nodes and features moved the prediction for :obj:`node`.
@@ -252,7 +283,7 @@ class Estimator(Params, ABC):
         node, by integrated gradients, and :obj:`label_mask` that of each node's label.
         :obj:`edge_mask` has, from 0 to 1, the size of the effect that comes along each edge.
         :obj:`block_effects` has the effect of each block by its name. A model of a
-        :obj:`HeteroData` or of times gives only that.
+        :obj:`HeteroData` gives only that, and one of times has each kept column's there.
 
         Args:
             target: The class, label or column of :obj:`y` to explain.
@@ -285,7 +316,8 @@ class Estimator(Params, ABC):
         if grids.shape[1] == 0:  # Without slots of features, one tensor would be mostly padding.
             grid: Any = write_by_block(grids)
         elif nodes is None and table is None:
-            return transformed_graph(data, grids, self.encoder.fusion, materialize)
+            known = self.encoder.known(graph)
+            return transformed_graph(data, grids, self.encoder.fusion, materialize, **known)
         else:
             grid = write_grid(grids.batch()) if materialize else grids.batch().compact(once=False)
         return Data(grid=grid, n_id=grids.centers, num_nodes=len(grids))

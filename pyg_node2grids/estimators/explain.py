@@ -4,6 +4,7 @@ Integrated gradients run over the node's grid, from scaled features of zero and 
 Means and components are linear in the nodes around it, so their effects are handed on to those.
 """
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +15,13 @@ from torch_geometric.explain import Explanation
 
 from ..devices import CPU, check_memory
 from ..encoding import PLAIN, Block, Grids
-from ..encoding.blocks import HOPS
+from ..encoding.blocks import HOPS, LEVEL, STREAMS
 from ..encoding.dense import Layout, layout_of
 from ..encoding.hops import Around
 from ..encoding.neighborhood import Neighborhood
 from ..encoding.relations.source import typical_block
 from ..encoding.source import SlotSource
+from ..encoding.streams.source import Streams
 from ..features import as_features, subset
 from ..graph import Edges, Graph, known_labels
 from ..graph.ids import ID_KEYS
@@ -62,8 +64,18 @@ def explain(
     starts = _starts(model, grid.to('cpu'))
     on_rows, on_blocks = _mean_gradients(model, grid.to(device), starts, names.index(target))
     grid = grid.to('cpu')
+    effects = _block_effects(grid, starts, on_rows, on_blocks)
+    if isinstance(source, Streams) and source.kept:
+        of_ranks = _columns(on_blocks[STREAMS]) * (
+            _columns(grid.blocks[STREAMS]) - starts[STREAMS][0]
+        )
+        on_level = _columns(on_blocks[LEVEL]) if LEVEL in on_blocks else None
+        (found,) = source.by_column(encoder.request(graph, node), of_ranks, on_level).tolist()
+        effects = defaultdict(float, center=effects['center'])
+        for name, effect in zip(source.names(), found, strict=True):
+            effects[name] += effect
     explanation = Explanation(
-        block_effects=_block_effects(grid, starts, on_rows, on_blocks),
+        block_effects=dict(effects),
         index=node,
         prediction=task.predict(logits),
         target_name=str(target),

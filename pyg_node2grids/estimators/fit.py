@@ -1,7 +1,6 @@
 """One call of `fit`: read the graph, encode it once, and train its nets one after another."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,13 +11,15 @@ from torch import Tensor
 from .. import files
 from ..checks import warn
 from ..compat.formats import is_same_data
-from ..devices import CPU
 from ..encoding import GridEncoder
+from ..encoding.blocks import LEVEL
+from ..encoding.streams.source import Streams
 from ..graph import Graph, Split, read_graph, read_split
 from ..graph.graph import read_later_graph
+from ..graph.splitting import check_order
 from ..nn import Net
 from ..tasks import Classes, Labels, Task
-from ..tasks.metrics import warn_if_lower_is_better
+from ..tasks.metrics import sign_of
 from ..training.group import Group
 from ..training.loop import Trainer, derive_seed
 from ..training.step import Examples
@@ -51,6 +52,7 @@ class Run:
     seed: int = 0
     finished: list[Member] = field(default_factory=list)
     trainer: Trainer | None = None
+    factors: list[float] = field(default_factory=list)  # Of each finished net's calibration.
 
     def next_trainer(self) -> Trainer:
         i, task = len(self.finished), self.encoder.task
@@ -74,9 +76,10 @@ class Run:
                 if len(self.recipes) > 1:
                     entry['member'] = len(self.finished)
                 yield entry
+            self.factors.append(self.trainer.factor)
             if len(self.finished) + 1 == len(self.recipes):
                 return
-            self.finished, self.trainer = self._trained(), None
+            self.finished, self.trainer = self.trained(), None
 
     @property
     def is_done(self) -> bool:
@@ -85,9 +88,9 @@ class Run:
 
     @property
     def num_epochs(self) -> int:
-        return sum(len(member.history) for member in self._trained())
+        return sum(len(member.history) for member in self.trained())
 
-    def _trained(self) -> list[Member]:
+    def trained(self) -> list[Member]:
         """The nets that have had an epoch, each at its best."""
         trainer = self.trainer
         if trainer is None or trainer.best is None or not trainer.history:
@@ -99,7 +102,7 @@ class Run:
 
     def result(self) -> Model | None:
         """The best model so far, once there is one. A warm start keeps the nets not yet reached."""
-        members = self._trained()
+        members = self.trained()
         if not members:
             return None
         waiting = [member._replace(history=[]) for member in self.warm[len(members) :]]
@@ -110,7 +113,7 @@ class Run:
         if val is None or not isinstance(task, Classes) or self.group.rank > 0:
             return
         held = val.y.unique()
-        predicted = task.predict(model.infer(val.grids, self.device)).cpu()
+        predicted = model.infer(val.grids, self.device).argmax(1).cpu()
         missed = held[~torch.isin(held, predicted)].tolist()
         if missed:
             names = missed if task.names is None else [task.names[i] for i in missed]
@@ -152,33 +155,28 @@ class Run:
 
 def prepare(
     call: Call,
-    find_task: Callable[[Sequence[Labels]], Task],
-    data: Graphs,
-    val_data: Graphs | None,
-    sample_weight: ArrayLike | None,
+    split: Split,
     device: torch.device,
     group: Group,
     start: Model | None = None,
     checkpoint: Checkpoint | None = None,
     needs_fingerprint: bool = False,
     progress: bool = False,
+    recipes: list[Settings] | None = None,
 ) -> Run:
-    """All that `fit` does before it trains.
+    """Chooses the settings, fits the encoder and encodes.
 
     Args:
         start: The model of a warm start.
         checkpoint: A run to resume. It goes before `start`.
+        recipes: Those of the nets, if they are chosen already.
     """
-    saved = None if checkpoint is None else Model.from_dict(checkpoint.content, CPU)
+    saved = None if checkpoint is None else checkpoint.model
     fitted = saved or start
-
-    # Read the graphs and their labels.
-    with nullcontext() if checkpoint is None else checkpoint.blaming_the_data():
-        split = _read(call.lead, data, val_data, sample_weight, fitted, find_task)
 
     # Choose the settings of each net.
     if start is None:
-        recipes = choose(call.candidates, split)
+        recipes = recipes or choose(call.candidates, split)
     else:
         recipes = [continued(member.settings, call.overrides) for member in start.members]
     if checkpoint is not None:
@@ -186,8 +184,8 @@ def prepare(
     lead = recipes[0]
     if lead.class_weight is not None:  # It raises its errors before any long work.
         split.task.class_weights(lead.class_weight)
-    if len(split.val.nodes) > 0:
-        warn_if_lower_is_better(lead.metric)
+    if len(split.val.nodes) > 0:  # Likewise.
+        sign_of(lead.metric)
 
     # Fit the encoder, unless there is one, and encode.
     encoder = lead.new_encoder(device)
@@ -197,6 +195,7 @@ def prepare(
             encoder.settings, node_type=kept.node_type, time_attr=kept.time_attr
         )
         encoder.sources, encoder.task = fitted.encoder.sources, split.task
+        encoder.needs = fitted.encoder.needs
     train, val, fingerprint = _encode(split, recipes, encoder, needs_fingerprint, progress)
     if fitted is None and lead.try_without_edges and edges_look_random(train.grids):
         recipes.append(without_edges(lead, call.candidates, split))
@@ -212,7 +211,7 @@ def prepare(
     return run
 
 
-def _read(
+def read_training(
     settings: Settings,
     data: Graphs,
     val_data: Graphs | None,
@@ -230,7 +229,17 @@ def _read(
     if val_data is not None and val_data is not data:
         val_graph = read_later_graph(val_data, graph.node_type, graph.time_attr)
     task = find_task if fitted is None else fitted.task
-    return read_split(graph, val_graph, settings.split, task, sample_weight)
+    split = read_split(graph, val_graph, settings.split, task, sample_weight)
+    if graph.times is not None and (
+        fitted is None or isinstance(fitted.encoder.sources[0], Streams)
+    ):
+        graph.times.check()
+        if split.val.graph is graph:
+            check_order(graph, split.train.nodes, split.val.nodes, "'val_mask'")
+        if graph.target.has('test_mask'):
+            test = graph.target.under('test_mask', settings.split)
+            check_order(graph, split.train.nodes, test, "'test_mask'")
+    return split
 
 
 def _encode(
@@ -306,7 +315,7 @@ def new_net(encoder: GridEncoder, settings: Settings, seed: int) -> Net:
             else:
                 ours.zero_()[:, live] = theirs
 
-    if settings.net == 'context':  # It starts by predicting the prior.
+    if settings.net == 'context' and LEVEL not in encoder.channels:  # It starts at the prior.
         bias = task.logits(torch.tensor(task.prior)).clamp(-8, 8)
         if settings.class_weight is not None:
             bias = bias + task.class_weights(settings.class_weight).log().clamp(-8, 8)

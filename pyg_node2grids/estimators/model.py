@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +12,12 @@ from torch import Tensor
 
 from .. import devices, files
 from ..compat.formats import upgrade
-from ..devices import check_memory
+from ..devices import CPU, check_memory
 from ..encoding import GridEncoder, Grids
 from ..nn import Net
 from ..nn.wrappers import Blend, InUnits
-from ..tasks import Regression, Task
-from ..tasks.metrics import metric_for
+from ..tasks import Regression, Task, evaluate
+from ..tasks.metrics import metric_for, sign_of
 from ..training.batcher import Batcher, infer
 from ..typing import Stored
 from .settings import Settings, storable
@@ -60,7 +61,10 @@ class Model:
     Attributes:
         net: Gives the logits: one member's net, or the blend of several.
         model: `net` as users get it. For a regression it gives values in the units of `y`.
+        lacks_metric: Whether the metric was a function, which a file has not kept.
     """
+
+    lacks_metric = False
 
     def __init__(self, members: list[Member], encoder: GridEncoder, device: torch.device) -> None:
         assert encoder.task is not None
@@ -103,6 +107,14 @@ class Model:
             raise ValueError(f"'x' has a NaN or infinite value at or near node {node}")
         return out.to(grids.x.device)
 
+    def score(self, logits: Tensor, y: Tensor, weight: Tensor | None = None) -> float:
+        """By the metric that chose the epoch. Higher is better."""
+        if self.lacks_metric:
+            raise ValueError(
+                "The model's 'metric' was a function, which a file cannot hold. Pass it to 'score'"
+            )
+        return sign_of(self.metric) * evaluate(self.metric, self.task, logits, y, weight)
+
     def to_dict(self) -> Stored:
         members = [
             {
@@ -113,7 +125,12 @@ class Model:
             }
             for member in self.members
         ]
-        return {'members': members, 'encoder': self.encoder.state_dict()}
+        lacks_metric = self.lacks_metric or callable(self.metric)
+        return {
+            'members': members,
+            'encoder': self.encoder.state_dict(),
+            'lacks_metric': lacks_metric,
+        }
 
     @classmethod
     def from_dict(
@@ -131,7 +148,9 @@ class Model:
             members.append(
                 Member.restore(settings, weights, member['history'], encoder, member['score'])
             )
-        return cls(members, encoder, device)
+        model = cls(members, encoder, device)
+        model.lacks_metric = saved['lacks_metric'] and not callable(model.metric)
+        return model
 
 
 def joint_history(histories: list[Epochs]) -> Epochs:
@@ -160,6 +179,10 @@ class Checkpoint:
 
     path: files.PathLike
     content: Stored
+
+    @cached_property
+    def model(self) -> Model:
+        return Model.from_dict(self.content, CPU)
 
     @property
     def training(self) -> Stored:

@@ -33,7 +33,9 @@ class Node2GridsClassifier(Estimator):
         use_edge_attr: Whether :obj:`edge_attr` may be read.
         use_edge_type: Whether :obj:`edge_type` and :obj:`node_type` of a :obj:`Data` may be.
         time_attr: The attribute with the times of nodes or edges. A node then reads nothing that
-            is later than itself. :obj:`'auto'` takes the times of :func:`from_tables` only.
+            is later than itself. :obj:`'auto'` takes :obj:`time` and :obj:`edge_time`.
+        include_cutoff: Whether a node reads what has exactly its own time. (default: not in a
+            graph of :func:`from_tables`, but in any other)
         label_delay: With times, how long a label takes to be known, as a number or a
             :obj:`timedelta`. Without it, no label is input.
         **settings: Those above, and others that replace the preset's, such as :obj:`k`,
@@ -69,7 +71,7 @@ class Node2GridsClassifier(Estimator):
         columns = dict(zip(classes.tolist(), task.outputs(logits).numpy().T, strict=True))
         if isinstance(task, MultiLabel):
             return columns
-        return {'prediction': classes[task.predict(logits).numpy()], **columns}
+        return {'prediction': classes[logits.argmax(1).numpy()], **columns}
 
 
 class Node2GridsRegressor(Estimator):

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ..encoding import Grids
 from ..encoding.encoder import choose_sources, decided
+from ..encoding.neighborhood import Neighborhood
 from ..encoding.relations.source import Relations
+from ..encoding.streams.source import Streams
 from ..features import Features, subset
 from ..graph import Split
 from ..tasks import Classes
@@ -32,14 +34,15 @@ def choose(candidates: dict[str, list[Settings]], split: Split) -> list[Settings
     graph = split.train.graph
     recipes = next(iter(candidates.values()))
     sources = choose_sources(graph, recipes[0], recipes[0].net == 'paper')
-    if sources[0] is Relations:  # Only the context net has a layer for each block.
+    if sources[0] is Streams and 'streams' in candidates:
+        recipes = candidates['streams']
+    elif sources[0] in (Relations, Streams):  # Only the context net has a layer for each block.
         recipes = [s for s in candidates.get('context', recipes) if s.net == 'context']
         if not recipes:
             raise ValueError("The mean net cannot read 'HeteroData' or times: use net='context'")
-    elif len(candidates) > 1:
+    elif 'mean' in candidates and 'context' in candidates:
         edges = graph.edges(recipes[0].flow)
-        has_few = _has_few_labels(split) and edges.flaw_of_weights() is None
-        is_mean = has_few and not _edges_mislead(split, edges.source, edges.target)
+        is_mean = _has_few_labels(split) and not _edges_mislead(split, edges.source, edges.target)
         recipes = candidates['mean' if is_mean else 'context']
         if Relations in sources and all(recipe.net == 'mean' for recipe in recipes):
             # The mean net suits few labels, but reads no relation. Validation chooses, if it can.
@@ -54,7 +57,7 @@ def choose(candidates: dict[str, list[Settings]], split: Split) -> list[Settings
     if all(recipe.net != 'context' for recipe in recipes):
         chosen |= WITHOUT_CONTEXT
     # Nothing could choose between two nets, or the edges may matter by their attributes.
-    if len(split.val.nodes) == 0 or Relations in sources:
+    if len(split.val.nodes) == 0 or sources != [Neighborhood]:
         chosen['try_without_edges'] = False
     return [replace(recipe, **chosen, **_lengths(recipe, split)) for recipe in recipes]
 

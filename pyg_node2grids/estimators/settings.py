@@ -37,7 +37,7 @@ OWN = {'preset': 'default', 'seed': None, 'device': None, 'progress': True}
 # The settings that `get_params` lists even if they were not given.
 LISTED = (
     *('use_labels', 'summaries', 'rank', 'metric', 'class_weight', 'missing', 'node_type'),
-    *('use_edge_attr', 'use_edge_type', 'time_attr', 'label_delay'),
+    *('use_edge_attr', 'use_edge_type', 'time_attr', 'label_delay', 'include_cutoff'),
 )
 
 
@@ -134,7 +134,8 @@ class Call(NamedTuple):
 
     Attributes:
         overrides: The checked settings that replace the preset's.
-        candidates: The recipes that a problem may get, by the net that leads them.
+        candidates: The recipes that a problem may get, by the net that leads them. Those of
+            'streams' are of the context net, for a graph with times.
     """
 
     preset: str
@@ -184,17 +185,22 @@ def read_call(preset: str, given: dict[str, Any]) -> Call:
     leads = [net for net in entry['recipes'] if net != 'paper']
     if 'net' in overrides:
         leads = [check_choice('net', overrides['net'], entry['recipes'])]
+        leads += ['streams'] * (leads == ['context'])
     bases = presets[entry.get('base', preset)]['recipes']
     candidates = {}
     for lead in leads:
         recipes: list[Settings] = []
         for member in entry['recipes'][lead]:
-            net = member.get('net', lead)
+            net = 'streams' if lead == 'streams' else member.get('net', lead)
             values = bases[net][0] | entry.get('changes', {}).get(net, {}) | member | overrides
             if values.get('try_without_edges') == 'auto':  # Unless the call has chosen the net.
-                values['try_without_edges'] = len(leads) > 1
+                values['try_without_edges'] = 'net' not in overrides
             recipes.append(
-                Settings(**values | {'net': net} | (recipes[0].shared if recipes else {}))
+                Settings(
+                    **values
+                    | {'net': bases[net][0]['net']}
+                    | (recipes[0].shared if recipes else {})
+                )
             )
         candidates[lead] = recipes
     return Call(preset, overrides, candidates)

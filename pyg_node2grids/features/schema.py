@@ -14,10 +14,11 @@ from torch import Tensor
 from ..checks import naming
 from ..devices import CPU, check_memory
 from .matrix import NO_FEATURES, DenseFeatures, Features, concatenate, map_rows, subset
-from .tokens import TOKEN_KINDS, Strings, Tokens, Vocabulary
+from .tokens import TOKEN_KINDS, Strings, Tokens, Vocabulary, kind_of
 
 EXACT_INTEGERS = 2**24  # In float32.
 MISSING = '{} is missing'
+MIN_ROWS = 20  # In a smaller table, all categories may happen to be new.
 
 
 class Part(NamedTuple):
@@ -29,6 +30,7 @@ class Part(NamedTuple):
     kinds: Mapping[str, str] = {}  # Of each column, as its own table suggests it.
     strings: Mapping[str, Callable[[], Strings]] = {}  # Of the columns that hold no numbers.
     marks_gaps: bool = False  # Whether it is of `from_pandas`, where a NaN is a gap.
+    exact: Mapping[str, Tensor] = {}  # float64, of the columns that `x` has too coarsely.
     hint: str = ''  # Where features that are missing, or NaN, may have been lost.
 
     def features(self) -> Features:
@@ -105,15 +107,21 @@ class Schema:
         names: If the features have any, the column that each comes from. A feature is a number
             that is named as its column, a category of its column, or its `MISSING`.
         vocabularies: Of the columns that are read beside `x`.
+        exact: The columns whose differences float32 would lose.
     """
 
     width: int
     names: dict[str, str] | None = None
     vocabularies: tuple[Vocabulary, ...] = ()
+    exact: tuple[str, ...] = ()
 
     @classmethod
-    def fit(cls, table: Table, has_dates: bool = True) -> 'Schema':
-        """All features of any of the graphs, with the tokens of the rows that count."""
+    def fit(cls, table: Table, has_times: bool = False) -> 'Schema':
+        """All features of any of the graphs, with the tokens of the rows that count.
+
+        If it `has_times`, dates are left out. And all strings are tokens, whose kind is that of
+        the rows that count, so that later rows change nothing.
+        """
         parts = table.parts
         has_x = [part.x is not None for part in parts]
         if any(has_x) and not all(has_x) and not all(part.strings for part in parts):
@@ -122,16 +130,26 @@ class Schema:
             return cls(0 if parts[0].x is None else parts[0].x.width)
 
         kinds = [pair for part in parts for pair in part.kinds.items()]
-        of_tokens = {column: kind for column, kind in kinds if kind in TOKEN_KINDS}
-        left_out = {*of_tokens, *(c for c, kind in kinds if kind == 'date' and not has_dates)}
+        token_kinds = (*TOKEN_KINDS, 'category', 'id') if has_times else TOKEN_KINDS
+        of_tokens = {column: kind for column, kind in kinds if kind in token_kinds}
+        left_out = {*of_tokens, *(c for c, kind in kinds if kind == 'date' and has_times)}
         pairs = [pair for part in parts for pair in part.names or ()]
         names = {name: column for name, column in pairs if column not in left_out}
         vocabularies = []
         for column, kind in of_tokens.items():
             codes, distinct = Strings.joined([part.as_strings(column) for part in parts])
             codes = codes if table.origin is None else codes[table.origin.numpy()]
+            kind = kind_of(Strings(codes, distinct)) if has_times and kind != 'tags' else kind
             vocabularies.append(Vocabulary.fit(column, kind, Strings(codes, distinct)))
-        return cls(len(names), names, tuple(each for each in vocabularies if each.tokens))
+        rows = slice(None) if table.origin is None or len(parts) > 1 else table.origin
+        exact = {
+            n
+            for p in parts
+            for n, v in p.exact.items()
+            if n in names and is_coarse(v[rows][v[rows] != 0])
+        }
+        vocabularies = [each for each in vocabularies if each.tokens]
+        return cls(len(names), names, tuple(vocabularies), tuple(sorted(exact)))
 
     @property
     def has_features(self) -> bool:
@@ -148,7 +166,7 @@ class Schema:
     def align(self, part: Part) -> Features:
         """The features `values` of any graph. A category that it lacks is zero."""
         if self.names is None or part.names is None:
-            if self.width == 0 and part.x is not None:
+            if self.width == 0 and part.x is not None and not part.kinds:
                 raise ValueError(
                     "The model was trained without features, but this graph has an 'x'"
                 )
@@ -162,6 +180,11 @@ class Schema:
 
         x, given = _completed(part, self.names)
         position = {name: i for i, name in enumerate(given)}
+        if exact := [name for name in self.exact if name in part.exact]:
+            x = DenseFeatures(x.dense().to(torch.double, copy=True))
+        for name in exact:  # Unless the user has changed a value in `x`.
+            coarse, fine = x.dense()[:, position[name]], part.exact[name].to(x.device)
+            coarse.copy_(fine.where(fine.float() == coarse, coarse))
         values = self.values().items()
         source = [position.get(name, -1) for name, _ in values]
         flag = [position.get(MISSING.format(c), -1) if name == c else -1 for name, c in values]
@@ -186,13 +209,16 @@ def _completed(part: Part, wanted: dict[str, str]) -> tuple[Features, list[str]]
     theirs = _forms(given)
     added: dict[str, np.ndarray] = {}
     for column, form in _forms(wanted.items()).items():
+        names = [name for name, origin in wanted.items() if origin == column]
+        if form == 'categories' and column in part.kinds:
+            _check_categories(part, column, [n.removeprefix(f'{column}=') for n in names])
         if column in present and theirs.get(column, form) == form:
             continue
-        names = [name for name, origin in wanted.items() if origin == column]
         size = 8 * part.size * (x.width + len(names))
         check_memory(f"The column '{column}'", size, CPU, 'Pass fewer rows.')
         are_numbers = any(_is_number(name[len(column) + 1 :]) for name in names)
-        if column not in part.kinds or (theirs.get(column) == 'numbers' and not are_numbers):
+        is_changed = theirs.get(column) == 'numbers' and not are_numbers
+        if column not in part.kinds or (is_changed and column not in part.strings):
             raise _changed(column, form, theirs[column])
         strings = part.as_strings(column)
         if form == 'numbers':
@@ -210,17 +236,48 @@ def _completed(part: Part, wanted: dict[str, str]) -> tuple[Features, list[str]]
 
 
 def _tokens(vocabulary: Vocabulary, parts: Sequence[Part]) -> Tokens:
-    for now in (part.kinds.get(vocabulary.column) for part in parts):
+    for part in parts:
+        now = None if vocabulary.column in part.strings else part.kinds.get(vocabulary.column)
         if now == 'date' or (now == 'number' and not any(map(_is_number, vocabulary.tokens))):
             raise _changed(vocabulary.column, vocabulary.kind, 'numbers')
+        if vocabulary.kind in ('category', 'large category'):
+            _check_categories(part, vocabulary.column, vocabulary.tokens)
     strings = Strings.joined([part.as_strings(vocabulary.column) for part in parts])
     return Tokens(vocabulary, strings)
 
 
+def _check_categories(part: Part, column: str, known: Sequence[str]) -> None:
+    """A category may be new. But if all are, or one is spelt anew, the column has changed."""
+    if column not in part.strings:
+        return
+    codes, distinct = part.strings[column]()
+    new = set(distinct).difference(known)
+    if not new:
+        return
+    gone = {_plain_spelling(name): name for name in set(known).difference(distinct)}
+    for name in sorted(new) if gone else ():
+        if (before := gone.get(_plain_spelling(name))) is not None:
+            raise _changed(column, repr(before), f'{name!r} in its place. Spell it as before')
+    if len(new) == len(distinct) and (codes >= 0).sum() >= MIN_ROWS:
+        now = f'only others, such as {sorted(new)[:3]}. If that is right, set them to None'
+        raise _changed(column, f'categories such as {list(known[:3])}', now)
+
+
+def _plain_spelling(text: str) -> str | float:
+    return float(text) if _is_number(text) else text.strip().casefold()
+
+
+def is_coarse(values: Tensor) -> bool:
+    """Whether float32 would lose the differences between some float64 `values`."""
+    errors, spreads = ((values - v).abs().nanmean(0) for v in (values.float(), values.nanmean(0)))
+    return bool((errors > 1e-5 * spreads).any())
+
+
 def _as_numbers(column: str, strings: Strings) -> dict[str, np.ndarray]:
-    if strays := [text for text in strings.distinct if not _is_number(text)]:
+    texts = [text.strip() or 'nan' for text in strings.distinct]
+    if strays := [text for text in texts if not _is_number(text)]:
         raise _changed(column, 'numbers', f'{strays[:5]}')
-    numbers = np.append(strings.distinct.astype(float), np.nan)[strings.codes]
+    numbers = np.array([*texts, 'nan'], float)[strings.codes]
     return {column: numbers, MISSING.format(column): np.isnan(numbers)}
 
 

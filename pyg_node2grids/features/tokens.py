@@ -1,8 +1,12 @@
 """Text, tags and large categories as sparse features: one for each of their commonest tokens."""
 
+import re
+import sys
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -13,10 +17,13 @@ from torch import Tensor
 from .matrix import Features, LazyFeatures, SparseFeatures
 
 TOKEN_KINDS = ('large category', 'text', 'tags')
+MAX_CATEGORIES = 200  # With more, a column is a 'large category'.
+MIN_WORDS_OF_TEXT = 3  # On average,
+SAMPLE_WORDS = 1000  # in so many values.
 MAX_TOKENS = 2**14  # Of one column.
 SAMPLE_TEXTS = 2**17  # Words are counted in so many different texts at most.
-
-
+# Scripts without spaces between words: Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese.
+UNSPACED = '\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f'
 TAG_SEPARATOR = '\x1f'
 TOKENS_PER_ROW = 16  # A guess, by which it is read in parts.
 
@@ -58,11 +65,12 @@ class Vocabulary:
     column: str
     kind: str
     tokens: tuple[str, ...]
+    knows_scripts: bool = False  # Before format 4, a word was any run of letters and digits.
 
     @classmethod
     def fit(cls, column: str, kind: str, strings: Strings) -> 'Vocabulary':
         """Keeps the commonest of the tokens that two rows or more have."""
-        split = _splitter(kind)
+        split = splitter(kind)
         counts: Counter[str] = Counter()
         uses = np.bincount(strings.codes[strings.codes >= 0], minlength=len(strings.distinct))
         used = np.flatnonzero(uses)
@@ -70,21 +78,55 @@ class Vocabulary:
         for i in used[:: max(stride, 1)]:
             counts.update(dict.fromkeys(split(strings.distinct[i]), int(uses[i])))
         ranked = sorted((-count, token) for token, count in counts.items() if count > 1)
-        return cls(column, kind, tuple(sorted(token for _, token in ranked[:MAX_TOKENS])))
+        return cls(column, kind, tuple(sorted(token for _, token in ranked[:MAX_TOKENS])), True)
 
     def names(self) -> list[str]:
-        joint = '=' if self.kind == 'large category' else ' has '
+        joint = '=' if self.kind.endswith('category') else ' has '
         return [f'{self.column}{joint}{token}' for token in self.tokens]
 
 
-def _splitter(kind: str) -> Callable[[str], list[str]]:
-    from sklearn.feature_extraction.text import CountVectorizer
-
+def splitter(kind: str, knows_scripts: bool = True) -> Callable[[str], list[str]]:
+    """The function from a value of a column to its tokens."""
     if kind == 'text':
-        return CountVectorizer(token_pattern=r'\w+').build_analyzer()
+        return _words if knows_scripts else lambda text: re.findall(r'\w+', text.lower())
     if kind == 'tags':
         return lambda text: text.split(TAG_SEPARATOR) if text else []
     return lambda text: [text]
+
+
+def _words(text: str) -> list[str]:
+    """Where a script has no spaces, each sign and each pair of signs counts as a word."""
+    if text.isascii():
+        return re.findall(r'\w+', text.lower())
+    words = []
+    for run, word in _word_pattern().findall(unicodedata.normalize('NFKC', text).lower()):
+        words += [*run, *map(str.__add__, run, run[1:])] if run else [word]
+    return words
+
+
+@cache
+def _word_pattern() -> re.Pattern[str]:
+    """For `re`, a combining mark, such as a vowel of Hindi, is no part of a word."""
+    signs = map(chr, range(min(sys.maxunicode, 0x1FFFF)))
+    marks = ''.join(sign for sign in signs if unicodedata.category(sign).startswith('M'))
+    return re.compile(rf'([{UNSPACED}]+)|((?:(?![{UNSPACED}])[\w{marks}])+)')
+
+
+def kind_of(strings: Strings) -> str:
+    """'text' or 'category', by the rows alone that `strings` has."""
+    used = strings.distinct[np.unique(strings.codes[strings.codes >= 0])]
+    is_varied = len(used) > min(MAX_CATEGORIES, len(strings.codes) / 2)
+    return 'text' if is_varied and is_wordy(np.sort(used[:SAMPLE_TEXTS])) else 'category'
+
+
+def is_wordy(texts: np.ndarray) -> bool:
+    sample = texts[:: max(len(texts) // SAMPLE_WORDS, 1)]
+    return bool(np.mean(list(map(_count_words, sample))) >= MIN_WORDS_OF_TEXT)
+
+
+def _count_words(text: str) -> float:
+    """In a script without spaces, a word has about two signs."""
+    return max(len(text.split()), len(re.findall(f'[{UNSPACED}]', text)) / 2)
 
 
 class Tokens:
@@ -94,26 +136,33 @@ class Tokens:
         from sklearn.feature_extraction.text import CountVectorizer
 
         self.width = len(vocabulary.tokens)
-        self._codes = strings.codes + 1
+        self.vocabulary = vocabulary
+        self.codes = strings.codes + 1
         self._distinct = np.concatenate([np.array([''], object), strings.distinct])  # '' is none.
         self._counter = CountVectorizer(
-            analyzer=_splitter(vocabulary.kind),
+            analyzer=splitter(vocabulary.kind, vocabulary.knows_scripts),
             vocabulary=vocabulary.tokens,
             binary=True,
             dtype=np.float32,
         )
-        self._of_all: Any = None
         self._num_read = 0
 
     def take(self, rows: np.ndarray) -> Any:
         """CSR `[len(rows), width]`, with rows of length one, or zero without a known token."""
-        codes = self._codes[rows]
+        codes = self.codes[rows]
         self._num_read += len(rows)
-        if self._of_all is None and 10 * self._num_read < len(self._distinct) and len(rows) > 0:
+        if (
+            'of_all' not in vars(self)
+            and 10 * self._num_read < len(self._distinct)
+            and len(rows) > 0
+        ):
             return self._count(codes)
-        if self._of_all is None:
-            self._of_all = self._count(np.arange(len(self._distinct)))
-        return self._of_all[codes]
+        return self.of_all[codes]
+
+    @cached_property
+    def of_all(self) -> Any:
+        """As `take`, for each of the `codes`."""
+        return self._count(np.arange(len(self._distinct)))
 
     def _count(self, codes: np.ndarray) -> Any:
         from sklearn.preprocessing import normalize

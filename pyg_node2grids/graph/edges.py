@@ -26,10 +26,6 @@ from ..typing import Matrix, Store
 
 FLOWS = ('source_to_target', 'target_to_source')
 OTHER_WEIGHT_KEYS = ('weight', 'weights', 'edge_weights')  # `from_networkx` gives the first.
-WEIGHTS_UNREAD = (
-    "The edge weights are ignored, as neighbours are ranked by degree. rank='walk' reads "
-    "'edge_weight'"
-)
 LOW = 2**32 - 1  # The second id of two that are packed into one int64.
 
 
@@ -40,7 +36,6 @@ class Edges(NamedTuple):
     target: Tensor
     num_nodes: int  # Of the targets' type.
     weight: Tensor | None = None  # As given, until `ranked_by` has checked it.
-    time: Tensor | None = None  # The latest of each edge's own and its ends'.
     row: Tensor | None = None  # Of each, among the features of the edges.
 
     def apply(self, function: Callable[[Tensor], Tensor]) -> 'Edges':
@@ -53,10 +48,6 @@ class Edges(NamedTuple):
     def take(self, at: Tensor) -> 'Edges':
         """Those at some positions, or under a mask."""
         return self.apply(lambda t: t[at])
-
-    def until(self, time: Tensor | None) -> 'Edges':
-        """Those that are there at `time`, if there are times."""
-        return self if self.time is None or time is None else self.take(self.time <= time)
 
     def flipped(self) -> 'Edges':
         return self._replace(source=self.target, target=self.source)
@@ -93,25 +84,32 @@ class Edges(NamedTuple):
             return f'must be finite and at least 0 (got {weight[at].item()} for edge {at})'
         return None
 
+    def check_weights(self) -> None:
+        if (flaw := self.flaw_of_weights()) is not None:
+            raise ValueError(
+                f"'edge_weight' {flaw}. A weight is the strength of a link: mend or delete them, "
+                "or keep signed values in 'edge_attr'"
+            )
+
     def suitable_rank(self) -> str:
         """What `rank='auto'` means: a walk, if there are weights for it to follow."""
-        return 'walk' if self.has_weights() and self.flaw_of_weights() is None else 'degree'
+        self.check_weights()
+        return 'walk' if self.has_weights() else 'degree'
 
     def ranked_by(self, rank: str) -> 'Edges':
         """With the weights that `rank` reads."""
-        flaw = self.flaw_of_weights()
-        if rank == 'walk' and flaw is not None:
-            raise ValueError(f"'edge_weight' {flaw}")
-        if rank == 'walk' and self.has_weights():
-            return self
-        if flaw is not None:
-            warn(
-                f"The edge weights are ignored, as 'edge_weight' {flaw}. A weight is the strength "
-                "of a link: mend them, or keep signed values in 'edge_attr'"
-            )
+        if rank == 'walk':
+            self.check_weights()
         elif self.has_weights():
-            warn(WEIGHTS_UNREAD)
-        return self._replace(weight=None)
+            warn_of_unread_weights()
+        return self if rank == 'walk' and self.has_weights() else self._replace(weight=None)
+
+
+def warn_of_unread_weights() -> None:
+    warn(
+        "The edge weights are ignored, as neighbours are ranked by degree. rank='walk' reads "
+        "'edge_weight'"
+    )
 
 
 def connectivity_key(data: Store) -> str | None:
@@ -130,30 +128,27 @@ def connectivity(data: Store) -> Any:
 
 
 def edges_of(data: Store, num_nodes: int | None, flow: str) -> Edges:
-    edges = as_edges(connectivity(data), num_nodes, flow, data.get('edge_weight'))
-    for key in OTHER_WEIGHT_KEYS:
-        if edges.weight is None and key in data and _could_weigh(data[key], edges):
-            warn(
-                f"'data.{key}' is ignored. If it holds the weights of the edges, pass them as "
-                "'data.edge_weight'. If not, delete or rename it"
+    return as_edges(connectivity(data), num_nodes, flow, data.get('edge_weight'))
+
+
+def check_for_weights(store: Store, edges: Edges) -> None:
+    """Refuses what may be weights under another name."""
+    for key in OTHER_WEIGHT_KEYS if edges.weight is None and len(edges.source) > 0 else ():
+        values = store.get(key)
+        fits = isinstance(values, (Tensor, np.ndarray)) and values.shape[:1] == edges.source.shape
+        if fits and (values != values[0]).any():
+            raise ValueError(
+                f"'{key}' may hold the weights of the edges. If so, pass them as 'edge_weight'. "
+                'If not, delete or rename it'
             )
-    return edges
-
-
-def _could_weigh(values: object, edges: Edges) -> bool:
-    if not isinstance(values, (Tensor, np.ndarray)):
-        return False
-    return (
-        len(edges.source) > 0
-        and values.shape[:1] == edges.source.shape
-        and bool((values != values[0]).any())
-    )
 
 
 def join_edges(parts: Sequence[Edges], source_starts: Sequence[int]) -> Edges:
     """The disjoint union. `source_starts` has the first id of the sources' type in each part."""
     if len(parts) == 1:
         return parts[0]
+    device = max(parts, key=lambda part: len(part.source)).source.device
+    parts = [part.to(device) for part in parts]  # An absent type has its none on the CPU.
     sources, targets, start = [], [], 0
     for part, source_start in zip(parts, source_starts, strict=True):
         sources.append(part.source.long() + source_start)

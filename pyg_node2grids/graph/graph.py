@@ -1,23 +1,23 @@
 """`read_graph`, the door: the user's graphs become one `Graph`, and only this folder reads them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.typing import EdgeType
-from torch_geometric.utils import index_to_mask
 
-from ..checks import HETERO, MAX_NODES, warn
+from ..checks import HETERO, MAX_NODES, as_array, as_tensor, naming
 from ..features import Table, as_features
 from ..typing import Graphs, Store
-from .edges import Edges, edges_of, join_edges, typed_edges
-from .nodes import Nodes
-from .times import Times, read_times, time_keys_in
+from .edges import Edges, check_for_weights, edges_of, join_edges, typed_edges
+from .nodes import SPLIT_KEY, Nodes, node_attributes
+from .times import OTHER_TIME_KEYS, TIME_KEYS, Times, read_times
 
 T = TypeVar('T')
 AnyGraph: TypeAlias = Data | HeteroData
@@ -83,6 +83,28 @@ class Graph:
     def times(self) -> Times | None:
         return None if self.time_attr is None else read_times(self, self.time_attr)
 
+    @property
+    def declared_links(self) -> list[EdgeType]:
+        """In a graph of `from_tables`, the types of edge from a row to its parent."""
+        keys = [key for key in self.links if key is not None and self.unit is not None]
+        reverses = {(parent, f'rev_{name}', child) for child, name, parent in keys}
+        return [
+            key for key in keys if key not in reverses and (key[2], f'rev_{key[1]}', key[0]) in keys
+        ]
+
+    @property
+    def has_examples(self) -> bool:
+        """Whether the rows to predict only ask about entities, and are no part of their history."""
+        store, links = self.target.stores[0], self.declared_links
+        is_bare = 'time' in store and 'column_kinds' not in store
+        is_leaf = self.target_type in {key[0] for key in links} - {key[2] for key in links}
+        return bool(store.get('are_examples', is_bare and is_leaf))
+
+    def has_attribute(self, keys: Collection[str]) -> bool:
+        """Whether any type of node or edge has one of `keys`."""
+        stores = [*(each.stores for each in self.nodes.values()), *self.links.values()]
+        return any(key in store for each in stores for store in each for key in keys)
+
     def of_type(self, node_type: str) -> Nodes:
         """A type that is absent has no nodes."""
         absent = Nodes([{}] * self.num_graphs, [0] * self.num_graphs, node_type)
@@ -103,14 +125,14 @@ class Graph:
         """The numbers that `nodes` have in the whole graph."""
         return nodes if self.origin is None else self.origin[nodes.cpu()]
 
-    def rows_until(self, node_type: str, time: Tensor | None) -> Tensor:
-        """The nodes of one type that are there at `time`, if there are times."""
-        is_there = torch.ones(len(self.of_type(node_type)), dtype=torch.bool)
-        if node_type == self.target_type and self.origin is not None:
-            is_there = index_to_mask(self.origin, len(is_there))
-        if self.times is not None and time is not None and node_type in self.times.nodes:
-            is_there &= self.times.nodes[node_type] <= time
-        return is_there.nonzero().view(-1)
+    def rows(self, node_type: str) -> Tensor:
+        """The nodes of one type that a subgraph has."""
+        is_cut = node_type == self.target_type and self.origin is not None
+        return (
+            self.origin
+            if is_cut and self.origin is not None
+            else torch.arange(len(self.of_type(node_type)))
+        )
 
     def edges_in_each(self, edge_type: EdgeType | None) -> list[Edges]:
         """The checked edges of one type, as each graph stores them."""
@@ -153,7 +175,7 @@ def read_graph(
 
     Args:
         node_type: The type of a `HeteroData` to predict. (default: the one with labels)
-        time_attr: `'auto'` means the times of `from_tables`, and no others.
+        time_attr: `'auto'` means 'time' and 'edge_time', if the graph has them.
         num_nodes: For a `Data` that has neither features nor a number of nodes of its own.
     """
     graphs = as_graphs(data, typed=True)
@@ -168,8 +190,9 @@ def read_graph(
             _count(store, num_nodes) or each.num_nodes or 0
             for store, each in zip(stores, graphs, strict=True)
         ]
-        time_attr = None if time_attr == 'auto' else time_attr
-        return Graph({NODE: Nodes(stores, sizes)}, {None: stores}, None, time_attr, None)
+        return _with_times(
+            Graph({NODE: Nodes(stores, sizes)}, {None: stores}, None, time_attr, None)
+        )
 
     unit = graphs[0]._global_store.get(LINKED)
     nodes, links = {}, {}
@@ -182,10 +205,14 @@ def read_graph(
             for store, each in zip(stores, graphs, strict=True)
         ]
         nodes[name] = Nodes(stores, sizes, name)
-    graph = Graph(nodes, links, _target_type(graphs, node_type), time_attr, unit)
-    if time_attr == 'auto':
-        return replace(graph, time_attr='time' if unit and time_keys_in(graph) else None)
-    return graph
+    return _with_times(Graph(nodes, links, _target_type(graphs, node_type), time_attr, unit))
+
+
+def _with_times(graph: Graph) -> Graph:
+    if graph.time_attr != 'auto':
+        return graph
+    has_times = graph.has_attribute(TIME_KEYS) or (graph.unit and graph.target.has('input_time'))
+    return replace(graph, time_attr='time' if has_times else None)
 
 
 def _node_types(data: HeteroData) -> list[str]:
@@ -274,23 +301,40 @@ def as_graphs(data: Any, typed: bool = False) -> list[Data]:
     return [check_graph(data[i], typed) for i in range(len(data))]
 
 
-def warn_of_unread(graph: Graph, time_attr: str | None) -> None:
-    """Of features and times that a training graph seems to have, and that would not be read."""
-    if (
-        graph.node_type is None
-        and (part := graph.table.parts[0]).hint
-        and not (part.x or part.strings)
-    ):
-        message = f"The graph has no node features 'x'. {part.hint}"
-        if graph.target.has('node_type'):
-            raise ValueError(message)
-        warn(message)
-    if time_attr == 'auto' and graph.time_attr is None and (keys := time_keys_in(graph)):
-        name = next((key for key in keys if key != 'input_time'), 'time')
-        warn(
-            f'The times in {keys} are not used, so each node reads the whole graph, its future '
-            f'too. Pass time_attr={name!r} to prevent that, or time_attr=None if it is meant'
-        )
+def check_for_unread(graph: Graph, time_attr: str | None, reads_weights: bool) -> None:
+    """Refuses features, weights and times that a training graph seems to have by other names."""
+    for nodes in graph.nodes.values():
+        part, store = nodes.table.parts[0], nodes.stores[0]
+        others = [
+            key
+            for key in node_attributes(store, part.size)
+            if key not in (graph.time_attr, *OTHER_TIME_KEYS)
+        ]
+        is_lost = 'node_type' in store or any(_may_be_features(store, key) for key in others)
+        if is_lost and not (part.x or part.strings):
+            with naming(nodes.name):
+                raise ValueError(f"The graph has no node features 'x'. {part.hint}")
+    for edge_type, stores in graph.links.items() if reads_weights else ():
+        with naming(edge_type):
+            check_for_weights(stores[0], graph.edges_in_each(edge_type)[0])
+    if time_attr is not None:
+        _check_for_times(graph)
+
+
+def _check_for_times(graph: Graph) -> None:
+    read = TIME_KEYS if graph.time_attr in TIME_KEYS else (graph.time_attr,)
+    owners = {name: nodes.stores[0] for name, nodes in graph.nodes.items()}
+    for owner, store in (
+        owners | {key: each[0] for key, each in graph.links.items() if key}
+    ).items():
+        unread = [key for key in (*TIME_KEYS, *OTHER_TIME_KEYS) if np.ndim(store.get(key)) > 0]
+        if unread and not any(key in store for key in read):
+            with naming(None if owner == NODE else owner):
+                raise ValueError(
+                    f"'{unread[0]}' seems to hold times. Unread, they let each node read its "
+                    f"future. Give all times one name, and pass it as 'time_attr'. If they "
+                    'are no times, rename them or pass time_attr=None'
+                )
 
 
 def read_later_graph(
@@ -300,4 +344,22 @@ def read_later_graph(
     graphs = as_graphs(data, typed=True)
     if node_type is None and isinstance(graphs[0], HeteroData):
         raise TypeError("The model is trained on 'Data', so it cannot read 'HeteroData'")
-    return read_graph(graphs, node_type, time_attr, num_nodes)
+    graph = read_graph(graphs, node_type, time_attr, num_nodes)
+    keys = TIME_KEYS if time_attr in TIME_KEYS else (time_attr,)
+    if time_attr is not None and not graph.has_attribute([*map(str, keys), 'input_time']):
+        raise ValueError(
+            f'The model was trained with the times {time_attr!r}, but this graph has none. For '
+            "tables, pass the same 'time' to 'from_tables'"
+        )
+    return graph
+
+
+def _may_be_features(store: Store, key: str) -> bool:
+    """Not so names, ids, the labels, or a split."""
+    values = store[key]
+    if not isinstance(values, Tensor) and as_array(values).dtype.kind not in 'biuf':
+        return False
+    values = as_tensor(key, values)
+    if values is store.get('y') or SPLIT_KEY.fullmatch(key):
+        return False
+    return values.is_floating_point() or values.dim() > 1 or len(values.unique()) < len(values)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checks import as_array, as_node_ids, is_frame, warn
+from ..checks import as_array, as_node_ids, is_frame
 from ..typing import Store
 
 if TYPE_CHECKING:
@@ -21,9 +21,6 @@ if TYPE_CHECKING:
 
 ID_KEYS = ('node_names', 'node_row', 'node_has_name')
 EXAMPLES = 5
-if TYPE_CHECKING:
-    from pandas import Index
-
 PLAIN_TYPES = {str, int, float, bool, type(None)}
 
 
@@ -138,7 +135,7 @@ def _as_ids(nodes: Any, names: 'Index') -> 'Index | None':
 
 
 def _as_rows(name: str, nodes: Any, graph: Store, num_nodes: int, split: int) -> Tensor:
-    """Integers are rows. If they are ids of other nodes too, the user may have meant those."""
+    """Integers are rows. If they are ids of other nodes too, only a tensor says which is meant."""
     import pandas
 
     names = graph['node_names']
@@ -149,7 +146,7 @@ def _as_rows(name: str, nodes: Any, graph: Store, num_nodes: int, split: int) ->
         rows = as_node_ids(name, nodes, num_nodes, split)
     except ValueError as error:
         raise ValueError(f'{error}. Plain integers are rows. {cure}') from None
-    if _is_mask(nodes) or not names.is_unique:
+    if isinstance(nodes, Tensor) or as_array(nodes).dtype.kind == 'b' or not names.is_unique:
         return rows
 
     asked = rows.cpu().numpy()
@@ -157,17 +154,11 @@ def _as_rows(name: str, nodes: Any, graph: Store, num_nodes: int, split: int) ->
     if (differs := (as_ids >= 0) & (as_ids != asked)).any():
         row = int(asked[differs][0])
         (found,) = node_names(graph, torch.tensor([row])).tolist()
-        warn(
-            f"The integers in '{name}' are read as rows, so {row} is the node with the id {found}. "
-            f'{cure}. For rows without this warning, pass a mask'
+        raise ValueError(
+            f"{row} in '{name}' is the id of one node, and the row of that with the id {found}. "
+            f'{cure}. For rows, pass a tensor or a mask'
         )
     return rows
-
-
-def _is_mask(nodes: Any) -> bool:
-    if isinstance(nodes, Tensor):
-        return nodes.dtype in (torch.bool, torch.uint8)
-    return as_array(nodes).dtype.kind == 'b'
 
 
 def _is_pandas(value: object) -> bool:
@@ -198,9 +189,10 @@ def aligned(name: str, values: Any, graph: Store, fill: Any = np.nan) -> Any:
     if num_found == 0 or (is_plain_range and num_found < len(ids)):
         return values
     if is_plain_range:
-        warn(
+        raise ValueError(
             f"'{name}' has the index 0, 1, 2 and so on, and those are the graph's ids in another "
-            "order, so it is aligned by id. If it is in the order of the rows, pass '.to_numpy()'"
+            "order. If it is in the order of the rows, pass '.to_numpy()'. If the index holds ids, "
+            """name it, as with '.rename_axis("id")'"""
         )
     return values.reset_index(drop=True).reindex(at, fill_value=fill)
 

@@ -3,27 +3,24 @@
 A split that would leak others is refused.
 """
 
-import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch_geometric.utils import index_to_mask
 
 from ..checks import as_tensor, warn
 from ..features import Schema, Table
 from ..tasks import Classes, Labels, Regression, Task
 from .graph import Graph
 from .ids import aligned
-from .nodes import Nodes
+from .nodes import SPLIT_KEY, Nodes
 
-SPLIT_KEY = re.compile(
-    r'(?:is_|idx_|mask_)?(train|val|dev|test)(?:ing|id|idation)?(?:_?(?:masks?|idx|index|indices|ids?|nodes))?'
-    r'|split(?:s|_idx)?',
-    re.IGNORECASE,
-)
 MIN_NODES, SAMPLE_NODES = 30, 2048
 MAX_WIDTH, MAX_TABLE_WIDTH = 256, 4096  # Wider features are words or embeddings.
 EQUAL = 1 - 1e-6  # A correlation.
@@ -63,7 +60,7 @@ def read_split(
     train_nodes = _training_nodes(graph.target, column, is_alone=val_graph is None)
     val_nodes = _validation_nodes((val_graph or graph).target, column, val_graph is not None)
     val_graph = val_graph or graph
-    _warn_of_overlaps(graph.target, train_nodes, val_nodes if val_graph is graph else None, column)
+    _check_overlaps(graph.target, train_nodes, val_nodes if val_graph is graph else None, column)
 
     sample_weight = aligned('sample_weight', sample_weight, graph.target.ids)
     train_labels, train_weights = _weighted_labels(graph.target, train_nodes, sample_weight)
@@ -98,7 +95,7 @@ def _labelled(
 ) -> Labelled:
     y = task.encode(labels)
     if graph.target.has_ids and labels.classes is None and not isinstance(task, Regression):
-        _warn_of_negative_classes(labels.values, y)
+        _check_negative_classes(labels.values, y)
     if isinstance(task, Classes) and (is_new := y >= task.out_channels).any():
         raise ValueError(
             f'Node {int(labels.nodes[is_new][0])} has a class that the fitted model does not know. '
@@ -108,12 +105,12 @@ def _labelled(
     return Labelled(graph, masked, labels.nodes[known], y[known], relative(weights[known]))
 
 
-def _warn_of_negative_classes(values: Tensor, y: Tensor) -> None:
+def _check_negative_classes(values: Tensor, y: Tensor) -> None:
     """A table has a missing value for an unknown label, so its -1 is likely a class."""
     values = values.reshape(y.shape)
     lost = values[(values < 0) & (y < 0)]
     if len(lost) > 0:
-        warn(
+        raise ValueError(
             f'{len(lost):,} labels are {lost.unique()[:5].long().tolist()}, and a negative number '
             "means unknown. If it is a class, convert the column with .astype('category'). If "
             'not, replace it with NaN'
@@ -160,23 +157,20 @@ def _validation_nodes(target: Nodes, column: int, is_apart: bool) -> Tensor:
             "Store the validation nodes as 'val_mask'"
         )
     if keys := _split_keys(target, 'val', 'dev'):
-        warn(f"{keys} is ignored, so nothing is validated. Store it as 'val_mask'")
+        raise ValueError(f"There is {keys} but no 'val_mask'. Store it as that, or delete it")
     return torch.arange(len(target) if is_apart else 0)
 
 
-def _warn_of_overlaps(target: Nodes, train: Tensor, val: Tensor | None, column: int) -> None:
-    is_training = torch.zeros(len(target), dtype=torch.bool).index_fill_(0, train, True)
-    if val is not None and (count := int(is_training[val].sum())):
-        warn(
-            f"'val_mask' and 'train_mask' overlap in {count} nodes, so the validation score is "
-            'too high'
-        )
-    try:
-        count = int(is_training[target.under('test_mask', column).unique()].sum())
-    except (ValueError, TypeError):  # Training does not need it.
-        return
-    if count:
-        warn(f"'test_mask' and 'train_mask' overlap in {count} nodes, so a test score is too high")
+def _check_overlaps(target: Nodes, train: Tensor, val: Tensor | None, column: int) -> None:
+    masks = {'train_mask': train} | ({} if val is None else {'val_mask': val})
+    with suppress(ValueError, TypeError):  # Training does not need it.
+        masks['test_mask'] = target.under('test_mask', column)
+    for first, second in combinations(masks, 2):
+        if count := int(index_to_mask(masks[first], len(target))[masks[second]].sum()):
+            raise ValueError(
+                f"'{first}' and '{second}' overlap in {count} nodes, so scores would be too high. "
+                'Take those nodes out of one, or delete a mask that is not needed'
+            )
 
 
 def read_weights(sample_weight: Any, size: int, used: Tensor | None = None) -> Tensor:
@@ -258,48 +252,45 @@ def known_labels(target: Nodes, nodes: Tensor, task: Task, split: int | None) ->
     known = torch.zeros(len(nodes), task.out_channels + 1, device=nodes.device)
     nodes = nodes.cpu()
     try:
-        if split is None:
-            at = torch.arange(len(nodes) if target.has('y') else 0)
-        else:
+        at = torch.arange(len(nodes) if target.has('y') else 0)
+        if split is not None:
             at = target.are_training(nodes, split).nonzero().view(-1)
         if len(at) == 0:
             return known
         y = task.encode(target.labels(nodes[at]))
-    except (ValueError, TypeError) as error:  # A prediction does not need them.
-        warn(f'No labels are used as input. {error}')
-        return known
+    except (ValueError, TypeError) as error:
+        raise type(error)(
+            f"The model reads the known labels, but cannot: {error}. Mend them, or delete 'y'"
+        ) from None
     if isinstance(task, Classes) and (is_new := y >= task.out_channels).any():
         warn(
             f"{int(is_new.sum())} labels under 'train_mask' are of classes that the model does "
             'not know, and are not used as input'
         )
         y = y.masked_fill(is_new, task.unknown)
-    if isinstance(task, Classes) and split is not None and len(y[y >= 0].unique()) == 1:
-        _warn_of_one_class(target, task, split)
+    is_one_class = isinstance(task, Classes) and len(y[y >= 0].unique()) == 1
+    if is_one_class and split is not None and _reports_one_class(target, task, split):
+        return known
     size = max(2**22 // task.out_channels, 1)
     for rows, part in zip(at.split(size), y.split(size), strict=True):
         known[rows.to(known.device)] = task.as_input(part.to(known.device))
     return known
 
 
-def _warn_of_one_class(target: Nodes, task: Classes, split: int) -> None:
-    """Where only one class is reported, the net takes every label nearby for evidence."""
+def _reports_one_class(target: Nodes, task: Task, split: int) -> bool:
+    """Whether chance cannot explain that all known labels are equal, as where only fraud is known.
+
+    A net would take each label nearby for evidence.
+    """
     if not task.prior:
-        return
+        return False
     for stride in (max(len(target) // SAMPLE_LABELS, 1), 1):  # A sample mostly settles it.
         nodes = torch.arange(0, len(target), stride)
         try:
             y = task.encode(target.labels(nodes[target.are_training(nodes, split)]))
         except (ValueError, TypeError):  # Of a label that no prediction here reads.
-            return
+            return False
         y = y[(y >= 0) & (y < task.out_channels)]
         if len(y.unique()) > 1:
-            return
-    only = int(y[0])
-    if task.prior[only] ** len(y) < UNLIKELY:
-        name = only if task.names is None else task.names[only]
-        warn(
-            f"All {len(y):,} labels under 'train_mask' are of the class {name!r}, unlike in "
-            'training, so predictions lean to it. Give labels of every class, or none, by '
-            "deleting 'train_mask'"
-        )
+            return False
+    return task.prior[int(y[0])] ** len(y) < UNLIKELY

@@ -1,8 +1,9 @@
 """The nodes of one type: their features, ids, masks and labels."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -18,14 +19,20 @@ from ..features.tokens import Strings
 from ..tasks import UNKNOWN, Labels, plain_names
 from ..tasks.base import joint_classes
 from ..typing import Name, NodeSet, Store
+from .dates import Dates
 from .ids import aligned, has_ids, ids_of, node_names, read_nodes
 
 HOMOGENEOUS = (
     "'to_homogeneous()' drops 'x', or pads it with NaN, unless every node type has a matrix 'x': "
     "pass the 'HeteroData' itself, or give each type one first."
 )
+SPLIT_KEY = re.compile(
+    r'(?:is_|idx_|mask_)?(train|val|dev|test)(?:ing|id|idation)?(?:_?(?:masks?|idx|index|indices|ids?|nodes))?'
+    r'|split(?:s|_idx)?',
+    re.IGNORECASE,
+)
 # What `from_pandas` leaves beside `x`, to describe it.
-SCHEMA_KEYS = ('feature_names', 'feature_columns', 'column_kinds', 'column_values')
+SCHEMA_KEYS = ('feature_names', 'feature_columns', 'column_kinds', 'column_values', 'exact_columns')
 
 
 @dataclass(frozen=True)
@@ -125,24 +132,25 @@ class Nodes:
         mask = masks[0] if len(masks) == 1 else torch.cat([mask.cpu() for mask in masks])
         return mask[nodes.to(mask.device)].cpu()
 
-    def dates(self, columns: tuple[str, ...]) -> Tensor:
-        """float64 `[N, columns]`: the seconds of some columns of dates, with NaN for none."""
+    def dates(self, column: str) -> list[Dates]:
+        """Those of one column, in each graph."""
         found = []
         for store, part in zip(self.stores, self.table.parts, strict=True):
             stored = [name for name, kind in part.kinds.items() if kind == 'date']
-            table = torch.full((part.size, len(columns)), torch.nan, dtype=torch.double)
-            for i, name in enumerate(columns):
-                if name in stored:
-                    table[:, i] = store['column_dates'][:, stored.index(name)]
-                elif part.size > 0 and (name not in part.strings or len(part.strings[name]()[1])):
-                    now = (
-                        f'holds {part.kinds[name]!r} values' if name in part.kinds else 'is missing'
-                    )
-                    raise ValueError(
-                        f'The column {name!r} of {self.name!r} held dates in training, but {now}'
-                    )
-            found.append(table)
-        return torch.cat(found)
+            seconds, detail = torch.full((part.size,), torch.nan, dtype=torch.double), None
+            if column in stored and 'column_dates' in store:
+                seconds = store['column_dates'][:, stored.index(column)]
+                if 'column_details' in store:
+                    detail = store['column_details'][:, stored.index(column)]
+            elif part.size > 0 and (column not in part.strings or len(part.strings[column]()[1])):
+                now = (
+                    f'holds {part.kinds[column]!r} values' if column in part.kinds else 'is missing'
+                )
+                raise ValueError(
+                    f'The column {column!r} of {self.name!r} held dates in training, but {now}'
+                )
+            found.append(Dates.of_stored(seconds, detail))
+        return found
 
 
 def features_in(store: Store, size: int | None = None) -> Part:
@@ -160,15 +168,17 @@ def features_in(store: Store, size: int | None = None) -> Part:
     elif x is None and (others := node_attributes(store, size)):
         hint = (
             f"If {others} are features, stack them into 'data.x', or pass 'group_node_attrs' to "
-            "'from_networkx'"
+            "'from_networkx'. If not, delete them"
         )
     names = _feature_names(store, 0 if x is None else x.width)
     kinds = dict(store['column_kinds'].tolist()) if 'column_kinds' in store else {}
     levels = store['column_values'].names if 'column_values' in store else ()
-    strings = {name: partial(_strings, store, i) for i, name in enumerate(levels) if i > 0}
-    return Part(
-        size or 0, x, names, kinds, strings, bool(kinds) or 'feature_columns' in store, hint
-    )
+    strings = {name: cache(partial(_strings, store, i)) for i, name in enumerate(levels) if i > 0}
+    exact = {}
+    if 'exact_columns' in store:
+        exact = dict(zip(store['exact_columns'], store['column_numbers'].t(), strict=True))
+    marks_gaps = bool(kinds) or 'feature_columns' in store
+    return Part(size or 0, x, names, kinds, strings, marks_gaps, exact, hint)
 
 
 def _feature_names(store: Store, width: int) -> list[tuple[str, str]] | None:
@@ -205,7 +215,7 @@ def _strings(store: Store, level: int) -> Strings:
 
 def node_attributes(store: Store, num_nodes: int | None) -> list[str]:
     """Those with a value for each node and no meaning here, as `from_networkx` leaves them."""
-    ours = ('x', 'y', 'batch', 'n_id', 'adj_t', 'adj', 'time', 'input_time')
+    ours = ('x', 'y', 'batch', 'n_id', 'adj_t', 'adj', 'time', 'input_time', 'ptr')
     return [
         key
         for key, value in store.items()
@@ -213,7 +223,7 @@ def node_attributes(store: Store, num_nodes: int | None) -> list[str]:
         and getattr(value, 'ndim', 1) > 0
         and len(value) == num_nodes
         and key not in ours
-        and not key.startswith(('edge_', 'node_', 'grid'))
+        and not key.startswith(('edge_', 'node_', 'grid', 'column_', 'time_'))
         and not key.endswith('_mask')
     ]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_geometric.typing import EdgeType
 from torch_geometric.utils import index_to_mask
 
-from ..checks import as_tensor, warn
+from ..checks import as_tensor, naming
 from ..devices import CPU
 from ..features import Table, as_features
 from ..features.schema import Part
@@ -31,9 +31,7 @@ class Relation:
     is_flipped: bool = False  # Whether the stored edges lead from `target` to `source`.
     edge_types: tuple[int, ...] = ()  # On a `Data`, the values of `edge_type` that it takes.
     mirror: int = -1  # The place of the relation that leads back, if one does.
-    # These are learned from the links:
-    most_links: int = 0  # Of any node. With one, the relation is a join.
-    spans: tuple[float, ...] = ()  # If the links have times, the lengths of the windows.
+    most_links: int = 0  # Of any node in training. With one, the relation is a join.
 
     @property
     def is_join(self) -> bool:
@@ -116,41 +114,39 @@ def _are_mirrors(graph: Graph, key: EdgeType, other: EdgeType) -> bool:
 
 
 def links_of(graph: Graph, relation: Relation, has_features: bool = False) -> Edges:
-    """On the CPU and without loops. Links that have no time, weight or features are there once."""
+    """On the CPU and without loops. Links that have no weight or features are there once."""
+    with naming(relation.store):
+        graph.stored_edges(relation.store).check_weights()
+    links = edges_along(graph, relation)
+    is_weighted = graph.stored_edges(relation.store).has_weights()
+    weight = links.weight.float() if is_weighted and links.weight is not None else None
+    if weight is None and not has_features:
+        return distinct_links(links, relation.is_flipped)
+    return links._replace(weight=weight, row=links.row if has_features else None)
+
+
+def edges_along(graph: Graph, relation: Relation) -> Edges:
+    """The stored edges that `relation` takes, turned its way, each with its `row` among all."""
     links = graph.stored_edges(relation.store).to(CPU)
-    ends = list(
-        zip(graph.ends(relation.store), (links.source.long(), links.target.long()), strict=True)
-    )
-    (source_type, source), (target_type, target) = ends
-
-    weight = time = None
-    if graph.times is not None:
-        time = graph.times.edges.get(relation.store)
-        for name, ids in ends:
-            if name in graph.times.nodes:
-                of_ends = graph.times.nodes[name][ids]
-                time = of_ends if time is None else time.maximum(of_ends)
-    elif (flaw := links.flaw_of_weights()) is not None:
-        warn(f"The edge weights are ignored, as 'edge_weight' {flaw}")
-    elif links.weight is not None and links.has_weights():
-        weight = links.weight.float()
-    row = torch.arange(len(source)) if has_features else None
-    links = Edges(source, target, links.num_nodes, weight, time, row)
-
-    keep = torch.ones(len(source), dtype=torch.bool)
+    source, target = links.source.long(), links.target.long()
+    source_type, target_type = graph.ends(relation.store)
+    keep = source != target if source_type == target_type else torch.ones_like(source).bool()
     if relation.edge_types:
         keep &= torch.isin(attribute(graph, 'edge_type'), torch.tensor(relation.edge_types))
-    if source_type == target_type:
-        keep &= source != target
-    for name, ids in ends:
+    for name, ids in ((source_type, source), (target_type, target)):
         if graph.origin is not None and name == graph.target_type:
             keep &= index_to_mask(graph.origin, len(graph.target))[ids]
-    if not keep.all():
-        links = links.take(keep)
-    if weight is time is row is None:
-        pairs = (links.source << 32 | links.target).unique()
-        links = Edges(pairs >> 32, pairs & LOW, links.num_nodes)
+    links = Edges(source, target, links.num_nodes, links.weight, torch.arange(len(source)))
+    links = links if keep.all() else links.take(keep)
     return links.flipped() if relation.is_flipped else links
+
+
+def distinct_links(links: Edges, is_flipped: bool) -> Edges:
+    """In the order of the stored sources."""
+    links = links.flipped() if is_flipped else links
+    pairs = (links.source << 32 | links.target).unique()
+    links = Edges(pairs >> 32, pairs & LOW, links.num_nodes)
+    return links.flipped() if is_flipped else links
 
 
 def edge_table(graph: Graph, edge_type: EdgeType | None, keys: tuple[str, ...]) -> Table | None:
@@ -163,7 +159,9 @@ def edge_table(graph: Graph, edge_type: EdgeType | None, keys: tuple[str, ...]) 
             return None
         columns = [_values(store, key, size) for key in keys]
         x = columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
-        parts.append(Part(size, as_features(x)))
+        names = [*store.get('link_columns', ()), *keys[1:]] if keys[0] == 'edge_attr' else []
+        is_named = 'link_columns' in store and len(names) == x.size(1)
+        parts.append(Part(size, as_features(x), [(n, n) for n in names] if is_named else None))
     return Table(parts, edge_type or keys[0]) if parts else None
 
 
@@ -197,27 +195,11 @@ def _values(store: Store, key: str, size: int) -> Tensor:
             raise ValueError(f"'{key}' must hold integers")
         values = values.long()
     if len(values) != size:
-        raise ValueError(f"'{key}' has {len(values)} rows, but needs {size}")
+        raise ValueError(f"'{key}' has {len(values)} rows, but needs {size}. Mend or delete it")
     return values
 
 
-def flaw_of(graph: Graph, key: str) -> str | None:
-    """Why the attribute cannot be read, if the graphs have it."""
-    try:
-        if all(key in store for store in graph.stores(None)):
-            attribute(graph, key)
-    except (TypeError, ValueError) as error:
-        return str(error)
-    return None
-
-
-def readable(graph: Graph, key: str) -> bool:
-    """Whether the `edge_attr`, `edge_type` or `node_type` of a `Data` tells anything.
-
-    One that cannot be read is left aside with a warning, as a graph is of use without it.
-    """
-    if (flaw := flaw_of(graph, key)) is not None:
-        warn(f"'{key}' is ignored. {flaw}. Mend it, or delete it")
-        return False
+def varies(graph: Graph, key: str) -> bool:
+    """Whether the `edge_attr`, `edge_type` or `node_type` of a `Data` tells anything."""
     values = attribute(graph, key).nan_to_num(0)
     return bool((values != values[:1]).any())

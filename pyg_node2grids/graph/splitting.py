@@ -2,16 +2,20 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 from torch_geometric.utils import index_to_mask
 
-from ..checks import check_choice, check_float, check_int, warn
+from ..checks import check_choice, check_float, check_int
 from ..tasks import Labels
-from .graph import AnyGraph, check_graph, read_graph, target_store
-from .times import Duration, check_duration, later
+from ..tasks.classes import check_negatives
+from .dates import Duration, check_duration
+from .graph import AnyGraph, Graph, check_graph, read_graph, target_store
+from .times import LacksExampleTimes, later
 
+VALIDATION_SHARE = 0.2
 MAX_STRATA = 1000
 RARE = 5  # A value with fewer nodes cannot be split in the shares. So many of those are grouped.
 GROUP_SIZE = 50
@@ -23,7 +27,7 @@ def split_nodes(
     test: float = 0.2,
     seed: int | None = None,
     *,
-    by: str = 'class',
+    by: str = 'auto',
     gap: Duration | None = None,
 ) -> AnyGraph:
     r"""Returns a copy of the graph with :obj:`train_mask`, :obj:`val_mask` and :obj:`test_mask`.
@@ -38,8 +42,10 @@ def split_nodes(
         by: :obj:`'class'` splits each class in the same shares, and so the zeros and the other
             values of a count or an amount. :obj:`'time'` trains on the earliest nodes and tests
             on the latest, by :obj:`input_time` or else :obj:`time`. Equal times stay together.
+            :obj:`'auto'` goes by time wherever the nodes' times differ.
         gap: For a split by time, how long before the next part a part must end. Pass the time
-            that a label takes to be known, as a number or a :obj:`timedelta`.
+            that a label takes to be known, as a :obj:`timedelta`, a string such as :obj:`'30D'`,
+            or a number if the times are numbers. A table of examples needs one, which may be 0.
 
     Example:
         >>> from torch_geometric.data import Data
@@ -51,39 +57,85 @@ def split_nodes(
     shares = [check_float('val', val, 1), check_float('test', test, 1)]
     if sum(shares) >= 1:
         raise ValueError(f"'val' and 'test' must leave nodes to train on (got {val} and {test})")
-    check_choice('by', by, ('class', 'time'))
-    if (gap := check_duration('gap', gap or None)) is not None and by != 'time':
-        raise ValueError("'gap' is for a split with by='time'")
-    graph = read_graph(check_graph(data, typed=True), time_attr='time' if by == 'time' else None)
+    check_choice('by', by, ('auto', 'class', 'time'))
+    gap = check_duration('gap', gap)
+    time_attr = {'auto': 'auto', 'class': None, 'time': 'time'}[by]
+    graph = read_graph(check_graph(data, typed=True), time_attr=time_attr)
     node_type, size = graph.node_type, graph.num_nodes
     labels = graph.target.labels(torch.arange(size))
     y = labels.values.cpu().reshape(size, -1)
-    if not y.is_floating_point() and len(y[y < 0].unique()) > 1:
-        warn(
-            f"'y' has {int((y < 0).sum()):,} negative integers, which mean unknown, so their nodes "
-            "are in no mask. If they are values, pass floats, as with 'data.y.float()'"
-        )
+    if not y.is_floating_point():
+        check_negatives(y)
     nodes = (~y.isnan() if y.is_floating_point() else y >= 0).any(1).nonzero().view(-1)
-    if (times := graph.times) is not None:
-        length = None if gap is None else times.length('gap', gap)
-        parts = by_time(times.examples[nodes], shares, length)
-    else:
-        if graph.unit is not None and graph.target.has('time'):
-            warn(
-                f'{node_type!r} has times, but is split at random. A model then trains on rows '
-                "that are later than those it is tested on, and scores too high. Pass by='time'"
+    if by == 'time' or _times_differ(graph, nodes):
+        if gap is None and graph.has_examples:
+            raise ValueError(
+                f"The labels of {node_type!r} may look ahead, into the next part's time. Pass how "
+                "far as 'gap', such as '30D', or gap=0 if they do not"
             )
+        parts = by_time(graph, nodes, shares, gap)
+    elif gap not in (None, 0) and (by == 'class' or graph.time_attr is None):
+        raise ValueError("'gap' is for a split with by='time', of a graph with times")
+    else:
         is_val, is_test = held_out(_strata(y[nodes], labels), shares, seed)
         parts = [~is_val & ~is_test, is_val, is_test]
 
     data = copy.copy(data)
+    store = target_store(data, node_type)
     for name, part in zip(('train', 'val', 'test'), parts, strict=True):
-        target_store(data, node_type)[f'{name}_mask'] = index_to_mask(nodes[part], size)
+        store[f'{name}_mask'] = index_to_mask(nodes[part], size)
+    store.split_gap = gap
+    store.split_by = 'class' if by == 'class' else None
     return data
 
 
-def by_time(times: Tensor, shares: Sequence[float], gap: float | None = None) -> list[Tensor]:
-    """A mask for the earliest `times`, and then one for each share, as nearly as ties allow."""
+def _times_differ(graph: Graph, nodes: Tensor) -> bool:
+    with suppress(LacksExampleTimes):
+        return graph.times is not None and len(graph.times.examples[nodes].unique()) > 1
+    return False
+
+
+def gap_of(graph: Graph) -> float | str | None:
+    """That which `split_nodes` was given."""
+    return check_duration('gap', graph.target.stores[0].get('split_gap'))
+
+
+def check_order(graph: Graph, train: Tensor, others: Tensor, name: str) -> None:
+    """Refuses `others` before the last of `train`, unless the user has asked for a random split."""
+    if graph.times is None or graph.target.stores[0].get('split_by') == 'class':
+        return
+    times = graph.times.examples
+    if len(train) > 0 and (count := int((times[others] < times[train].max()).sum())):
+        raise ValueError(
+            f'{count:,} nodes of {name} are earlier than the last training node. A model that has '
+            "seen their future scores too high. Split by time, with 'split_nodes' or "
+            "'TimeSeriesSplit'. If a random split is meant, call split_nodes(data, by='class')"
+        )
+
+
+def validation_part(
+    graph: Graph, nodes: Tensor, strata: Tensor, seed: int | None, delay: float | str | None
+) -> list[Tensor]:
+    """Masks of the `nodes` to train on and to validate on. With times, those are the latest.
+
+    The graph's gap lies between them, or else the `delay` of its labels.
+    """
+    is_random = graph.target.stores[0].get('split_by') == 'class'
+    if not is_random and _times_differ(graph, nodes):
+        gap = gap_of(graph)
+        return by_time(graph, nodes, [VALIDATION_SHARE], delay if gap is None else gap)
+    (is_held,) = held_out(strata, [VALIDATION_SHARE], seed)
+    return [~is_held, is_held]
+
+
+def by_time(
+    graph: Graph, nodes: Tensor, shares: Sequence[float], gap: float | str | None
+) -> list[Tensor]:
+    """A mask for the earliest `nodes`, and then one for each share, as nearly as ties allow."""
+    assert graph.times is not None
+    graph.times.check()
+    times = graph.times.examples[nodes]
+    ends = torch.from_numpy(later(times.numpy(), graph.times.length('gap', gap or 0)))
     moments, counts = times.unique(return_counts=True)
     needed = 1 + sum(share > 0 for share in shares)
     if len(moments) < needed:
@@ -103,8 +155,7 @@ def by_time(times: Tensor, shares: Sequence[float], gap: float | None = None) ->
         first = min(max(nearest, first + 1), len(moments) - needed)
         is_later = times >= moments[first]
         part[is_later] = i + 1
-        if gap is not None:
-            is_clear &= is_later | (later(times, gap) <= moments[first])
+        is_clear &= is_later | (ends <= moments[first])
     masks = [(part == i) & is_clear for i in range(1 + len(shares))]
     if any(share > 0 and not mask.any() for share, mask in zip([1, *shares], masks, strict=True)):
         raise ValueError("'gap' is so long that a part of the split has no nodes left")

@@ -1,10 +1,8 @@
-"""When each node and edge appears, and when each example is asked about."""
+"""When each node and edge appears, and when each example is asked about, as comparable ticks."""
 
-import datetime
 import math
 from dataclasses import dataclass
-from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -12,108 +10,34 @@ from torch import Tensor
 from torch_geometric.typing import EdgeType
 
 from ..checks import as_tensor
+from ..devices import CPU
 from ..typing import Store
+from .dates import NO_DATE, Dates, nanoseconds, read_dates
+from .edges import connectivity_key
 from .ids import aligned
 
 if TYPE_CHECKING:
     from .graph import Graph
 
-ALWAYS = -(2**62)  # The time of what has none.
+ALWAYS, NEVER = -(2**62), 2**62  # The time of what has none, and of a date that is missing.
 TIME_KEYS = ('time', 'edge_time')  # Either name reads both.
-Duration = float | datetime.timedelta | np.timedelta64 | str  # A file has seconds as '86400.0s'.
+OTHER_TIME_KEYS = ('t', 'ts', 'timestamp', 'timestamps', 'node_time', 'edge_timestamp', 'times')
+LAST_SECOND = 3e11  # The year 9999 is earlier.
+UNIX = 1e8  # Larger numbers count some unit since 1970.
+UNITS_APART = 100
+
+Owner: TypeAlias = str | EdgeType | None  # A type of node or of edge.
 
 
-def holds_dates(values: Any) -> bool:
-    if isinstance(values, Tensor):
-        return False
-    if getattr(getattr(values, 'dtype', None), 'kind', 'O') != 'O':
-        return values.dtype.kind == 'M'
-    items = np.asarray(values, dtype=object).reshape(-1)
-    first = next((item for item in items if item is not None and item == item), None)
-    return isinstance(first, (datetime.date, np.datetime64)) or hasattr(first, 'to_timestamp')
+class LacksExampleTimes(ValueError):
+    pass
 
 
-def seconds_of(days: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.round(days * SECONDS_PER_DAY, 6))
+class Stamps(NamedTuple):
+    """The times of one attribute or column, as int64 ticks, or as the float64 that they were."""
 
-
-def as_times(name: str, values: Any) -> Tensor:
-    """A vector of int64 or float64. Dates become seconds since 1970, in UTC."""
-    if holds_dates(values):
-        import pandas
-
-        dates = pandas.Series(values if np.ndim(values) == 1 else np.reshape(values, -1))
-        times = seconds_of(days_of(dates))
-        if not times.frac().any():
-            times = times.long()
-    else:
-        try:
-            times = as_tensor(name, values).detach().cpu().reshape(-1)
-        except TypeError as error:
-            raise TypeError(
-                f"{error} or dates. Convert strings with 'pandas.to_datetime'"
-            ) from None
-    times = times.double() if times.is_floating_point() else times.long()
-    is_missing = ~times.isfinite() | (times <= ALWAYS)  # As an integer, NaT is the least int64.
-    if is_missing.any():
-        raise ValueError(
-            f"'{name}' lacks {int(is_missing.sum()):,} times, first in row "
-            f'{int(is_missing.nonzero()[0])}. Fill them in, or drop those rows'
-        )
-    return times
-
-
-def check_duration(name: str, value: Any) -> float | str | None:
-    """`None`, a positive number, or a positive `timedelta` in its storable form."""
-    if isinstance(value, Tensor):
-        value = value.item()
-    elif isinstance(value, np.timedelta64):
-        value = f'{float(value / np.timedelta64(1, "s"))}s'
-    elif isinstance(value, datetime.timedelta):
-        value = f'{value.total_seconds()}s'
-    if value is None:
-        return None
-    length = math.nan
-    if isinstance(value, str) and value.endswith('s') and value[:-1].replace('.', '', 1).isdigit():
-        length = float(value[:-1])
-    elif isinstance(value, Real) and not isinstance(value, bool):
-        length = value = float(value)
-    if not 0 < length < math.inf:
-        raise ValueError(
-            f"'{name}' must be a positive number in the units of the times, or a positive "
-            f"'timedelta' (got {value!r})"
-        )
-    return value
-
-
-def later(times: Tensor, length: float) -> Tensor:
-    """`times + length`, rounded up so that it is never `times` itself."""
-    if not times.is_floating_point():
-        return times + math.ceil(length)
-    return (times + length).maximum(times.nextafter(times.new_tensor(math.inf)))
-
-
-SECONDS_PER_DAY = 86_400
-
-
-def days_of(dates: Any) -> np.ndarray:
-    """Since 1970, in UTC. Nanoseconds are avoided, as they end before the year 9999."""
-    import pandas as pd
-
-    if isinstance(dates.dtype, (np.dtype, pd.DatetimeTZDtype)) and dates.dtype.kind == 'M':
-        moments = pd.to_datetime(dates, utc=True).dt.tz_localize(None).to_numpy('datetime64[us]')
-        return (moments - np.datetime64(0, 'us')) / np.timedelta64(1, 'D')
-    codes, found = pd.factorize(dates)
-    starts = (v.to_timestamp() if isinstance(v, pd.Period) else pd.Timestamp(v) for v in found)
-    return np.array([*(start.timestamp() for start in starts), np.nan])[codes] / SECONDS_PER_DAY
-
-
-def time_keys_in(graph: 'Graph') -> list[str]:
-    stores = [each.stores[0] for each in graph.nodes.values()] + [
-        s[0] for s in graph.links.values()
-    ]
-    keys = {key for store in stores for key in store}
-    return sorted(keys & {*TIME_KEYS, 'timestamp', 'timestamps', 'node_time', 'input_time'})
+    at: np.ndarray
+    span: np.ndarray | None = None  # Of dates, as `Dates.span` but in ticks.
 
 
 @dataclass(frozen=True)
@@ -121,112 +45,276 @@ class Times:
     """All times of a graph, in one number type.
 
     Attributes:
-        nodes: `[N]` for each type of node that has times, its own or its parents'.
-        edges: `[E]` for each type of edge that has times of its own.
-        examples: `[N]`, the time at which each node of the target type is asked about.
-        are_dates: Whether the times are known to be seconds since 1970.
+        own: Those of each type of node or edge that has any.
+        asked: Those at which the nodes of the target type are asked about.
+        per_second: The ticks in a second, if the times are dates.
+        is_zoned: Whether those have a time zone.
+        flaws: Why the times may mean something else than they are read as.
     """
 
-    nodes: dict[str, Tensor]
-    edges: dict[EdgeType | None, Tensor]
-    examples: Tensor
-    are_dates: bool
+    own: dict[Owner, Stamps]
+    asked: Stamps
+    per_second: int | None
+    is_zoned: bool
+    flaws: list[str]
 
     @property
-    def owners(self) -> tuple[str | EdgeType | None, ...]:
-        """The types of node and of edge that have times."""
-        return *self.nodes, *self.edges
+    def examples(self) -> Tensor:
+        return torch.from_numpy(self.asked.at)
+
+    def check(self) -> None:
+        if self.flaws:
+            raise ValueError(self.flaws[0])
 
     def length(self, name: str, duration: float | str) -> float:
-        """The result of `check_duration`, in the units of the times."""
-        if not isinstance(duration, str):
+        """The result of `check_duration`, in ticks."""
+        if duration in (0, '0.0s'):
+            return 0
+        if isinstance(duration, str) and self.per_second is not None:
+            return -(-(nanoseconds(duration) or 0) * self.per_second // 10**9)
+        if not isinstance(duration, str) and self.per_second is None:
             return duration
-        if not self.are_dates:
+        if self.per_second is None:
             raise ValueError(
                 f"'{name}' is a 'timedelta', but the times are numbers of an unknown unit. Pass a "
                 'number in that unit'
             )
-        return float(duration[:-1])
+        raise ValueError(
+            f"'{name}' is the number {duration:g}, but the times are dates. Name its unit, as in "
+            f"'{duration:g}D', or pass a 'timedelta'"
+        )
+
+    def of_dates(self, dates: Dates) -> Stamps:
+        assert self.per_second is not None
+        return _in_ticks(dates, self.per_second)
+
+
+def later(times: np.ndarray, length: float) -> np.ndarray:
+    """`times + length`, rounded up. It is never `times` itself, unless that is `ALWAYS`."""
+    if times.dtype.kind == 'f':
+        moved = np.maximum(times + length, np.nextafter(times, math.inf))
+    else:
+        moved = times + max(math.ceil(length), 1)
+    return np.where(times > ALWAYS, moved, times)
+
+
+def read_time_values(name: str, values: Any) -> Dates | Tensor:
+    """Dates, or else a vector of numbers."""
+    try:
+        dates = read_dates(values)
+        return as_tensor(name, values).detach().cpu().reshape(-1) if dates is None else dates
+    except TypeError as error:
+        raise TypeError(f"{error} or dates. Convert strings with 'pandas.to_datetime'") from None
+    except ValueError as error:
+        raise ValueError(f"'{name}' cannot be read: {error}") from None
+
+
+def check_complete(name: str, values: Dates | Tensor) -> None:
+    numbers = torch.from_numpy(values.seconds) if isinstance(values, Dates) else values
+    is_missing = ~numbers.isfinite() if numbers.is_floating_point() else numbers == NO_DATE
+    if is_missing.any():
+        raise ValueError(
+            f"'{name}' lacks {int(is_missing.sum()):,} times, first in row "
+            f'{int(is_missing.nonzero()[0])}. Fill them in, or drop those rows'
+        )
 
 
 def read_times(graph: 'Graph', time_attr: str) -> Times:
-    keys = TIME_KEYS if time_attr in TIME_KEYS else (time_attr,)
-    kinds = set()  # For each attribute that is read, whether it holds dates.
+    flaws: list[str] = []
+    given: dict[Any, list[Dates | Tensor]] = {}  # For each owner, those in each graph.
+    zones: dict[bool, str] = {}
 
-    def read(owner: object, stores: list[Store], sizes: list[int], key: str) -> Tensor:
-        found = []
+    def read(owner: Any, key: str, stores: list[Store], sizes: list[int]) -> list[Dates | Tensor]:
+        found, name = [], f'{owner or "data"}.{key}'
         for store, size in zip(stores, sizes, strict=True):
-            if key not in store:
+            if key not in store and size > 0:
                 raise ValueError(f'Only some of the graphs have times on {owner!r}')
-            kinds.add(graph.unit == 'seconds' or holds_dates(store[key]))
-            times = as_times(f'{owner}.{key}', aligned(key, store[key], store))
-            if len(times) != size and (key, len(times)) != ('input_time', 1):
-                raise ValueError(f"'{key}' of {owner!r} has {len(times)} times, but needs {size}")
-            found.append(times.expand(size))
-        return found[0] if len(found) == 1 else torch.cat(found)
+            values = read_time_values(name, aligned(key, store.get(key, torch.arange(0)), store))
+            if isinstance(values, Tensor):
+                flaws.extend(_flaws_of_numbers(name, values))
+                values = _without_padding(values, store, 'node_type' if owner else 'edge_type')
+            check_complete(name, values)
+            has_zone = isinstance(values, Dates) or (graph.unit == 'seconds' and key == 'time')
+            if isinstance(values, Tensor) and graph.unit == 'seconds':
+                values = _as_dates(name, values, store.get(f'{key}_detail'))
+            count = len(values.seconds if isinstance(values, Dates) else values)
+            if count != size and (key, count) != ('input_time', 1):
+                raise ValueError(
+                    f"'{key}' of {owner or 'data'!r} has {count} times, but needs {size}"
+                )
+            if has_zone and size > 0 and isinstance(values, Dates):
+                zones[values.is_zoned] = name
+            if count != size:
+                rows = np.zeros(size, np.int64)
+                values = values.take(rows) if isinstance(values, Dates) else values[rows]
+            found.append(values)
+        return found
 
-    nodes, edges = {}, {}
-    for key in reversed(keys):  # The first name counts, where a type has both.
-        for name, each in graph.nodes.items():
-            if any(key in store for store in each.stores) and not _is_of_edges(graph, key):
-                nodes[name] = read(name, each.stores, each.sizes, key)
+    for key in reversed(TIME_KEYS if time_attr in TIME_KEYS else (time_attr,)):
+        is_of_edges = _is_of_edges(graph, key, flaws)
+        for name, each in graph.nodes.items():  # The first name counts, where a type has both.
+            if any(key in store for store in each.stores) and not is_of_edges:
+                given[name] = read(name, key, each.stores, each.sizes)
         for edge_type, stores in graph.links.items():
-            if any(key in store for store in stores) and (edge_type or _is_of_edges(graph, key)):
+            if any(key in store for store in stores) and (edge_type or is_of_edges):
                 sizes = [len(part.source) for part in graph.edges_in_each(edge_type)]
-                edges[edge_type] = read(edge_type or 'data', stores, sizes, key)
-    if graph.unit is not None:
-        _inherit(graph, nodes)
-
-    target = graph.target
-    examples = nodes.get(graph.target_type)
-    if target.has('input_time'):
-        examples = read(graph.target_type, target.stores, target.sizes, 'input_time')
-    if examples is None and not nodes and not edges:
+                given[edge_type] = read(edge_type, key, stores, sizes)
+    if not given and not graph.target.has('input_time'):
         raise ValueError(f"No node or edge has the times {time_attr!r}, which 'time_attr' names")
-    if examples is None:
-        where = 'data' if target.name is None else f'data[{target.name!r}]'
+    if graph.target.has('input_time'):
+        given[...] = read(graph.target_type, 'input_time', graph.target.stores, graph.target.sizes)
+    if len(zones) > 1:
+        flaws.append(mixed_zones(zones[True], zones[False]))
+
+    own, per_second = _in_one_form(graph, given, flaws)
+    asked = own.pop(..., own.get(graph.target_type)) or _inherited(graph, own)
+    return Times(own, asked, per_second, True in zones, flaws)
+
+
+def mixed_zones(zoned: str, naive: str) -> str:
+    return (
+        f'{zoned!r} has dates with a time zone, and {naive!r} dates without. Give all in one form, '
+        "as with '.dt.tz_localize'"
+    )
+
+
+def _flaws_of_numbers(name: str, values: Tensor) -> list[str]:
+    if len(values) == 0:
+        return []
+    least, most = map(float, values.aminmax())
+    if values.is_floating_point() and values.dtype != torch.double and most > 2**24:
+        return [f"'{name}' is {values.dtype}, which rounds such times. Make it anew, as int64"]
+    for digits, factor in (('%Y%m', 1), ('%Y%m%d', 100), ('%Y%m%d%H%M%S', 10**8)):
+        if 190_001 * factor <= least <= most < 210_013 * factor:
+            months = values.long() // factor % 100
+            if ((months >= 1) & (months <= 12)).all():
+                return [
+                    f"'{name}' holds numbers such as {int(least)}, which seem to spell dates. "
+                    f"Convert it, and any such column, with to_datetime(..., format='{digits}')"
+                ]
+    return []
+
+
+def _without_padding(values: Tensor, store: Store, type_key: str) -> Tensor:
+    """`to_homogeneous()` gives -1 or NaN to all rows of a type that has no times."""
+    values = values.double() if values.is_floating_point() else values.long()
+    types = store.get(type_key)
+    if not isinstance(types, Tensor) or types.shape != values.shape:
+        return values
+    is_padded = (values == -1) | values.isnan()
+    return values.masked_fill(~torch.isin(types.cpu(), types.cpu()[~is_padded]), ALWAYS)
+
+
+def _as_dates(name: str, seconds: Tensor, detail: Tensor | None) -> Dates:
+    if len(seconds) > 0 and seconds.max() > LAST_SECOND:
         raise ValueError(
-            'The graph has times, but the nodes to predict have none, so nothing tells what '
-            f"they may read. Set '{where}.input_time' to one time, or to one for each node"
+            f"'{name}' is too large for seconds since 1970, which the other times are. Pass dates"
         )
-    if len(kinds) > 1:
+    return Dates.of_stored(seconds, detail)
+
+
+def _in_one_form(
+    graph: 'Graph', given: dict[Any, list[Any]], flaws: list[str]
+) -> tuple[dict[Any, Stamps], int | None]:
+    """Dates count microseconds, unless some need nanoseconds, which end in the year 2116."""
+    parts = [
+        part for each in given.values() for part in each if isinstance(part, Dates) or len(part)
+    ]
+    are_dates = {isinstance(part, Dates) for part in parts}
+    if len(are_dates) > 1:
         raise ValueError('Some times are dates and others numbers. Give all in one form')
-    if any(t.is_floating_point() for t in (*nodes.values(), *edges.values(), examples)):
-        nodes = {key: t.double() for key, t in nodes.items()}
-        edges = {key: t.double() for key, t in edges.items()}
-        examples = examples.double()
-    return Times(nodes, edges, examples, True in kinds)
+    if True not in are_dates:
+        dtype = torch.double if any(part.is_floating_point() for part in parts) else torch.long
+        joined = {
+            key: torch.cat([t.to(dtype) for t in each]).numpy() for key, each in given.items()
+        }
+        flaws.extend(_flaws_of_units(joined))
+        return {key: Stamps(values) for key, values in joined.items()}, None
+
+    stores = [store for each in graph.nodes.values() for store in each.stores]
+    nanos = [part.nanos for part in parts]
+    nanos += [store['column_details'][..., 0] for store in stores if 'column_details' in store]
+    per_second = 10**9 if any((each % 1000).any() for each in nanos) else 10**6
+    found = {}
+    for key, each in given.items():
+        ticks = [_in_ticks(part, per_second) for part in each if isinstance(part, Dates)]
+        found[key] = (
+            Stamps(*map(np.concatenate, zip(*ticks, strict=True)))
+            if ticks
+            else Stamps(np.arange(0))
+        )
+    return found, per_second
 
 
-def _is_of_edges(graph: 'Graph', key: str) -> bool:
+def _in_ticks(dates: Dates, per_second: int) -> Stamps:
+    most = NEVER // per_second - 10**8
+    ticks = dates.seconds.clip(-most, most) * per_second + dates.nanos // (10**9 // per_second)
+    return Stamps(np.where(dates.seconds == NO_DATE, NEVER, ticks), dates.span * per_second)
+
+
+def _flaws_of_units(numbers: dict[Any, np.ndarray]) -> list[str]:
+    sizes = {'input_time' if k is ... else k: float(t.max()) for k, t in numbers.items() if len(t)}
+    sizes = {key: size for key, size in sizes.items() if size > 0}
+    if not sizes or not are_units_apart(min(sizes.values()), max(sizes.values())):
+        return []
+    found = ', and '.join(f'{key or "the edges"!r} {size:.3g}' for key, size in sizes.items())
+    return [f'The times seem to be in different units: they reach, in {found}. Give all in one']
+
+
+def are_units_apart(one: float, other: float) -> bool:
+    """As seconds and milliseconds since 1970 are."""
+    return max(one, other) > UNIX and max(one, other) > UNITS_APART * min(one, other) > 0
+
+
+def _is_of_edges(graph: 'Graph', key: str, flaws: list[str]) -> bool:
     """A `Data` keeps the times of nodes and edges side by side, so their number must tell."""
-    if key not in graph.stores(None)[0]:
+    store = graph.stores(None)[0]
+    if key not in store:
         return False
-    count = len(as_times(key, graph.stores(None)[0][key]))
-    num_nodes, num_edges = graph.target.sizes[0], len(graph.edges_in_each(None)[0].source)
+    count = len(store[key]) if np.ndim(store[key]) else 1
+    num_nodes = graph.target.sizes[0]
+    num_edges = len(graph.edges_in_each(None)[0].source) if connectivity_key(store) else 0
     if count not in (num_nodes, num_edges) and not graph.target.has_ids:
         raise ValueError(
             f"'{key}' has {count} times, but there are {num_nodes} nodes and {num_edges} edges"
         )
+    is_named = 'edge' in key or 'node' in key or 'edge_time' in store
+    if count == num_nodes == num_edges and not is_named:
+        flaws.append(
+            f"There are as many edges as nodes, so '{key}' may be of either. Name it 'edge_time', "
+            "or name it 'node_time' and pass time_attr='node_time'"
+        )
     return count == num_edges and (count != num_nodes or 'edge' in key)
 
 
-def _inherit(graph: 'Graph', nodes: dict[str, Tensor]) -> None:
-    """Gives each row of a table without times the latest time of its parents."""
+def inherited_times(graph: 'Graph', own: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Adds the tables without times that link to others: a row has the latest of its parents'."""
+    found = dict(own)
     links = [
-        (key[0], key[2], graph.stored_edges(key))
-        for key in graph.links
-        if key and key[0] not in nodes and (key[2], f'rev_{key[1]}', key[0]) in graph.links
+        (key, graph.stored_edges(key).to(CPU)) for key in graph.declared_links if key[0] not in own
     ]
     has_changed = True
     while has_changed:
         has_changed = False
-        for child, parent, edges in links:
-            if parent not in nodes:
+        for (child, _, parent), edges in links:
+            if parent not in found:
                 continue
-            before = nodes.get(child, torch.full((len(graph.nodes[child]),), ALWAYS))
-            dtype = torch.promote_types(before.dtype, nodes[parent].dtype)
-            of_parents = nodes[parent][edges.target.cpu()].to(dtype)
-            after = before.to(dtype).scatter_reduce(0, edges.source.cpu(), of_parents, 'amax')
-            has_changed |= child not in nodes or bool((after != before).any())
-            nodes[child] = after
+            before = found.get(child, np.full(len(graph.nodes[child]), ALWAYS, found[parent].dtype))
+            after = before.copy()
+            np.maximum.at(after, edges.source.numpy(), found[parent][edges.target.numpy()])
+            has_changed |= child not in found or bool((after != before).any())
+            found[child] = after
+    return found
+
+
+def _inherited(graph: 'Graph', own: dict[Any, Stamps]) -> Stamps:
+    """The times of examples that have none of their own."""
+    found = inherited_times(graph, {name: stamps.at for name, stamps in own.items()})
+    if graph.target_type not in found:
+        where = 'data' if graph.node_type is None else f'data[{graph.node_type!r}]'
+        raise LacksExampleTimes(
+            'The graph has times, but the nodes to predict have none, so nothing tells what '
+            f"they may read. Set '{where}.input_time' to one time, or to one for each node. To "
+            'read the whole graph, its future too, pass time_attr=None'
+        )
+    return Stamps(found[graph.target_type])

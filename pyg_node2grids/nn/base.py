@@ -15,7 +15,7 @@ from torch_geometric.nn.resolver import activation_resolver
 
 from ..checks import Checked, check_bool, check_choice, check_float, check_int, setting
 from ..encoding import Grids
-from ..encoding.storage import encoded_nodes, read_grids
+from ..encoding.storage import check_known_labels, encoded_nodes, read_grids
 from ..graph import check_graph
 from ..typing import Matrix, Store
 from .conv import GridConv
@@ -101,17 +101,19 @@ class Net(Module, ABC):
         self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
     ) -> Tensor:
         r"""Returns the input of the last layer, of shape :obj:`[n, hidden_channels]`."""
+        return self._embed(self._grids(x, edge_index, edge_weight))
+
+    def _grids(self, x: Any, edge_index: Matrix | None, edge_weight: Matrix | None) -> Any:
+        """Those that the arguments of `forward` stand for."""
         if edge_index is not None:
             if torch.jit.is_tracing():  # It would keep this graph's neighbours for every other.
                 raise RuntimeError("Selection cannot be traced: use 'torch.export' on grids")
-            return self._embed(self._grids_of_graph(x, edge_index, edge_weight))
+            return self._grids_of_graph(x, edge_index, edge_weight)
         if isinstance(x, (Tensor, Grids)) or (isinstance(x, dict) and 'center' in x):
-            return self._embed(x)
-        return self._embed(
-            self._grids_of_data(
-                x if isinstance(x, Data) else encoded_nodes(check_graph(x, typed=True)).stores[0]
-            )
-        )
+            return x
+        if isinstance(x, Data):
+            return self._grids_of_data(x)
+        return self._grids_of_data(encoded_nodes(check_graph(x, typed=True)).stores[0])
 
     def attention_penalty(self) -> Tensor:
         r"""Returns the sum of the squared attention weights, to add to the loss (Eq. 3)."""
@@ -152,6 +154,7 @@ class Net(Module, ABC):
             if isinstance(parts, Grids):
                 return parts
             return parts[0] if len(parts) == 1 else data.grid  # PyG's loader collates to a list.
+        check_known_labels(data, None)
         grids = data['grid'] if 'grid' in data else read_grids([dict(data)])
         return grids.batch() if isinstance(grids, Grids) else grids
 

@@ -12,12 +12,14 @@ from torch.nn import BatchNorm1d, LayerNorm, Linear, ModuleDict, ModuleList, Par
 from ..checks import check_bool, check_float
 from ..compat.formats import rename_weights
 from ..encoding import PLAIN, Block, Channels, Grids
+from ..encoding.blocks import LEVEL, STREAMS
 from ..encoding.dense import Layout, unpack
 from ..features import as_features
 from ..typing import Matrix
 from .base import Net
 from .conv import GridConv
 from .layers import (
+    BrokenLines,
     CardLayer,
     CenterLayer,
     MeansLayer,
@@ -131,18 +133,23 @@ class GridNet(Net):
             self.slots = PoolLayer(channels['slots'], hidden, self.theta)
         else:
             self.center = CenterLayer(channels['center'], width)
-            num_parts = len(channels)
+            num_inputs = len(channels) * width
             for name, block in channels.items():
                 if block.kind == 'slots':
                     self.slots = SlotLayer(block, width, self.theta)
-                    num_parts += POOLS - 1
+                    num_inputs += (POOLS - 1) * width
+                elif block.kind == 'ranks':
+                    self.typed.append(BrokenLines(block))
+                    num_inputs += block.width - width
+                elif block.kind == 'level':
+                    num_inputs -= width
                 elif block.kind == 'cards':
                     self.typed.append(CardLayer(block, width, self.theta))
                 elif name not in PLAIN:
                     self.typed.append(MeansLayer(block, width))
                 elif name != 'center':
                     self.means[name] = MeansLayer(block, width)
-            self.lin1 = Linear(num_parts * width, hidden)
+            self.lin1 = Linear(num_inputs, hidden)
             if any(block.shortcuts for block in channels.values()):
                 self.shortcut = ShortcutLayer(self.channels, hidden)
             if self.norm is None:
@@ -183,6 +190,21 @@ class GridNet(Net):
             rename_weights(state_dict, prefix, self._layout.labels)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
+    def forward(
+        self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
+    ) -> Tensor:
+        r"""Returns the logits, of shape :obj:`[n, out_channels]`."""
+        out = super().forward(x, edge_index, edge_weight)
+        if LEVEL not in self.channels or self.channels[LEVEL].columns != self.out_channels:
+            return out
+        grids = self._grids(x, edge_index, edge_weight)
+        blocks = (
+            unpack(grids.blocks, self.channels)
+            if isinstance(grids, Grids)
+            else self._read_dense(grids)[1]
+        )
+        return out + blocks[LEVEL].values[:, 0]
+
     def _embed(self, grids: Any) -> Tensor:
         rows, blocks = self._read(grids)
         gain = self._gain().clamp(min=0.01)  # The weights are normalised, so none may be negative.
@@ -196,7 +218,9 @@ class GridNet(Net):
             parts.append(self.slots(rows, blocks['slots'], center, gain, self.act))
         drop = partial(self._drop, p=self.conv_dropout / 3, grids=rows)
         parts += [self.act(layer(blocks[name], drop)) for name, layer in self.means.items()]
-        if not self.channels.keys() <= set(PLAIN):
+        if STREAMS in self.channels:
+            parts.append(self.typed[0](blocks[STREAMS]))
+        elif not self.channels.keys() <= set(PLAIN):
             parts.append(self._embed_typed(rows, blocks, center, gain))
 
         h = self.lin1(self._drop(torch.cat(parts, dim=1), self.conv_dropout, rows))
@@ -238,6 +262,10 @@ class GridNet(Net):
             grids = Grids(x, at[:, 0], at[:, 1:].int(), blocks=blocks, is_compact=True)
         else:
             grids = replace(grids, blocks=unpack(grids.blocks, self.channels))
+            if torch.is_autocast_enabled('cpu'):  # It cannot join float16.
+                grids = replace(
+                    grids, blocks={k: b.apply(Tensor.float) for k, b in grids.blocks.items()}
+                )
             self._check_blocks(grids.blocks)
         if is_noisy:
             grids = noise(grids, self.k)

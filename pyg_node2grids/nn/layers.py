@@ -15,6 +15,7 @@ Rows = Tensor | Grids  # The features of centres and slots. A tensor is `[n, 1 +
 Drop = Callable[[Tensor], Tensor]  # Dropout, at the net's rate and with its generator.
 
 LIMIT = 4.0  # In spreads. Later times can have values that training hardly saw.
+BENDS = (-1.5, -0.5, 0.5, 1.5)  # Where a broken line may bend.
 
 
 class Standardize(Module):
@@ -168,6 +169,29 @@ class MeansLayer(Module):
         shares = values[..., :-1]
         log_count = raw[..., -1:].to(values.dtype)
         return self.lin(torch.cat([values, shares * log_count / 2], dim=2).flatten(1))
+
+
+class BrokenLines(Module):
+    """A learned broken line for each column of normal scores, times its relevance."""
+
+    relevance: Tensor
+
+    def __init__(self, channels: Channels) -> None:
+        super().__init__()
+        self.bends = Parameter(torch.empty(len(BENDS), channels.width))
+        self._relevance = channels.relevance or (1.0,)
+        self.register_buffer('relevance', torch.empty(len(self._relevance)))
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        torch.nn.init.zeros_(self.bends)
+        self.relevance.copy_(self.relevance.new_tensor(self._relevance))
+
+    def forward(self, block: Block) -> Tensor:
+        """`[n, columns]`."""
+        scores = values = block.values.flatten(1).to(self.bends.dtype)
+        for knot, bend in zip(BENDS, self.bends, strict=True):
+            values = values.addcmul((scores - knot).relu_(), bend)
+        return values * self.relevance
 
 
 class CardLayer(Module):

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Parameter
 
-from ..checks import check_bool, check_int, warn
+from ..checks import check_bool, check_int
+from ..compiled import is_traced
 from ..encoding import Fusion, Grids
+from ..encoding.grids import thetas_in_use
 from ..encoding.source import ScaleCheck
 from ..features import as_features
 from ..graph import as_edges
@@ -49,7 +51,7 @@ class Node2GridsNet(Net):
         dropout: The dropout rate after the first dense layer.
         conv_dropout: The dropout rate after the convolution.
         cached: If :obj:`True`, :obj:`model(x, edge_index)` selects neighbours
-            on its first call only. For a graph that does not change.
+            only when the edges have changed.
         batch_norm: Whether the first dense layer has batch normalisation.
         share_slots: Whether the first dense layer has the same weights for
             every slot, which makes it read their attention-weighted mean.
@@ -71,6 +73,7 @@ class Node2GridsNet(Net):
     _check_scaled: tuple[Any, ...] | None = None  # and of a `ScaleCheck`.
 
     _cache: tuple[Slots, int] | None = None  # With the signature of its edges.
+    _thetas: tuple[float, ...] | None = None  # Those in use when it first read a transform's grids.
 
     def __init__(
         self,
@@ -118,7 +121,12 @@ class Node2GridsNet(Net):
                 torch.nn.init.zeros_(lin.bias)
         if self.norm is not None:
             self.norm.reset_parameters()  # type: ignore[operator]
-        self._cache = None
+        self._cache = self._thetas = None
+
+    def _grids(self, x: Any, edge_index: Matrix | None, edge_weight: Matrix | None) -> Any:
+        if edge_index is None and not is_traced() and self._thetas is None:
+            self._thetas = thetas_in_use()
+        return super()._grids(x, edge_index, edge_weight)
 
     def _embed(self, grids: Tensor | Grids) -> Tensor:
         self._check_grids(grids)
@@ -155,6 +163,11 @@ class Node2GridsNet(Net):
         x = as_features(x)
         if self._check_scaled is not None:
             ScaleCheck(*self._check_scaled)(x)
+        elif self._thetas and self.theta not in self._thetas:
+            raise ValueError(
+                f'The net has read grids of theta={self._thetas[0]}, but would fuse these with its '
+                f"own theta={self.theta}. Give the transform and the net the same 'theta'"
+            )
         slots = self._select(x.num_rows, edge_index, edge_weight)
         nodes = torch.arange(x.num_rows, device=x.device)
         fusion = Fusion(self.theta, self._fill).weights(x.dtype, x.device)
@@ -163,24 +176,14 @@ class Node2GridsNet(Net):
     def _select(self, num_nodes: int, edge_index: Matrix, edge_weight: Matrix) -> Slots:
         """The slots of all nodes."""
         how = Selection(*self._selection or [self.k])
-        cache = self._cache if self.cached else None
-        if cache is not None and len(cache[0].ids) != num_nodes:
-            raise ValueError(
-                f"The net has cached a graph of {len(cache[0].ids)} nodes, but 'x' has "
-                f"{num_nodes} rows. Pass 'cached=False' if the graph changes"
-            )
         edges = as_edges(edge_index, num_nodes, how.flow, edge_weight).ranked_by(how.rank)
-        if not self.cached:
+        if not self.cached or edges.weight is not None:
             self._cache = None
             return select_slots(edges, how)
 
         mixed = scramble(edges.source.long(), -31 * edges.target.long())
         signature = int((mixed ^ mixed >> 15).sum()) + len(mixed)  # The same in any order.
-        if cache is None:
+        cache = self._cache
+        if cache is None or cache[1] != signature or len(cache[0].ids) != num_nodes:
             cache = self._cache = select_slots(edges, how), signature
-        elif cache[1] != signature:
-            warn(
-                'The edges have changed, but the net keeps its cached neighbours. Set '
-                "'model.cached = False' to select anew"
-            )
         return cache[0]

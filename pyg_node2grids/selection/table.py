@@ -11,9 +11,9 @@ from .. import files
 from ..checks import as_node_ids, check_int
 from ..devices import CPU
 from ..graph import LOW, Edges, as_edges
+from ..graph.edges import FLOWS
 from ..typing import Matrix, NodeSet, Stored
 from .adjacency import Slots
-from .edge_set import sorted_unique
 from .live_graph import LiveGraph
 
 WEIGHT_TOLERANCE = 1e-4  # A graph may hold the same sums in less precision.
@@ -34,6 +34,7 @@ class NeighborTable:
         k: The number of slots.
         num_nodes: The number of nodes. (default: inferred from the edges)
         edge_weight: One value an edge, at least 0. (default: the values of a sparse matrix)
+        flow: :obj:`'source_to_target'` or :obj:`'target_to_source'`, as the estimator has it.
 
     Example:
         >>> from pyg_node2grids import NeighborTable
@@ -53,13 +54,16 @@ class NeighborTable:
         num_nodes: int | None = None,
         *,
         edge_weight: Matrix | None = None,
+        flow: str = 'source_to_target',
     ) -> None:
         check_int('k', k, 1)
-        edges = _read(edge_index, num_nodes, edge_weight)
+        self._flow: str | None = flow  # A table of an earlier release does not know it.
+        edges = self._read(edge_index, num_nodes, edge_weight)
+        self._is_weighed = edges.weight is not None  # Else its weights count repeated edges.
         self._device = edges.source.device
         self._graph = LiveGraph(*_pairs(edges), int(k), edges.num_nodes)
         self._graph.given = _widened(self._graph.given, edges)
-        self._revision = 0  # Counts the updates that took or changed an edge.
+        self._revision = 0  # Counts the updates.
 
     @property
     def k(self) -> int:
@@ -89,8 +93,7 @@ class NeighborTable:
     ) -> Tensor:
         """Adds directed edges, and the nodes up to :obj:`num_nodes` or the largest new id.
 
-        Once a table has weights, adding an edge again adds to its weight, and an edge that came
-        without one weighs 1.
+        Adding an edge again adds to its weight, and an edge that comes without one weighs 1.
 
         Returns:
             The sorted ids of the rows that changed or are new.
@@ -98,12 +101,11 @@ class NeighborTable:
         if num_nodes is not None:
             check_int('num_nodes', num_nodes, self.num_nodes)
         graph = self._graph
-        edges = _read(edge_index, num_nodes, edge_weight)
-        if edges.weight is None and graph.incoming.has_weights:
-            edges = edges._replace(weight=torch.ones_like(edges.source))
+        edges = self._read(edge_index, num_nodes, edge_weight)
         pairs, weights = _pairs(edges)
-        if weights is not None and graph.outgoing.contains(pairs).any():
-            self._revision += 1
+        if weights is None and (graph.incoming.has_weights or graph.outgoing.contains(pairs).any()):
+            weights = np.ones(len(pairs))
+        self._revision += 1
 
         with graph.all_or_nothing():
             graph.given = _widened(graph.given, edges)
@@ -111,6 +113,7 @@ class NeighborTable:
             graph.grow(max(edges.num_nodes, first_new))  # It checks the memory.
             new_nodes = np.arange(first_new, self.num_nodes)
             changed = np.union1d(graph.add(pairs, weights), new_nodes)
+            self._is_weighed |= edges.weight is not None
             return torch.from_numpy(changed).to(self._device)
 
     def remove_edges(self, edge_index: Matrix) -> Tensor:
@@ -122,7 +125,7 @@ class NeighborTable:
             The sorted ids of the rows that changed.
         """
         graph = self._graph
-        pairs, _ = _pairs(as_edges(edge_index)._replace(weight=None))
+        pairs, _ = _pairs(as_edges(edge_index, flow=self._flow or FLOWS[0])._replace(weight=None))
         if len(lacking := pairs[~graph.outgoing.contains(pairs)]) > 0:
             raise ValueError(
                 f'The table lacks {len(lacking):,} of the edges to remove, such as '
@@ -143,6 +146,11 @@ class NeighborTable:
         table._restore(files.read(path, 'table'), CPU)
         return table
 
+    def _read(self, edge_index: Matrix, num_nodes: int | None, weight: Matrix | None) -> Edges:
+        edges = as_edges(edge_index, num_nodes, self._flow or FLOWS[0], weight)
+        edges.check_weights()
+        return edges
+
     def _content(self) -> Stored:
         pairs, weights = self._graph.items()
         return {
@@ -151,6 +159,8 @@ class NeighborTable:
             'keys': torch.from_numpy(pairs),
             'weights': None if weights is None else torch.from_numpy(weights),
             'given_weights': self._graph.given,
+            'is_weighed': self._is_weighed,
+            'flow': self._flow,
         }
 
     def _restore(self, saved: Stored, device: torch.device) -> None:
@@ -161,6 +171,8 @@ class NeighborTable:
         else:
             self._graph = LiveGraph(pairs, weights.cpu().numpy(), saved['k'], saved['num_nodes'])
         self._graph.given = saved.get('given_weights', (1.0, 1.0))
+        self._is_weighed = saved.get('is_weighed', weights is not None)
+        self._flow = saved.get('flow')
         self._device = device
         self._revision = 0
 
@@ -189,38 +201,32 @@ class NeighborTable:
         were_equal = 0 < least == largest
         return (are_expected or not were_equal) and self._graph.incoming.weights_vary
 
-    def _lacks(self, edges: Edges) -> str | None:
-        """What `edges` have and the table does not, in words."""
+    def _difference(self, edges: Edges) -> str | None:
+        """How the table differs from `edges`, in words."""
         pairs, weights = _pairs(edges)
         held = self._graph.weights_of(pairs)
         if len(lacking := pairs[np.isnan(held)]) > 0:
-            return f"{len(lacking):,} of the graph's edges, such as {_named(lacking)}"
-        if weights is None:
+            return f"lacks {len(lacking):,} of the graph's edges, such as {_named(lacking)}"
+        if (more := int(self._graph.degree.sum()) - len(pairs)) > 0:
+            return f'has {more:,} edges that the graph lacks'
+        if edges.weight is None or weights is None:
             return None
-        if len(lacking := pairs[~np.isclose(held, weights, WEIGHT_TOLERANCE, 0)]) > 0:
+        if len(other := pairs[~np.isclose(held, weights, WEIGHT_TOLERANCE, 0)]) > 0:
             return (
-                f"the weights of {len(lacking):,} of the graph's edges, such as {_named(lacking)}"
+                f"lacks the weights of {len(other):,} of the graph's edges, such as {_named(other)}"
             )
         return None
 
 
-def _read(edge_index: Matrix, num_nodes: int | None, weight: Matrix | None) -> Edges:
-    """A matrix may hold values that are no weights. Those are ignored, with a warning."""
-    edges = as_edges(edge_index, num_nodes, weight=weight)
-    flaw = edges.flaw_of_weights()
-    if flaw is not None and weight is not None:
-        raise ValueError(f"'edge_weight' {flaw}")
-    return edges if flaw is None else edges.ranked_by('degree')
-
-
 def _pairs(edges: Edges) -> tuple[ndarray, ndarray | None]:
-    """The sorted pairs without loops, and the sum of the weights of each."""
+    """The sorted pairs without loops, and the sum of the weights of each, unless all are 1."""
     edges = edges.to(CPU)
     source, target = edges.source.long().numpy(), edges.target.long().numpy()
     is_kept = source != target
     pairs = (source << 32 | target)[is_kept]
     if edges.weight is None:
-        return sorted_unique(pairs), None
+        pairs, counts = np.unique(pairs, return_counts=True)
+        return pairs, counts.astype(np.float64) if counts.max(initial=1) > 1 else None
     pairs, at = np.unique(pairs, return_inverse=True)
     return pairs, np.bincount(at, edges.weight.double().numpy()[is_kept]).astype(np.float64)
 

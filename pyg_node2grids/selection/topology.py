@@ -10,10 +10,9 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..checks import warn
 from ..devices import CPU
 from ..graph import LOW, Edges, Graph
-from ..graph.edges import WEIGHTS_UNREAD, connectivity, connectivity_key
+from ..graph.edges import connectivity, connectivity_key, warn_of_unread_weights
 from .adjacency import CAP, Adjacency, Neighbors, Rows, Slots, by_share, unscramble
 from .live_graph import LiveGraph
 from .select import Selection, select_slots, selection_device
@@ -75,6 +74,10 @@ class OfTable(Topology):
             raise ValueError("A table fills its slots from two hops, so it needs 'second_hop=True'")
         if how.rank != 'walk' and table.k != how.k:
             raise ValueError(f"{table} must have the estimator's k={how.k}")
+        if table._flow not in (None, how.flow):
+            raise ValueError(f"{table} must be built with the estimator's flow={how.flow!r}")
+        if expects_weights and not table._is_weighed and table._graph.degree.any():
+            raise ValueError("The model was trained with 'edge_weight': give it to the table too")
         if table.num_nodes > num_nodes:
             raise ValueError(
                 f"{table} has more nodes than the {num_nodes:,} of the graph. Give 'x' a row for "
@@ -84,7 +87,7 @@ class OfTable(Topology):
         has_weights = table._has_weights(expects_weights)
         self.is_weighted = has_weights and how.rank == 'walk'
         if has_weights and not self.is_weighted:
-            warn(WEIGHTS_UNREAD)
+            warn_of_unread_weights()
 
     def _neighbors(self) -> Neighbors:
         return (WeightedRows if self.is_weighted else PlainRows)(self.table._graph)
@@ -140,8 +143,8 @@ def _rows(keys: ndarray, targets: ndarray) -> Rows:
     return Rows(torch.from_numpy(ptr), torch.from_numpy(sources))
 
 
-def warn_if_stale(table: NeighborTable, graph: Graph, flow: str, reads_weights: bool) -> None:
-    """A table may be ahead of the graph by further edges, so adding those keeps a comparison."""
+def check_table(table: NeighborTable, graph: Graph, flow: str, reads_weights: bool) -> None:
+    """That it has the edges of the graph, if that has any."""
     stores = graph.stores(None)
     if not all(map(connectivity_key, stores)):
         return
@@ -153,14 +156,16 @@ def warn_if_stale(table: NeighborTable, graph: Graph, flow: str, reads_weights: 
         return
 
     edges = graph.edges(flow)
+    if len(edges.source) == 0:
+        return
     if not reads_weights or edges.suitable_rank() != 'walk':
         edges = edges._replace(weight=None)
-    if (lacking := table._lacks(edges)) is not None:
-        warn(
-            f'The table lacks {lacking}. Only the table is read: update it, or if it is the one '
-            'that is right, pass a graph without edges'
+    if (difference := table._difference(edges)) is not None:
+        raise ValueError(
+            f'The table {difference}. Update it, or if it is the one that is right, pass a graph '
+            'without edges'
         )
-    elif all(type(source).__weakrefoffset__ for source in sources):  # Not so a list of pairs.
+    if all(type(source).__weakrefoffset__ for source in sources):  # Not so a list of pairs.
         _compared[table] = [weakref.ref(source) for source in sources], state
 
 

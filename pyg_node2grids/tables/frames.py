@@ -11,7 +11,7 @@ from torch_geometric.utils import coalesce, to_undirected
 
 from ..checks import as_array, as_tensor, check_bool, is_frame, warn
 from ..devices import CPU, check_memory, free_memory
-from ..features.schema import MISSING
+from ..features.schema import EXACT_INTEGERS, MISSING, is_coarse
 from ..graph.edges import OTHER_WEIGHT_KEYS
 from ..graph.ids import EXAMPLES, portable, positions
 from .kinds import Column, read_column
@@ -39,7 +39,8 @@ def from_pandas(
 
     Args:
         nodes: One row a node. Its index holds the ids, of any type.
-        edges: One row an edge.
+        edges: One row an edge. Its other columns of numbers become :obj:`edge_attr`. Where rows
+            repeat an edge, it has their mean.
         source: The column of :obj:`edges` with the id at which an edge starts.
         target: The column with the id at which it ends.
         y: The column of :obj:`nodes` with the labels, or a list of columns.
@@ -70,17 +71,20 @@ def from_pandas(
 
     edge_index = torch.stack([rows_of(nodes, edges[column]) for column in (source, target)])
     features = nodes.drop(columns=targets)  # With all columns under a first level of that name.
-    warn_of_ids_in_a_column(features, 'nodes', edges[source], edges[target])
+    check_ids_in_columns(features, 'nodes', edges[source], edges[target])
     if weight is None:
-        _warn_of_unused_weights(edges)
+        _check_for_weights(edges)
     values = None if weight is None else _weights(edges[weight])
-    if values is not None or check_bool('directed', directed):
+    directed = check_bool('directed', directed)
+    others = edges.drop(columns=[source, target] if weight is None else [source, target, weight])
+    _store_edge_columns(data, others, edge_index, directed)
+    if values is not None or directed:
         edge_index, values = coalesce(edge_index, values, len(nodes))
-    if not check_bool('directed', directed):
+    if not directed:
         edge_index, values = to_undirected(edge_index, values, len(nodes), reduce='max')
     data.edge_index, data.edge_weight = edge_index, values
 
-    store_columns(data, [read_column(str(name), column) for name, column in features.items()])
+    store_columns(data, 'nodes', features)
     if y is not None:
         data.y, data.class_names = label_values(nodes[y])
     return data
@@ -93,12 +97,13 @@ def named_nodes(ids: 'Index') -> Data:
     return data
 
 
-def store_columns(data: Data, columns: list[Column]) -> None:
+def store_columns(data: Data, table: str, features: 'DataFrame') -> None:
     """Sets `x`, the names of its features, and the values that travel beside it."""
     import pandas as pd
 
+    columns = [read_column(table, str(name), column) for name, column in features.items()]
     store_values(data, columns)
-    data.x, names, origins = _features(columns, data.num_nodes)
+    data.x, names, origins = _features(table, columns, data.num_nodes)
     if names:
         data.feature_names = portable(pd.Index(names))
         data.feature_columns = portable(pd.Index(origins))
@@ -171,8 +176,8 @@ def rows_of(nodes: 'DataFrame', ids: 'Series', table: str = 'nodes', what: str =
     raise ValueError(problem)
 
 
-def warn_of_ids_in_a_column(nodes: 'DataFrame', table: str, *ends: 'Series') -> None:
-    """Edges then attach to rows, if the ids happen to be the numbers of rows too."""
+def check_ids_in_columns(nodes: 'DataFrame', table: str, *ends: 'Series') -> None:
+    """Edges would attach to rows, if the ids happen to be the numbers of rows too."""
     index = nodes.index
     if index.name is not None or index.dtype.kind not in 'iu' or len(ends[0]) == 0:
         return
@@ -183,17 +188,39 @@ def warn_of_ids_in_a_column(nodes: 'DataFrame', table: str, *ends: 'Series') -> 
         if not holds_first_ends or column.hasnans or (column == index).all():
             continue
         if column.is_unique and all(ids.isin(column).all() for ids in ends):
-            warn(
+            raise ValueError(
                 f"The edges are matched with the index of '{table}', but the column {name!r} holds "
                 f"all their ids too. If it has the ids, pass '{table}.set_index({name!r})'. If the "
                 f"""index has, name it, as with '{table}.rename_axis("id")'"""
             )
 
 
-def _warn_of_unused_weights(edges: 'DataFrame') -> None:
+def _check_for_weights(edges: 'DataFrame') -> None:
     for name, column in edges.items():
         if str(name).lower() in ('edge_weight', *OTHER_WEIGHT_KEYS) and column.nunique() > 1:
-            warn(f"The column {name!r} of 'edges' is ignored. Pass weight={name!r}, or drop it")
+            raise ValueError(
+                f"The column {name!r} of 'edges' may hold their weights. Pass weight={name!r}, or "
+                'else rename or drop it'
+            )
+
+
+def _store_edge_columns(data: Data, edges: 'DataFrame', edge_index: Tensor, directed: bool) -> None:
+    """Sets `edge_attr` in the order of the coalesced edges, and `link_columns`, its names."""
+    import pandas as pd
+
+    numeric = [(str(name), column) for name, column in edges.items() if column.dtype.kind in 'biuf']
+    if not numeric:
+        return
+    columns = [read_column('edges', *pair) for pair in numeric]
+    is_known = torch.from_numpy(~np.stack([column.is_missing for column in columns], 1))
+    zeros = np.zeros(len(edges))
+    values = np.stack([zeros if each.numbers is None else each.numbers for each in columns], 1)
+    merge = coalesce if directed else to_undirected
+    _, (sums, counts) = merge(
+        edge_index, [torch.from_numpy(values), is_known.double()], data.num_nodes
+    )
+    data.edge_attr = (sums / counts).float()
+    data.link_columns = portable(pd.Index([column.name for column in columns]))
 
 
 def _weights(column: 'Series') -> Tensor:
@@ -207,9 +234,11 @@ def _weights(column: 'Series') -> Tensor:
     return values.clone()
 
 
-def _features(columns: list[Column], size: int) -> tuple[Tensor | None, list[str], list[str]]:
+def _features(
+    table: str, columns: list[Column], size: int
+) -> tuple[Tensor | None, list[str], list[str]]:
     """`x`, the name of each feature, and the column that it comes from."""
-    columns = [column for column in columns if column.is_in_x and _fits(column, size)]
+    columns = [column for column in columns if column.is_in_x and _fits(table, column, size)]
     pairs = []
     for column in columns:
         suffixes = [''] if column.one_hot is None else [f'={c}' for c in column.one_hot.distinct]
@@ -236,15 +265,15 @@ def _features(columns: list[Column], size: int) -> tuple[Tensor | None, list[str
     return torch.from_numpy(x), [name for name, _ in pairs], [origin for _, origin in pairs]
 
 
-def _fits(column: Column, size: int) -> bool:
+def _fits(table: str, column: Column, size: int) -> bool:
     """A large category is in `x` only for other models' sake, so it must not fill memory."""
     if column.kind != 'large category' or column.one_hot is None:
         return True
     if 4 * size * len(column.one_hot.distinct) <= free_memory(CPU) // 2:
         return True
     warn(
-        f"The column '{column.name}' has too many categories for 'x', so only this package's "
-        'models read it. Pass it as strings to say so'
+        f"The column {column.name!r} of {table!r} has too many categories for 'x', so only this "
+        "package's models read it. Pass it as strings to say so"
     )
     return False
 
@@ -272,8 +301,7 @@ def label_values(labels: Any) -> tuple[Tensor, Any]:
 def _floats(y: Tensor) -> Tensor:
     """In float32, unless that would lose the differences between the values."""
     y = y.to(torch.double, copy=True)
-    errors, spreads = ((y - other).abs().nanmean(0) for other in (y.float(), y.nanmean(0)))
-    return y if (errors > 1e-5 * spreads).any() else y.float()
+    return y if is_coarse(y) else y.float()
 
 
 def store_values(data: Data, columns: Sequence[Column]) -> None:
@@ -281,6 +309,8 @@ def store_values(data: Data, columns: Sequence[Column]) -> None:
 
     `column_kinds` has a pair (name, kind) for each column. `column_values` has a level for each
     column that holds no numbers. Both are a pandas `MultiIndex`, which PyG passes on unchanged.
+    `column_numbers` has the `exact_columns` in float64, as float32 is too coarse for them.
+    `column_dates` and `column_details` have the dates, as `Dates.stored` and `Dates.detail`.
     """
     import pandas as pd
 
@@ -295,3 +325,16 @@ def store_values(data: Data, columns: Sequence[Column]) -> None:
         codes = [np.zeros(data.num_nodes, np.int8), *(each.codes for each in strings.values())]
         index = pd.MultiIndex(levels, codes, names=[None, *strings], verify_integrity=False)
         data.column_values = portable(index)
+    if dates := [column.dates for column in columns if column.dates is not None]:
+        data.column_dates = torch.stack([each.stored for each in dates], dim=1)
+        if any(each.needs_detail for each in dates):
+            data.column_details = torch.stack([each.detail for each in dates], dim=1)
+    numbers = {c.name: torch.from_numpy(c.numbers) for c in columns if c.numbers is not None}
+    exact = [
+        name
+        for name, v in numbers.items()
+        if v.abs().max() > EXACT_INTEGERS or is_coarse(v[v != 0])
+    ]
+    if exact:
+        data.exact_columns = portable(pd.Index(exact))
+        data.column_numbers = torch.stack([numbers[name] for name in exact], dim=1)

@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 from torch_geometric.data import HeteroData
 
+from ..checks import check_bool
+from ..graph.dates import Dates
 from ..graph.graph import LINKED
-from ..graph.times import as_times, holds_dates, seconds_of
+from ..graph.ids import EXAMPLES
+from ..graph.times import check_complete, read_time_values
 from .frames import (
+    check_ids_in_columns,
     check_index,
     check_name,
     check_table,
@@ -18,12 +22,10 @@ from .frames import (
     named_nodes,
     rows_of,
     store_columns,
-    warn_of_ids_in_a_column,
 )
-from .kinds import read_column
 
 if TYPE_CHECKING:
-    from pandas import DataFrame, Series
+    from pandas import DataFrame
 
 
 def from_tables(
@@ -31,7 +33,8 @@ def from_tables(
     links: Mapping[str, Mapping[Hashable, str]],
     *,
     y: tuple[str, Any] | None = None,
-    time: Mapping[str, Hashable] | None = None,
+    time: Mapping[str, Hashable | None] | None = None,
+    examples: bool | None = None,
 ) -> HeteroData:
     r"""Builds a typed graph from :class:`pandas.DataFrame` objects that refer to each other.
 
@@ -42,11 +45,16 @@ def from_tables(
     Args:
         tables: The tables by their names.
         links: For a table, the columns that hold ids of another, and the name of that parent.
-            A missing key is no edge, and an unknown one is an error.
+            A tuple of columns links to a :class:`~pandas.MultiIndex`, and a level of the
+            table's own index links as a column does. A missing key is no edge, and an unknown
+            one is an error.
         y: The table with the labels, and its column or list of columns. Leave it out for
             tables that have no labels yet.
         time: For a table, the column that says when each row became known. Dates become seconds
-            since 1970 in the attribute :obj:`time`, and numbers stay as they are.
+            since 1970 in the attribute :obj:`time`, and numbers stay as they are. A table that
+            links to another and has dates must be named, with :obj:`None` if none is its time.
+        examples: Whether the labelled rows only ask about entities, and are no part of their
+            history. (default: if they have nothing but links, a time and the label)
 
     Example:
         >>> import pandas as pd
@@ -60,35 +68,57 @@ def from_tables(
     """
     time = {} if time is None else time
     _check_arguments(tables, links, y, time)
-    targets = {}
-    if y is not None:
-        targets[y[0]] = y[1] if isinstance(y[1], list) else [y[1]]
-    special = {name: [*links.get(name, ()), *targets.get(name, ())] for name in tables}
-    for name, column in time.items():
-        special[name].append(column)
-    for name, table in tables.items():
-        for column in special[name]:
-            check_name('A link, a time or a label', column, name)
-        check_table(name, table, special[name])
-        check_index(name, table.index)
-
     data = HeteroData()
-    data[LINKED] = _unit_of_times({name: tables[name][column] for name, column in time.items()})
-    features = {name: table.drop(columns=special[name]) for name, table in tables.items()}
+    keys, features, times = {}, {}, {}
     for name, table in tables.items():
-        data.get_node_store(name).update(_node_attributes(features[name]))
-        if name in time:
-            data.get_node_store(name).time = as_times(f'{name}.{time[name]}', table[time[name]])
+        labels = [] if y is None or y[0] != name else y[1] if isinstance(y[1], list) else [y[1]]
+        named = [*links.get(name, ()), *([] if time.get(name) is None else [time[name]])]
+        for column in (*named, *labels):
+            check_name('A link, a time or a label', column, name)
+        check_table(name, table, labels)
+        check_index(name, table.index)
+        keys[name] = {column: _values(name, table, column) for column in named}
+        used = [part for column in named for part in _parts(table, column) if part in table.columns]
+        features[name] = table.drop(columns=[*used, *labels])
+        data.get_node_store(name).update(_node_attributes(name, features[name]))
+        if time.get(name) is not None:
+            where = f'{name}.{time[name]}'
+            times[name] = read_time_values(where, keys[name][time[name]])
+            check_complete(where, times[name])
+            data.get_node_store(name).update(_time_attributes(times[name]))
+    data[LINKED] = _unit_of_times({name: each for name, each in times.items() if len(tables[name])})
+    _check_for_dates(data, links, time)
     if y is not None:
         store = data.get_node_store(y[0])
         store.y, store.class_names = label_values(tables[y[0]][y[1]])
+        store.are_examples = None if examples is None else check_bool('examples', examples)
 
     for name, parents in links.items():
         for column, parent in parents.items():
-            edge_index = _edges(name, tables[name][column], parent, features[parent])
-            data[name, str(column), parent].edge_index = edge_index
-            data[parent, f'rev_{column}', name].edge_index = edge_index.flip(0)
+            edge_index = _edges(name, keys[name][column], parent, features[parent])
+            link = '+'.join(map(str, _parts(tables[name], column)))
+            data[name, link, parent].edge_index = edge_index
+            data[parent, f'rev_{link}', name].edge_index = edge_index.flip(0)
     return data
+
+
+def _parts(table: 'DataFrame', column: Hashable) -> tuple[Hashable, ...]:
+    """The columns of a key."""
+    return column if isinstance(column, tuple) and column not in list(table.columns) else (column,)
+
+
+def _values(name: str, table: 'DataFrame', column: Hashable) -> Any:
+    """A column or a level of the index as a `Series`, or several as a `MultiIndex`."""
+    import pandas as pd
+
+    found = []
+    for part in _parts(table, column):
+        if part not in table.columns and part in table.index.names:
+            found.append(pd.Series(table.index.get_level_values(part)))
+        else:
+            check_table(name, table, [part])
+            found.append(table[part])
+    return found[0] if len(found) == 1 else pd.MultiIndex.from_arrays(found)
 
 
 def _check_arguments(tables: Any, links: Any, y: Any, time: Any) -> None:
@@ -112,33 +142,44 @@ def _check_arguments(tables: Any, links: Any, y: Any, time: Any) -> None:
             )
 
 
-def _node_attributes(features: 'DataFrame') -> dict[str, Any]:
+def _node_attributes(name: str, features: 'DataFrame') -> dict[str, Any]:
     nodes = named_nodes(features.index)
-    columns = [read_column(str(name), column) for name, column in features.items()]
-    store_columns(nodes, columns)
+    store_columns(nodes, name, features)
     if nodes.x is None:
         nodes.x = torch.ones(len(features), 1)
-    # `x` has dates in float32, which is too coarse to compare with a time.
-    days = [np.where(c.is_missing, np.nan, c.numbers) for c in columns if c.kind == 'date']  # type: ignore[arg-type]
-    if days:
-        nodes.column_dates = seconds_of(np.stack(days, axis=1))
     return nodes.to_dict()
 
 
-def _unit_of_times(columns: dict[str, 'Series']) -> str:
+def _time_attributes(times: Dates | Tensor) -> dict[str, Tensor]:
+    if isinstance(times, Tensor):  # float32 stays, so that `fit` can tell that it has rounded.
+        return {'time': times.clone() if times.is_floating_point() else times.long().clone()}
+    found = {'time': times.stored if times.nanos.any() else torch.tensor(times.seconds)}
+    return found | ({'time_detail': times.detail} if times.needs_detail else {})
+
+
+def _check_for_dates(data: HeteroData, links: Mapping[str, Any], time: Mapping[str, Any]) -> None:
+    """Without its time, a table of events would be read whole, its future too."""
+    lacking = {}
+    for name in (name for name in links if links[name] and name not in time):
+        kinds = data.get_node_store(name).get('column_kinds', ())
+        if dates := [column for column, kind in kinds if kind == 'date']:
+            lacking[name] = dates[0]
+    if lacking:
+        raise ValueError(
+            f"The tables {list(lacking)} have dates, but are not in 'time', so their later rows "
+            f'would be read too. Name the column that says when a row became known, as in '
+            f'time={ {**time, **lacking} }, or None where no column does'
+        )
+
+
+def _unit_of_times(times: dict[str, Dates | Tensor]) -> str:
     """`'seconds'` for dates, or `'numbers'`. All times must be comparable."""
-    kinds: dict[str, str] = {}
-    for name, column in columns.items():
-        known = column.dropna()
-        if len(known) == 0:
-            continue
-        if not holds_dates(known):
-            as_times(f'{name}.{column.name}', known.iloc[:1])  # It names strings as the cause.
+    kinds = {}
+    for name, each in times.items():
+        if isinstance(each, Dates):
+            kinds['dates with a time zone' if each.is_zoned else 'dates without a time zone'] = name
+        else:
             kinds['numbers'] = name
-            continue
-        for value in known.unique() if known.dtype == object else known.iloc[:1]:
-            has_zone = getattr(value, 'tzinfo', None) is not None
-            kinds['dates with a time zone' if has_zone else 'dates without a time zone'] = name
     if len(kinds) > 1:
         found = ', and '.join(f'{name!r} has {kind}' for kind, name in kinds.items())
         raise ValueError(
@@ -148,10 +189,27 @@ def _unit_of_times(columns: dict[str, 'Series']) -> str:
     return 'numbers' if 'numbers' in kinds else 'seconds'
 
 
-def _edges(name: str, keys: 'Series', parent_name: str, parent: 'DataFrame') -> Tensor:
+def _edges(name: str, keys: Any, parent_name: str, parent: 'DataFrame') -> Tensor:
     """`[2, E]`: each row that has a key, and the row of its parent."""
-    has_key = keys.notna().to_numpy()
-    known = keys if has_key.all() else keys[has_key]
-    parents = rows_of(parent, known, parent_name, f'rows of {name!r}')
-    warn_of_ids_in_a_column(parent, parent_name, known)
-    return torch.stack([torch.from_numpy(np.flatnonzero(has_key)), parents])
+    if getattr(keys, 'nlevels', 1) == 1:
+        has_key = keys.notna().to_numpy()
+        known = keys if has_key.all() else keys[has_key]
+        parents = rows_of(parent, known, parent_name, f'rows of {name!r}')
+        check_ids_in_columns(parent, parent_name, known)
+        return torch.stack([torch.from_numpy(np.flatnonzero(has_key)), parents])
+
+    if parent.index.nlevels != keys.nlevels:
+        raise ValueError(
+            f'The key {tuple(keys.names)} of {name!r} needs an index of as many levels: pass '
+            f"'{parent_name}.set_index([...])'"
+        )
+    if set(keys.names) == set(parent.index.names):
+        keys = keys.reorder_levels(parent.index.names)
+    rows = np.flatnonzero((np.array(keys.codes) >= 0).all(0))
+    found = parent.index.get_indexer(keys[rows])
+    if (found < 0).any():
+        raise ValueError(
+            f'{(found < 0).sum():,} rows of {name!r} have a {tuple(keys.names)} that is not in the '
+            f'index of {parent_name!r}, such as {keys[rows[found < 0]][:EXAMPLES].tolist()}'
+        )
+    return torch.from_numpy(np.stack([rows, found])).long()

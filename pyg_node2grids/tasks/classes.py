@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..checks import warn
 from ..devices import CPU, check_memory
 from ..typing import ClassWeight, Name
 from .base import UNKNOWN, Labels, Task, joint_classes, num_columns
@@ -54,6 +53,23 @@ class Classes(Task):
     def class_weights(self, class_weight: ClassWeight) -> Tensor:
         weight = super().class_weights(class_weight)
         return weight / (weight @ torch.tensor(self.prior)).clamp(min=1e-30)
+
+
+class OneHot(Classes):
+    """Classes that the user gives, and gets, as rows with a single 1."""
+
+    def encode(self, labels: Labels) -> Tensor:
+        rows = _whole_numbers(self._columns(labels), labels.nodes, 1)
+        count = (rows == 1).sum(1)
+        if (bad := (count != 1) & (rows >= 0).any(1)).any():
+            raise ValueError(
+                f"Each row of 'y' had one 1 in training, but node {int(labels.nodes[bad][0])} has "
+                f'{int(count[bad][0])}. Use -1 or NaN in all columns of an unknown label'
+            )
+        return rows.argmax(1).masked_fill(count == 0, UNKNOWN)
+
+    def predict(self, logits: Tensor) -> Tensor:
+        return F.one_hot(logits.argmax(1), self.out_channels)
 
 
 class MultiLabel(Task):
@@ -105,26 +121,38 @@ def classification(parts: Sequence[Labels]) -> Task:
     cure = "Number the classes from 0 without gaps, or use 'Node2GridsRegressor' for a quantity."
     check_memory(what, 2**13 * task.out_channels, CPU, cure)
     y = torch.cat([task.encode(part) for part in parts])
-    _check_classes(y[task.is_known(y)])
+    y = y[task.is_known(y)]
+    if y.dim() == 2 and len(y) > 1 and ((y == 1).sum(1) == 1).all() and (y >= 0).all():
+        task, y = OneHot(width, parts[0].columns), y.argmax(1)
+    _check_classes(task, y)
+    if task.names is None:
+        check_negatives(torch.cat([part.values.reshape(-1) for part in parts]))
     return task
 
 
-def _check_classes(y: Tensor) -> None:
+def check_negatives(y: Tensor) -> None:
+    """One negative integer stands for unknown labels. Several are values."""
+    if len(found := y[y < 0].unique()) > 1:
+        raise ValueError(
+            f"'y' has the negative integers {found[:5].long().tolist()}, and a negative class "
+            "means unknown. Pass quantities as floats, and classes as a 'category' or from 0"
+        )
+
+
+def _check_classes(task: Task, y: Tensor) -> None:
     distinct = y[y >= 0].unique() if y.dim() == 1 else [v for v in (0, 1) if (y == v).any()]
     if len(distinct) == 1:
         raise ValueError(
             "Only one class has labels in 'y'. A negative value means unknown, so turn labels of "
             "-1 and +1 into 0 and 1 with '(y > 0).long()'"
         )
-    if y.dim() == 2 and len(y) > 1 and ((y == 1).sum(1) == 1).all():
-        warn(
-            "Each row of 'y' has exactly one 1, but several columns are learned as independent "
-            "labels. If they are one-hot classes, pass 'y.argmax(1)'"
-        )
-    elif len(distinct) > min(MANY_CLASSES, max(len(y) / 5, 20)):
-        warn(
-            f"'y' has {len(distinct)} classes among {len(y)} labels. If it is a count or another "
-            "quantity, use 'Node2GridsRegressor'"
+    has_gaps = (
+        type(task) is Classes and task.names is None and task.out_channels > 2 * len(distinct)
+    )
+    if has_gaps and len(distinct) > min(MANY_CLASSES, max(len(y) / 5, 20)):
+        raise ValueError(
+            f"'y' has {len(distinct)} scattered values among {len(y)} labels. For a quantity, use "
+            "'Node2GridsRegressor'. Number classes from 0 without gaps, or pass a 'category'"
         )
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checks import warn
 from ..typing import Metric
 from .base import Task
 from .classes import Classes, MultiLabel
@@ -30,15 +29,20 @@ def check_metric(name: str, metric: Metric) -> Metric:
     return str(metric)
 
 
-def warn_if_lower_is_better(metric: Metric) -> None:
+def sign_of(metric: Metric) -> int:
+    """-1 for one of scikit-learn's losses, of which lower is better. Else 1."""
     function = getattr(metric, '_score_func', metric)
-    name = getattr(getattr(function, 'func', function), '__name__', '')
+    function = getattr(function, 'func', function)
+    name = getattr(function, '__name__', '')
     is_negated = getattr(metric, '_sign', 1) < 0 or name.startswith(('neg', 'd2_'))
-    if name.endswith(LOWER_IS_BETTER) and not is_negated:
-        warn(
-            f"The epoch with the highest '{name}' is kept, as a higher 'metric' is better. Pass a "
-            f"name such as 'neg_log_loss', or 'make_scorer({name}, greater_is_better=False)'"
-        )
+    if is_negated or not name.endswith(LOWER_IS_BETTER):
+        return 1
+    if function.__module__.startswith('sklearn.metrics'):
+        return -1
+    raise ValueError(
+        f"The epoch with the highest 'metric' is kept, but '{name}' is named like a loss. Pass a "
+        f"function that returns its negative, with a name such as 'neg_{name}'"
+    )
 
 
 def evaluate(
@@ -82,7 +86,7 @@ def _on_device(metric: Metric, task: Task, logits: Tensor, y: Tensor) -> float |
     """
     y = y.to(logits.device)
     if metric == 'accuracy' and isinstance(task, Classes):
-        score = (task.predict(logits) == y).double().mean()
+        score = (logits.argmax(1) == y).double().mean()
     elif metric == 'roc_auc' and isinstance(task, Classes) and task.out_channels == 2:
         score = _area_under_curve(task.outputs(logits.double())[:, 1], y)
     elif metric == 'f1_micro' and isinstance(task, MultiLabel):

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import devices
 from ..nn import Net
 from ..tasks import MultiLabel, Regression, Task, evaluate
-from ..tasks.metrics import metric_for
+from ..tasks.metrics import metric_for, sign_of
 from .batcher import Batcher, infer
 from .group import Group
 from .replay import Replay
@@ -43,6 +43,7 @@ class Trainer:
     Attributes:
         history: An entry for each epoch so far.
         best: The weights of the best epoch, with the last layer scaled to calibrate it.
+        factor: That of the calibration.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Trainer:
         self.num_drawn = settings.consistency_nodes if settings.consistency > 0 else 0
         self.history: list[dict[str, float]] = []
         self.best: dict[str, Tensor] | None = None
+        self.factor = 1.0
 
         self.is_on_gpu = devices.is_gpu(step.batcher.device)
         self.accumulate: Callable[..., None] = step.accumulate
@@ -124,15 +126,17 @@ class Trainer:
             entry['val_loss'], entry['val_score'] = self._validate(logits)
 
         best = self.best
-        if logits is None or all(_merit(entry) > _merit(earlier) for earlier in self.history):
+        if logits is None or all(merit(entry) > merit(earlier) for earlier in self.history):
             best = copy_of_weights(step.averaged)
-            if (factor := self._calibration(logits)) != 1:
-                torch._foreach_mul_([best['lin2.weight'], best['lin2.bias']], factor)
+            self.factor = self._calibration(logits)
+            torch._foreach_mul_([best['lin2.weight'], best['lin2.bias']], self.factor)
         self.best, self.history = best, [*self.history, entry]  # In one step, for Ctrl-C's sake.
 
     def _calibration(self, logits: Tensor | None) -> float:
         """The factor on the logits. Without validation nodes, it only undoes label smoothing."""
         task, smoothing = self.task, self.settings.label_smoothing
+        if isinstance(self.settings.calibrate, float) and logits is None:
+            return self.settings.calibrate
         if (
             not self.settings.calibrate
             or self.settings.class_weight
@@ -240,10 +244,11 @@ class Trainer:
         y, weight = self._val_labels(logits.device)
         losses = self.task.loss(logits, y, weight=self.step.class_weight).double()
         loss = losses.mean() if weight is None else (losses * weight).mean()
-        return float(loss), evaluate(self.metric, self.task, logits, y, weight)
+        score = evaluate(self.metric, self.task, logits, y, weight)
+        return float(loss), sign_of(self.metric) * score
 
 
-def _merit(entry: dict[str, float]) -> tuple[float, float]:
+def merit(entry: dict[str, float]) -> tuple[float, float]:
     return entry['val_score'], -entry['val_loss']
 
 

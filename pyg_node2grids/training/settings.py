@@ -27,10 +27,15 @@ def _check_rate(name: str, value: object) -> float:
     return rate
 
 
-def _check_temperature(name: str, value: object) -> float:
+def _check_positive(name: str, value: object) -> float:
     if (temperature := check_float(name, value)) == 0:
         raise ValueError(f"'{name}' must be more than 0")
     return temperature
+
+
+def _check_calibration(name: str, value: object) -> bool | float:
+    """A float is the factor itself, for a fit that has nothing to validate on."""
+    return _check_positive(name, value) if isinstance(value, float) else check_bool(name, value)
 
 
 def _check_class_weight(name: str, value: Any) -> dict[Name, float]:
@@ -50,6 +55,7 @@ class TrainingSettings(Checked):
 
     optimizer: str = setting('adam', check_choice, OPTIMIZERS)
     lr: float = setting(0.005, check_float)
+    beta2: float = setting(0.999, _check_rate)
     schedule: str = setting('constant', check_choice, ('constant', 'cosine'))
     weight_decay: float = setting(5e-4, check_float, also=AUTO)
     attention_decay: float = setting(0.0, check_float)
@@ -71,11 +77,11 @@ class TrainingSettings(Checked):
     consistency_nodes: int = setting(400, check_int, 1)
     consistency_warmup: int = setting(200, check_int, 0)
     views: int = setting(2, check_int, 1)
-    temperature: float = setting(0.5, _check_temperature)
+    temperature: float = setting(0.5, _check_positive)
     balance: str = setting('limit', check_choice, BALANCES)
     # The objective.
     metric: Metric = setting('auto', check_metric, is_shared=True)
     class_weight: ClassWeight | None = setting(
         None, _check_class_weight, also=[None, 'balanced'], is_shared=True
     )
-    calibrate: bool = setting(False, check_bool)
+    calibrate: bool | float = setting(False, _check_calibration)

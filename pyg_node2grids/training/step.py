@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -83,7 +83,11 @@ class Step:
         for group, grad in zip(self._groups, self.layout.groups(gradients), strict=True):
             group.grad = grad if len(group) > 0 else None
         weights, attention = self._groups
-        options = {'fused': True} if s.optimizer.startswith('adam') else {'foreach': is_gpu}
+        options: dict[str, Any] = (
+            {'fused': True} if s.optimizer.startswith('adam') else {'foreach': is_gpu}
+        )
+        if 'adam' in s.optimizer:
+            options['betas'] = 0.9, s.beta2
         self.optimizer = OPTIMIZERS[s.optimizer](
             [{'params': [weights]}, {'params': [attention], 'weight_decay': 0.0}],
             lr=self.lr,

@@ -149,7 +149,7 @@ def test_predictions_follow_nodes():
 )
 def test_other_forms_of_the_same_graph(change):
     data, other = small_task(), small_task()
-    for key, value in change(data).items():
+    for key, value in (change(data) | {'test_mask': None}).items():
         other[key] = value
     options = {'split': 1, 'batch_size': 50, 'act': 'elu'}  # The last batch has one node.
     expected = classifier(**options).fit(data).predict_proba(data)

@@ -27,7 +27,7 @@ def test_learns_saves_and_exports_values(kind, tmp_path, device):
         r2_score(y[~y.isnan()], p[~y.isnan()])
         for y, p in zip(data.y.t(), predicted.t(), strict=True)
     ]
-    assert model.score(data) == pytest.approx(sum(columns) / 2, abs=1e-5)
+    assert model.score(data, range(300)) == pytest.approx(sum(columns) / 2, abs=1e-5)
     with pytest.raises(ValueError, match="holds a 'Node2GridsRegressor'"):
         Node2GridsClassifier.load(path)
 

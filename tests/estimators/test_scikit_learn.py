@@ -77,7 +77,7 @@ def test_multi_label_scores_skip_unknown_entries(average):
     clf = classifier().fit(data)
     data.y[:100], data.train_mask[:100] = -1, False
     expected = metrics.f1_score(data.y[100:], clf.predict(data)[100:], average=average)
-    assert clf.score(data, metric=f'f1_{average}') == pytest.approx(expected)
+    assert clf.score(data, range(300), f'f1_{average}') == pytest.approx(expected)
 
 
 def test_a_metric_that_cannot_be_taken():
@@ -132,7 +132,9 @@ def test_of_two_names_the_rarer_is_positive(rare, names):
     clf = classifier(epochs=1).fit(data)
     proba = clf.predict_proba(data)[:, clf.classes_.tolist().index(names[1])]
     expected = metrics.average_precision_score(rare.y, proba)
-    assert clf.score(data, metric='average_precision') == pytest.approx(expected, abs=1e-4)
+    assert clf.score(data, range(data.num_nodes), 'average_precision') == pytest.approx(
+        expected, abs=1e-4
+    )
 
 
 def test_cross_validation_reads_only_the_labels_of_each_fold():

@@ -75,7 +75,7 @@ def test_weights_on_one_side_only_are_named():
         assert_close(clf.predict_proba(data, table=weighted), clf.predict_proba(data))
     data.edge_weight = weight
     clf = classifier(epochs=1).fit(data)
-    with pytest.warns(UserWarning, match="trained with 'edge_weight'.*'NeighborTable'"):
+    with pytest.raises(ValueError, match=r"trained with 'edge_weight'.*the table"):
         clf.predict(without_edges(data), table=plain)
 
 
@@ -90,17 +90,17 @@ def test_a_stale_table_is_named(monkeypatch):
     clf.predict(data, [3], table=table)
 
     table.remove_edges(edge)
-    with pytest.warns(UserWarning, match=f'lacks {named}'):
+    with pytest.raises(ValueError, match=f'lacks {named}'):
         clf.predict(data, [3], table=table)
     clf.predict(without_edges(data), [3], table=table)
     table.add_edges(edge, edge_weight=data.edge_weight[:1])
     clf.predict(data, [3], table=table)
 
     with monkeypatch.context() as patch:  # An unchanged graph is not compared again.
-        patch.delattr(NeighborTable, '_lacks')
+        patch.delattr(NeighborTable, '_difference')
         clf.predict(data, [4], table=table)
     data.edge_weight[0] += 1
-    with pytest.warns(UserWarning, match=f'lacks the weights of {named}'):
+    with pytest.raises(ValueError, match=f'lacks the weights of {named}'):
         clf.transform(data, nodes=[3], table=table)
 
 

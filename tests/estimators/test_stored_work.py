@@ -125,10 +125,10 @@ def test_ctrl_c_in_a_warm_start_keeps_the_nets_not_yet_reached():
         assert_close(new.net.state_dict(), old.net.state_dict(), atol=0, rtol=0)
 
 
-def test_a_warm_start_on_a_finished_checkpoint_says_that_it_trains_nothing(path):
+def test_a_warm_start_on_a_finished_checkpoint_is_refused(path):
     data = small_task()
     clf = classifier().fit(data, checkpoint=path)
-    with pytest.warns(UserWarning, match='finished run, so no epoch is trained'):
+    with pytest.raises(ValueError, match=r'finished run.*another path'):
         clf.fit(data, checkpoint=path, warm_start=True)
     assert len(clf.set_params(epochs=6).fit(data, checkpoint=path, warm_start=True).history) == 6
 
@@ -199,11 +199,11 @@ def test_the_keys_of_the_format(path):
     parts = saved['encoder']
     (source,) = parts['sources']
     expected = [
-        (saved, 'format version members encoder params training checksum'),
+        (saved, 'format version members encoder lacks_metric params training checksum'),
         (saved['members'][0], 'settings weights history score'),
         (saved['training'], 'call recipes num_finished seed data step'),
         (saved['training']['step'], 'model averaged moments class_shares'),
-        (parts, 'version settings fusion task sources'),
+        (parts, 'version settings fusion task sources needs'),
         (source, 'class columns channels is_weighted degree_mean degree_spread counts_words'),
         (source['columns'], 'class schema gaps tails center scaler basis offset'),
         (source['columns']['gaps'], 'class mean flagged'),

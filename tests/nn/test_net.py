@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -143,23 +144,27 @@ def test_lazy_copy_and_reset(clone):
     assert not any(map(torch.equal, model.parameters(), loaded.parameters()))
 
 
-def test_cached():
+def test_cached(monkeypatch):
     data, model = random_graph(), net(cached=True)
     first, other = model(data.x, data.edge_index), data.edge_index.flip(0)
-    assert torch.equal(model(data.x, data.edge_index.flip(1)), first)
-    for edges in (other, data.edge_index.repeat(1, 2)):
-        with pytest.warns(UserWarning, match='edges have changed'):
-            assert torch.equal(model(data.x, edges), first)
-    fresh = copy.deepcopy(model)
-    fresh.cached = False
-    expected = plain_net(model, plain_grid(data.x, oracle(other, 5, 30), 0.4))
-    assert_close(fresh(data.x, other), expected)
-    with pytest.raises(ValueError, match='cached=False'):
-        model(data.x[:5], other[:, :0])
-    model.reset_parameters()
-    assert_close(
-        model(data.x, other), plain_net(model, plain_grid(data.x, oracle(other, 5, 30), 0.4))
-    )
+    with monkeypatch.context() as patch:  # The same edges in another order need no selection.
+        patch.delattr('pyg_node2grids.nn.net.select_slots')
+        assert torch.equal(model(data.x, data.edge_index.flip(1)), first)
+    for x, edges in ((data.x, other), (data.x[:5], other[:, :0])):
+        expected = plain_net(model, plain_grid(x, oracle(edges, 5, len(x)), 0.4))
+        assert_close(model(x, edges), expected)
+
+
+@pytest.mark.parametrize('materialize', [True, False])
+def test_a_net_that_has_read_grids_of_another_theta_fuses_none(materialize, monkeypatch):
+    monkeypatch.setattr('pyg_node2grids.encoding.grids._fused', weakref.WeakValueDictionary())
+    data = Node2GridsTransform(5, theta=0.2, materialize=materialize)(random_graph())
+    model, same = net(), net(theta=0.2)
+    model(data.x, data.edge_index)
+    model(data)
+    with pytest.raises(ValueError, match=r'grids of theta=0\.2.*own theta=0\.4'):
+        model(data.x, data.edge_index)
+    assert_close(same(data), same(data.x, data.edge_index))
 
 
 def test_bad_input():

@@ -85,17 +85,17 @@ def test_weights_add_up_and_an_edge_without_one_weighs_one(tmp_path):
     table.add_edges([[2], [0]])
     table.save(tmp_path / 'table.pt')
     table = NeighborTable.load(tmp_path / 'table.pt')
-    assert content(table)['weights'] == [1.5, 1, 6]
+    assert content(table)['weights'] == [1.5, 2, 6]
     table.remove_edges([[2, 2, 1], [0, 0, 1]])  # Twice is once, and a loop is ignored.
     table.add_edges([[2], [0]], edge_weight=[0.25])
-    assert content(table)['weights'] == [1.5, 1, 0.25]
+    assert content(table)['weights'] == [1.5, 2, 0.25]
 
 
-def test_the_values_of_a_matrix_are_weights_if_they_can_be():
+def test_the_values_of_a_matrix_are_weights():
     matrix = torch.tensor([[0, 2.0], [3, 0]])
     assert content(NeighborTable(matrix.to_sparse(), 2))['weights'] == [3, 2]
-    with pytest.warns(UserWarning, match='weights are ignored'):
-        assert content(NeighborTable(-matrix.to_sparse(), 2))['weights'] is None
+    with pytest.raises(ValueError, match='at least 0'):
+        NeighborTable(-matrix.to_sparse(), 2)
 
 
 def test_a_rejected_update_changes_nothing():

@@ -95,9 +95,13 @@ def test_ids_of_any_type(ids):
         (three().reset_index(), LINKS, r"set_index\('id'\)"),
         (three(), LINKS.assign(w=[1, None, 1, 1]), "weights in 'w'.*row 1"),
         (three(), LINKS.drop(columns='target'), r"no column \['target'\]"),
-        (three(v=[1, np.inf, 2]), LINKS, "'v' has an infinite"),
-        (three(v=[[1.5], [2], [3]]), LINKS, "'v' must hold single values or tags.*floats"),
-        (three(v=[{}, {}, {}]), LINKS, "'v' must hold single values"),
+        (three(v=[1, np.inf, 2]), LINKS, "'v' of 'nodes'.*an infinite"),
+        (
+            three(v=[[1.5], [2], [3]]),
+            LINKS,
+            "'v' of 'nodes'.*must hold single values or tags.*floats",
+        ),
+        (three(v=[{}, {}, {}]), LINKS, "'v' of 'nodes'.*must hold single values"),
     ],
 )
 def test_bad_tables(nodes, edges, message):
@@ -123,20 +127,22 @@ def test_many_categories(count, dtype, width, kind, recwarn):
         'one': 'number',
         'v': kind,
     }
-    assert ["'v' has 3,000 different" in str(w.message) for w in recwarn] == [True] * (kind == 'id')
+    assert ["'v' of 'nodes' has a different" in str(w.message) for w in recwarn] == [True] * (
+        kind == 'id'
+    )
 
 
 @pytest.mark.parametrize(
     ('values', 'message'),
     [
-        ([*map(str, range(59)), '?'], r"'v' holds numbers, but also \['\?'\].*to_numeric"),
+        ([*map(str, range(59)), '?'], r"'v' of 'nodes'.*numbers, but also \['\?'\].*to_numeric"),
         ([1.5, 2, 3, 4, 5, 'n/a'] * 10, r"but also \['n/a'\]"),
-        ([str(i / 2) for i in range(6)] * 10, 'numbers as strings'),
-        ([f'2020-01-0{i + 1}' for i in range(6)] * 10, 'dates as strings.*to_datetime'),
+        ([f'01/0{i + 1}/2020' for i in range(6)] * 10, 'either order.*to_datetime'),
+        (['2020-01-01', 'never'] * 30, r"'v' of 'nodes'.*dates, but also \['never'\]"),
     ],
 )
 def test_quantities_that_were_read_as_strings(values, message):
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         from_pandas(pd.DataFrame({'v': values}), LINKS[:0])
 
 

@@ -33,11 +33,13 @@ def clf():
     return classifier(epochs=10).fit(graph(NAMES))
 
 
-@pytest.mark.parametrize('form', [list, np.array, torch.tensor, pd.Series])
-def test_integers_are_rows_with_a_warning(clf, form):
+@pytest.mark.parametrize('form', [list, np.array, pd.Series])
+def test_integers_that_may_be_rows_or_ids_are_refused(clf, form):
     data = graph(SHUFFLED)
-    with pytest.warns(UserWarning, match=f'7 is the node with the id {SHUFFLED[7]}.*pandas.Index'):
-        assert clf.predict_frame(data, form([7, 9])).index.tolist() == SHUFFLED[[7, 9]].tolist()
+    with pytest.raises(ValueError, match=f'row of that with the id {SHUFFLED[7]}.*pandas.Index'):
+        clf.predict(data, form([7, 9]))
+    rows = torch.tensor([7, 9])
+    assert clf.predict_frame(data, rows).index.tolist() == SHUFFLED[[7, 9]].tolist()
     assert clf.predict_frame(data, pd.Index([7, 9])).index.tolist() == [7, 9]
     assert clf.predict_frame(graph(range(300)), form([7, 9])).index.tolist() == [7, 9]
     with pytest.raises(ValueError, match=r'pandas\.Index'):
@@ -46,8 +48,9 @@ def test_integers_are_rows_with_a_warning(clf, form):
 
 def test_explain_takes_ids(clf):
     data = graph(SHUFFLED)
-    with pytest.warns(UserWarning, match=r'pandas\.Index'):
-        assert clf.explain(data, 7).index == 7
+    with pytest.raises(ValueError, match=r'pandas\.Index'):
+        clf.explain(data, 7)
+    assert clf.explain(data, torch.tensor(7)).index == 7
     assert clf.explain(data, pd.Index([SHUFFLED[5]])).index == 5
     assert clf.explain(graph(PAIRS), PAIRS[5]).index == 5
     assert clf.predict_frame(graph(PAIRS), [PAIRS[5], PAIRS[2]]).index.equals(PAIRS[[5, 2]])
@@ -89,13 +92,13 @@ def test_a_series_without_ids_is_in_the_order_of_the_rows(clf):
     data.y = pd.Series(data.y.numpy())
     assert clf.score(data) == expected
     data = graph(SHUFFLED).update({'y': data.y})
-    with pytest.warns(UserWarning, match='aligned by id.*to_numpy'):
+    with pytest.raises(ValueError, match=r'another order.*to_numpy'):
         clf.score(data)
 
 
 def test_ids_left_in_a_column():
     nodes, edges = tables(pd.Index(SHUFFLED, name='user'))
-    with pytest.warns(UserWarning, match=r"set_index\('user'\)"):
+    with pytest.raises(ValueError, match=r"set_index\('user'\)"):
         from_pandas(nodes.reset_index(), edges)
     from_pandas(nodes.assign(place=np.arange(300)), edges)
 

@@ -29,23 +29,23 @@ def test_classes_are_matched_by_value(labels):
     data = graph(labels, 'category')
     clf = classifier(epochs=10).fit(data)
     assert_close(clf.predict_proba(graph(labels)), clf.predict_proba(data))
-    assert clf.score(graph(labels)) == clf.score(data)
+    assert clf.score(graph(labels), 'train_mask') == clf.score(data, 'train_mask')
 
 
 def test_a_class_of_minus_one():
-    with pytest.warns(UserWarning, match=r"labels are \[-1\].*astype\('category'\)"):
+    with pytest.raises(ValueError, match=r"labels are \[-1\].*astype\('category'\)"):
         classifier(epochs=10).fit(graph([-1, 0, 1]))
     regressor().fit(graph([-1, 0, 1]))
 
 
-def test_labels_of_one_class_at_prediction():
+def test_known_labels_of_one_class_are_not_read():
     data = small_task()
-    clf = classifier(epochs=10).fit(data)
+    clf = classifier(epochs=10, net='context').fit(data)
+    without = clf.predict_proba(Data(x=data.x, edge_index=data.edge_index))
     data.train_mask &= data.y == 2
-    with pytest.warns(UserWarning, match="are of the class 2.*deleting 'train_mask'"):
-        clf.predict(data)
+    assert torch.equal(clf.predict_proba(data), without)
     data.train_mask[data.train_mask.nonzero()[2:]] = False  # Two alike are no surprise.
-    clf.predict(data)
+    assert not torch.equal(clf.predict_proba(data), without)
 
 
 @pytest.mark.parametrize(
@@ -72,8 +72,8 @@ def test_a_target_that_is_mostly_zero_is_split_in_shares(dtype):
     assert [int((part > 100).sum()) for part in parts] == [30, 10, 10]
 
 
-def test_negative_integers_are_not_left_out_without_a_word():
-    with pytest.warns(UserWarning, match='50 negative integers.*floats'):
+def test_negative_integers_are_not_left_out():
+    with pytest.raises(ValueError, match=r'negative integers.*floats'):
         split_nodes(Data(y=torch.arange(-50, 50), num_nodes=100))
     split_nodes(Data(y=torch.arange(100) % 3 - 1, num_nodes=100))
 
@@ -90,15 +90,15 @@ def test_negative_integers_are_not_left_out_without_a_word():
 def test_invalid_edge_weights_are_named(spoil, message, inductive):
     data = small_task()
     data.edge_weight = spoil(torch.rand(data.num_edges))
-    with pytest.warns(UserWarning, match=f"ignored, as 'edge_weight'.*{message}"):
+    with pytest.raises(ValueError, match=f"'edge_weight'.*{message}"):
         classifier(epochs=10, inductive=inductive).fit(data)
 
 
 def test_weights_under_another_name():
     data = small_task()
     data.weight = torch.rand(data.num_edges)
-    with pytest.warns(UserWarning, match=r"'data.weight' is ignored.*'data.edge_weight'"):
+    with pytest.raises(ValueError, match=r"'weight' may hold.*'edge_weight'"):
         classifier(epochs=10).fit(data)
     edges = pd.DataFrame({'source': [0, 1], 'target': [1, 2], 'weight': [1, 2]})
-    with pytest.warns(UserWarning, match="Pass weight='weight'"):
+    with pytest.raises(ValueError, match="Pass weight='weight'"):
         from_pandas(pd.DataFrame({'a': [1, 1, 1]}), edges)

@@ -61,7 +61,7 @@ def test_two_classes_with_any_ids(first, second, positive):
         'average_precision': metrics.average_precision_score(data.y == positive, of_positive),
         'f1': metrics.f1_score(data.y, clf.predict(data), pos_label=positive),
     }
-    assert {name: clf.score(data, metric=name) for name in expected} == pytest.approx(
+    assert {name: clf.score(data, range(300), name) for name in expected} == pytest.approx(
         expected, abs=1e-4
     )
 
@@ -100,5 +100,14 @@ def test_a_loss_as_the_metric():
     logits, y = torch.randn(99, 3), torch.randint(3, (99,))
     expected = float(torch.nn.functional.cross_entropy(logits, y))
     assert evaluate(metrics.log_loss, Classes(3), logits, y) == pytest.approx(expected)
-    with pytest.warns(UserWarning, match="highest 'mean_absolute_error'.*greater_is_better=False"):
-        regressor(metric=metrics.mean_absolute_error).fit(small_task())
+    data = small_task()
+    named = regressor(metric='neg_mean_absolute_error').fit(data)
+    for metric in (metrics.mean_absolute_error, metrics.make_scorer(metrics.mean_absolute_error)):
+        found = regressor(metric=metric).fit(data)
+        assert found.history == named.history and found.score(data) == named.score(data) < 0
+
+    def my_error(true, predicted):
+        return 0.0
+
+    with pytest.raises(ValueError, match=r"named like a loss.*'neg_my_error'"):
+        regressor(metric=my_error).fit(data)

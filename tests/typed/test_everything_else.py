@@ -12,7 +12,7 @@ from torch_geometric.loader import DataLoader
 from typed_helpers import CITES, IN, assert_equal, papers, shop, shop_graph
 
 from pyg_node2grids import GridDataset, GridEncoder, GridLoader, GridNet, Node2GridsClassifier
-from pyg_node2grids.encoding.relations import source
+from pyg_node2grids.encoding import source
 from pyg_node2grids.plot import plot_explanation
 
 
@@ -37,7 +37,7 @@ def test_files_and_pickles(case, preset, tmp_path):
         pickle.loads(pickle.dumps(clf)),
     ):
         assert_equal(other.predict_proba(data), clf.predict_proba(data))
-    assert clf.embed(data, [1, 2]).shape == (2, 128)
+    assert clf.embed(data, [1, 2]).shape == (2, clf.model.hidden_channels)
 
 
 def test_checkpoints_and_warm_starts(case, tmp_path):
@@ -148,9 +148,9 @@ def test_no_nodes(case):
 
 
 @pytest.mark.parametrize('off', [{'summaries': False}, {'card_channels': 0}, {'use_labels': False}])
-def test_each_kind_of_block_can_be_turned_off(case, off):
-    data, _, options = case
-    clf = classifier(epochs=1, neighbor_dropout=0.2, node_dropout=0.2, **options | off).fit(data)
+def test_each_kind_of_block_can_be_turned_off(off):
+    data = papers()
+    clf = classifier(epochs=1, neighbor_dropout=0.2, node_dropout=0.2, **off).fit(data)
     kinds = {name.rpartition(': ')[2] for name in clf.encoder.channels}
     gone = {'summaries': 'means', 'card_channels': 'slots', 'use_labels': 'labels'}[next(iter(off))]
     assert {'means', 'slots', 'labels'} - kinds == {gone}

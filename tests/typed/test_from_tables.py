@@ -7,7 +7,7 @@ from helpers import classifier
 from torch_geometric.nn import GraphSAGE, to_hetero
 from typed_helpers import assert_equal, shop, shop_graph
 
-from pyg_node2grids import GridEncoder, from_tables, split_nodes
+from pyg_node2grids import from_tables, split_nodes
 
 pd = pytest.importorskip('pandas')
 
@@ -35,11 +35,6 @@ def test_links_times_and_features():
     }
     assert data['pays'].time.tolist() == [86_400, 60] and data['pays'].time.dtype == torch.long
     assert data['users'].y.tolist() == [30, 40, 50] and data['users'].x.tolist() == [[1]] * 3
-    data['users'].input_time = pd.Timestamp('1970-01-03')
-    channels = GridEncoder().fit(data).channels
-    assert {'pays (payer): columns', 'pays (payee): columns', 'users (boss): means'} <= set(
-        channels
-    )
 
 
 def test_other_models_take_it_and_it_loads_without_code(tmp_path):
@@ -68,7 +63,7 @@ def test_other_models_take_it_and_it_loads_without_code(tmp_path):
         ),
         (small(pays=lambda t: t.assign(payer=[1, 2])), 'numbers in one table and strings'),
         (small(users=lambda t: t.reset_index()), r"users.set_index\('index'\)"),
-        (small(pays=lambda t: t.assign(at=['2020-01-01'] * 2)), 'pays.at.*to_datetime'),
+        (small(pays=lambda t: t.assign(at=['Monday'] * 2)), 'pays.at.*to_datetime'),
         (small(pays=lambda t: t.assign(at=[pd.NaT, t['at'][0]])), "'pays.at' lacks 1 times"),
         (small() | {'time': {'pays': 'at', 'users': 'age'}}, "'users' has numbers"),
         (
@@ -121,11 +116,3 @@ def test_a_table_of_events_reads_its_own_history():
     data = from_tables(tables, links, y=('orders', 'y'), time={'orders': 'placed'})
     data = split_nodes(data, by='time', gap=datetime.timedelta(days=1))
     assert classifier(epochs=40, metric='roc_auc').fit(data).score(data, 'test_mask') > 0.75
-
-
-def test_a_random_split_of_rows_with_times_gets_a_warning():
-    with pytest.warns(UserWarning, match="'examples' has times, but is split at random"):
-        split_nodes(shop_graph(shop(), split=False))
-    with warnings.catch_warnings():
-        warnings.simplefilter('error')
-        split_nodes(from_tables(**small(), y=('users', 'age')))

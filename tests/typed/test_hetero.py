@@ -103,7 +103,7 @@ def test_without_any_features_the_structure_tells_and_another_graph_is_refused()
     new = tensor([[1, 3, 5], [400, 400, 400]])
     grown[WRITES].edge_index = torch.cat([data[WRITES].edge_index, new], 1)
     assert clf.predict(grown, [400]).tolist() == [1]
-    with pytest.raises(ValueError, match='seems to be another'):
+    with pytest.raises(ValueError, match='seems to number them anew'):
         clf.predict(two_communities(1))
 
 
@@ -166,8 +166,10 @@ def test_what_is_missing_later_is_named():
     data = papers()
     clf = classifier().fit(data)
     del data[CITES]
-    with pytest.warns(UserWarning, match='cites.*lacks them'):
+    with pytest.raises(ValueError, match=r'cites.*lacks them'):
         clf.predict(data)
+    data[CITES].edge_index = torch.zeros(2, 0).long()
+    assert clf.predict(data).shape == (300,)
     data = papers()
     data['author'].x = data['author'].x[:, :2]
     with pytest.raises(ValueError, match="In 'author': 'x' has 2 features, but training has 4"):

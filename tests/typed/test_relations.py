@@ -64,11 +64,11 @@ def test_released_ways_to_predict_still_run(kind):
     exported = torch.export.export(clf.model, (t.grid,)).module()
     torch.testing.assert_close(exported(t.grid).softmax(1), expected)
 
-    with pytest.warns(UserWarning, match=f"{kind}.*'NeighborTable' holds none"):
-        assert clf.predict(data, [3], table=NeighborTable(data.edge_index, 6, 200)).shape == (1,)
+    with pytest.raises(ValueError, match=f"{kind}.*'NeighborTable' does not hold"):
+        clf.predict(data, [3], table=NeighborTable(data.edge_index, 6, 200))
     del data[kind]
-    with pytest.warns(UserWarning, match=f'{kind}.*lacks them'):
-        assert clf.predict(data).shape == (200,)
+    with pytest.raises(ValueError, match=f'{kind}.*lacks them'):
+        clf.predict(data)
 
 
 def test_both_directions_refuse_a_table():
@@ -87,8 +87,8 @@ def test_attributes_that_tell_nothing_change_nothing():
     )
     assert_equal(classifier().fit(constant).predict_proba(constant), expected)
     data.edge_attr = torch.randn(7, 2)
-    with pytest.warns(UserWarning, match="'edge_attr' is ignored.*7 rows, but needs 1200"):
-        assert_equal(classifier().fit(data).predict_proba(data), expected)
+    with pytest.raises(ValueError, match="'edge_attr' has 7 rows, but needs 1200"):
+        classifier().fit(data)
 
 
 def test_attributes_can_be_left_unread():
@@ -116,18 +116,18 @@ def test_rare_edge_types_share_a_relation():
     assert len(names) == 16 and names[-1].edge_types == tuple(range(15, 40))
 
 
-def test_attributes_that_no_longer_fit_do_not_stop_a_prediction():
+def test_attributes_that_no_longer_fit_stop_a_prediction():
     data, _ = told_by('edge_type', 200)
     clf = classifier().fit(data)
     data.edge_type[0] = 7
-    with pytest.warns(UserWarning, match=r"'edge_type' \[7\]"):
+    with pytest.raises(ValueError, match=r"'edge_type' \[7\]"):
         clf.predict(data)
     data.edge_index = data.edge_index[:, 1:]
-    with pytest.warns(UserWarning, match='1200 rows, but needs 1199'):
-        stale = clf.predict_proba(data)
+    with pytest.raises(ValueError, match='1200 rows, but needs 1199'):
+        clf.predict(data)
     del data.edge_type
-    with pytest.warns(UserWarning, match='lacks them'):
-        assert_equal(stale, clf.predict_proba(data))
+    with pytest.raises(ValueError, match='lacks them'):
+        clf.predict(data)
 
 
 def test_a_bound_estimator_reads_the_attributes():

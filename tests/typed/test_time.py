@@ -2,7 +2,6 @@
 
 import copy
 import datetime
-import warnings
 
 import numpy as np
 import pytest
@@ -71,7 +70,6 @@ def test_equals_encoding_the_graph_as_it_was(seed):
     data = random_timed(seed)
     encoder = GridEncoder(k=3, time_attr='time', label_delay=2).fit(data)
     whole = typed_blocks(encoder, data)
-    assert {'user (knows): labels', 'post (reverse of likes): further'} <= set(whole)
     times = data['user'].input_time
     for now in times.unique():
         nodes = (times == now).nonzero().view(-1)
@@ -96,7 +94,6 @@ def test_equals_encoding_the_tables_as_they_were(seed):
     data = shop_graph(tables)
     encoder = GridEncoder(k=4, label_delay=MONTH).fit(data)
     whole = typed_blocks(encoder, data)
-    assert 'customers > examples: labels' in whole
     for now, rows in tables['examples'].groupby('as_of').groups.items():
         found = typed_blocks(encoder, shop_graph(cut_tables(tables, now), False), list(rows))
         assert_equal(found, {name: block[list(rows)] for name, block in whole.items()})
@@ -138,47 +135,12 @@ def told_by_the_future(n=600):
 def test_labels_that_only_the_future_tells_score_as_chance():
     data = told_by_the_future()
     options = {'epochs': 20, 'metric': 'roc_auc'}
-    with pytest.warns(UserWarning, match="time_attr='edge_time'"):
-        assert classifier(**options).fit(data).score(data, 'test_mask') > 0.99
-    with warnings.catch_warnings():
-        warnings.filterwarnings('error', '.*time_attr')
-        classifier(time_attr=None).fit(data)
-    for name in ('time', 'edge_time'):
+    assert classifier(time_attr=None, **options).fit(data).score(data, 'test_mask') > 0.99
+    for name in ('auto', 'time', 'edge_time'):
         score = classifier(time_attr=name, **options).fit(data).score(data, 'test_mask')
         assert score == pytest.approx(0.5, abs=0.15)  # Three standard errors, on 120 nodes.
     data.edge_time = data.edge_time - 1  # A tie is no future.
     assert classifier(time_attr='time', **options).fit(data).score(data, 'test_mask') > 0.99
-
-
-def test_a_label_is_read_once_it_is_known_whatever_the_masks():
-    data = Data(
-        edge_index=tensor([[0, 1, 2, 0], [3, 3, 3, 2]]), time=tensor([0, 4, 6, 9]), num_nodes=4
-    )
-    data.y = tensor([0, 1, 1, 0])
-    data.train_mask = tensor([True, False, True, True])
-    encoder = GridEncoder(time_attr='time', label_delay=5).fit(data)
-    latest, *_, every = typed_blocks(encoder, data)['incoming: labels'][3]
-    prior = tensor([2 / 3, 1 / 3])
-    close = {'atol': 2e-3, 'rtol': 0}
-    torch.testing.assert_close(every, torch.cat([0.5 - prior, tensor([3.0]).log()]), **close)
-    assert latest[2] == pytest.approx(np.log(3), abs=2e-3)  # Both links came at time 9.
-    without = GridEncoder(time_attr='time').fit(data)
-    assert not any('labels' in name for name in without.channels)
-
-
-def test_a_date_is_a_distance_and_the_calendar_is_left_out():
-    pd = pytest.importorskip('pandas')
-    tables = shop(20, 400)
-    tables['orders']['day number'] = (tables['orders'].placed - pd.Timestamp('2020-01-01')).dt.days
-    data = shop_graph(tables)
-    clf = classifier().fit(data)
-    shift = pd.Timedelta(days=4000)
-    moved = {
-        name: table.apply(lambda column: column + shift if column.dtype.kind == 'M' else column)
-        for name, table in tables.items()
-    }
-    moved['orders']['day number'] += 4000
-    assert_equal(clf.predict_proba(shop_graph(moved)), clf.predict_proba(data))
 
 
 @pytest.mark.parametrize(
@@ -214,7 +176,7 @@ def test_a_split_by_time_keeps_ties_together_and_leaves_a_gap():
     data.edge_index = torch.zeros(2, 0).long()
 
     def parts(**options):
-        split = split_nodes(data, by='time', **options)
+        split = split_nodes(data, **options)
         return [data.time[split[f'{name}_mask']].tolist() for name in ('train', 'val', 'test')]
 
     assert parts() == [[1, 2, 3, 4, 0], [5, 5, 5], [9, 8]]
@@ -223,4 +185,4 @@ def test_a_split_by_time_keeps_ties_together_and_leaves_a_gap():
     with pytest.raises(ValueError, match='no nodes left'):
         parts(gap=4)
     with pytest.raises(ValueError, match="by='time'"):
-        split_nodes(data, gap=1)
+        split_nodes(data, by='class', gap=1)

@@ -9,10 +9,10 @@ from tqdm.auto import tqdm
 
 from ...features import distinct
 from ..blocks import Block, Cards, RelationSlots, StoredBlock
-from .hops import History, Hop, Queries, joined, take
+from .hops import Hop, allocate, joined, take
 from .labels import LabelMeans
-from .paths import Path, log_age
-from .reader import Reader, Windows, activity_over_time
+from .paths import Path
+from .reader import Reader
 
 MAX_SLOT_BLOCKS = 6
 SUM_COLUMNS = 16  # Of a node's own neighbours, the columns that are summed as well.
@@ -35,15 +35,16 @@ class BlockMaker:
 
     def make(self, nodes: Tensor) -> dict[str, StoredBlock]:
         """The blocks of `nodes`, by names that a user can read. Those of slots come last."""
-        reader, graph = self._reader, self._reader.graph
-        queries = Queries(nodes, None if graph.times is None else graph.times.examples[nodes])
-        own = [reader.ages(graph.target_type, nodes, queries.times)]
-        if self._state.has_input_time:
-            own.append(reader.since(reader.node_times(graph.target_type), nodes, queries.times))
-        if self._state.node_types or graph.target_type in self._state.identities:
-            own.append(reader.columns(graph.target_type, nodes))
-        self._add('own columns', joined(own, len(nodes)))
-        self._add_around((), queries)
+        reader, target = self._reader, self._reader.graph.target_type
+        if self._state.node_types or target in self._state.identities:
+            self._add('own columns', reader.columns(target, nodes))
+        for path in self._state.after(()):
+            relation, hop = reader.relation(path), reader.hop(path, nodes)
+            edges = reader.edge_columns(relation, hop)
+            if self._labels is not None and relation.source == target:
+                labels = self._labels.of_neighbors(hop, edges)
+                self.blocks[f'{self._state.name(path)}: labels'] = Block(labels=labels)
+            self._add_neighbors(path, hop, edges)
         return self.blocks | self.slots
 
     def _add(self, name: str, values: Tensor) -> None:
@@ -51,72 +52,24 @@ class BlockMaker:
         if values.size(-1) > 0:
             self.blocks[name] = Block(values if values.dim() == 3 else values[:, None])
 
-    def _has_columns(self, path: Path) -> bool:
-        """A table of examples gives its labels, and nothing else."""
-        is_example = self._reader.relation(path).source == self._reader.graph.target_type
-        return not (self._state.has_examples and is_example)
-
-    def _add_around(self, joins: Path, queries: Queries) -> None:
-        """Adds the blocks of the nodes that `joins` lead to, which are at first the centres."""
-        reader = self._reader
-        for path in self._state.after(joins):
-            relation, name = reader.relation(path), self._state.name(path)
-            hop = reader.hop(path, queries)
-            edges = reader.edge_columns(relation, hop)
-            if self._labels is not None and relation.source == reader.graph.target_type:
-                labels = self._labels.of_neighbors(path, queries, hop, edges)
-                self.blocks[f'{name}: labels'] = Block(labels=labels)
-            if not self._has_columns(path):
-                continue
-            if queries.times is not None and relation.is_join:
-                self._add_parents(path, queries.times, hop, edges)
-            else:
-                self._add_neighbors(path, queries, hop, edges)
-
-    def _add_parents(self, path: Path, times: Tensor, hop: Hop, edges: Tensor | None) -> None:
-        """With times, the one row that a join leads to is read as if it were the centre."""
-        reader = self._reader
-        relation = reader.relation(path)
-        entries = hop.slots(1)[0][:, 0]
-        parents = take(hop.onward.nodes, entries, -1)
-        parts = [reader.activity(hop), reader.columns(relation.source, parents)]
-        parts.append(reader.ages(relation.source, parents, times))
-        parts.append(reader.since(reader.node_times(relation.source), parents, times))
-        if relation.store in self._state.timed:
-            link_times = times[:0] if hop.link_times is None else hop.link_times
-            parts.append(reader.since(link_times, entries, times))
-        if edges is not None:
-            parts.append(hop.edge_mean(edges))
-        self._add(f'{self._state.name(path)}: columns', joined(parts, len(parents)))
-        self._bar.update()
-        self._add_around(path, Queries(parents, times))
-
-    def _add_neighbors(self, path: Path, queries: Queries, hop: Hop, edges: Tensor | None) -> None:
+    def _add_neighbors(self, path: Path, hop: Hop, edges: Tensor | None) -> None:
         """The means, the labels and the slots along one relation."""
-        reader = self._reader
-        relation, name = reader.relation(path), self._state.name(path)
+        relation, name = self._reader.relation(path), self._state.name(path)
         has_slots = self._narrow > 0 and not relation.is_join and len(self.slots) < MAX_SLOT_BLOCKS
         entries, slots = hop.slots(min(self._settings.k, relation.most_links) if has_slots else 0)
-        on_cards, card_rows = distinct(slots[slots >= 0], len(hop.onward.nodes))
+        on_cards, card_rows = distinct(slots[slots >= 0], len(hop.ends))
+        cards = self._add_means(path, hop, edges, on_cards)
+        labels = self._add_labels_beyond(path, hop, slots)
 
-        if isinstance(hop, History):
-            cards = self._add_windows(path, hop, edges, on_cards)
-            self._add(f'{name}: activity', activity_over_time(reader, path, queries, hop))
-        else:
-            cards = self._add_means(path, hop, edges, on_cards)
-        labels = self._add_labels_beyond(path, hop, slots, queries.times is None)
-
-        pairs = [reader.ages(relation.source, take(hop.onward.nodes, slots, -1), queries.times)]
-        if edges is not None:
-            pairs.append(take(edges, entries))
-        if isinstance(hop, History):
-            pairs.append(log_age(hop.ages(entries), relation)[..., None])
         table = F.pad(joined(cards, len(on_cards)), (0, 0, 0, 1))
-        pair_values = torch.cat(pairs, dim=2)
-        if has_slots and table.size(1) + pair_values.size(2) > 0:
+        pairs = self._pairs(path, hop, entries, edges)
+        if has_slots and table.size(1) + pairs.size(2) > 0:
             rows = torch.full_like(slots, len(on_cards)).masked_scatter_(slots >= 0, card_rows)
-            gathered = RelationSlots(Cards(table), rows.int(), pair_values, labels)
-            self.slots[f'{name}: slots'] = gathered
+            self.slots[f'{name}: slots'] = RelationSlots(Cards(table), rows.int(), pairs, labels)
+
+    def _pairs(self, path: Path, hop: Hop, entries: Tensor, edges: Tensor | None) -> Tensor:
+        """`[n, k, e]`: what belongs to the link in each slot."""
+        return allocate((*entries.shape, 0), torch.half) if edges is None else take(edges, entries)
 
     def _add_means(
         self, path: Path, hop: Hop, edges: Tensor | None, on_cards: Tensor
@@ -138,27 +91,6 @@ class BlockMaker:
             self._add(f'{self._state.name(path)}: activity', self._reader.activity(hop))
         return cards
 
-    def _add_windows(
-        self, path: Path, hop: History, edges: Tensor | None, on_cards: Tensor
-    ) -> list[Tensor]:
-        """As `_add_means`, with one block for all that is joined to a link and one for the rest."""
-        windows = Windows(hop, self._reader.relation(path).spans)
-        cards = []
-        for other, values in self._beyond(path, hop):
-            width = None if other == path else self._narrow + 1
-            cards.append(values[:, :width].index_select(0, on_cards))
-            if not self._settings.summaries:
-                continue
-            if other == path:
-                self._add_products(path, hop, values, edges)
-            windows.add(values, all(self._state.relations[i].is_join for i in other[len(path) :]))
-        if edges is not None and self._settings.summaries:
-            windows.add(edges, is_near=True)
-        name = self._state.name(path)
-        self._add(f'{name}: means', joined(windows.near, len(hop.count)))
-        self._add(f'{name}: further', joined(windows.far, len(hop.count)))
-        return cards
-
     def _add_products(self, path: Path, hop: Hop, values: Tensor, edges: Tensor | None) -> None:
         name = self._state.name(path)
         if edges is not None:
@@ -166,32 +98,25 @@ class BlockMaker:
         if num_types := len(self._state.node_types):
             self._add(f'{name}: by node type', by_node_type(hop, values, num_types))
 
-    def _beyond(
-        self, path: Path, hop: Hop, width: int | None = None
-    ) -> Iterator[tuple[Path, Tensor]]:
+    def _beyond(self, path: Path, hop: Hop) -> Iterator[tuple[Path, Tensor]]:
         """For `path` and each path that continues it, `[m, d]`: the values at the ends of `hop`."""
         reader = self._reader
-        yield path, reader.columns(reader.relation(path).source, hop.onward.nodes, width)
+        yield path, reader.columns(reader.relation(path).source, hop.ends)
         self._bar.update()
-        for longer in filter(self._has_columns, self._state.after(path)):
-            inner = reader.hop(longer, hop.onward)
-            relation = reader.relation(longer)
-            if isinstance(inner, History):  # There are as many of these rows as links.
-                width = max(self._narrow, 1)
-            for other, values in self._beyond(longer, inner, width):
-                parts = []
-                if other == longer:
-                    parts = self._lead(longer, inner, reader.edge_columns(relation, inner))
+        for longer in self._state.after(path):
+            inner = reader.hop(longer, hop)
+            edges = reader.edge_columns(reader.relation(longer), inner)
+            for other, values in self._beyond(longer, inner):
+                parts = self._lead(longer, inner, edges) if other == longer else []
                 yield other, joined([*parts, inner.mean(values)], len(inner.count))
 
     def _lead(self, path: Path, hop: Hop, edges: Tensor | None) -> list[Tensor]:
-        """Before a mean's columns: how many links there are, how late, and of what kind."""
-        reader = self._reader
-        parts = [reader.activity(hop), reader.recency(hop, reader.relation(path))]
+        """Before a mean's columns: how many links there are, and of what kind."""
+        parts = [self._reader.activity(hop)]
         return parts if edges is None else [*parts, hop.edge_mean(edges)]
 
     def _add_labels_beyond(
-        self, path: Path, hop: Hop, slots: Tensor, are_on_cards: bool
+        self, path: Path, hop: Hop, slots: Tensor, are_on_cards: bool = True
     ) -> Tensor | None:
         """Adds the labels along the paths that continue `path`. Returns those on the cards."""
         labels, reader = self._labels, self._reader

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from ...checks import naming
 from ...devices import CPU
-from ...features import Columns, Features, Scaler, Schema, Table, subset
+from ...features import Columns, Scaler, Schema, Table, subset
 from ...features.columns import leading_components, shuffled_rows
 from ...features.scaling import column_statistics
 from ...graph import Graph, Nodes, Relation
 from ...graph.relations import links_of
+from ..needs import UNTIE
 from .hops import allocate, take
 
 WIDTH, BAG_WIDTH = 64, 128  # The most columns, of a table and of a bag of words.
@@ -27,11 +28,8 @@ FIT_ROWS, FIT_ELEMENTS = 2**17, 2**27
 LIMIT = 16  # In spreads of a column.
 RARE_SHARE = 0.05
 RARE_SPREAD = 0.25  # A rare category or token is not blown up to the spread of a number.
-CALENDAR = 0.95  # A feature that is so correlated with its row's time only tells the date.
 MAX_CATEGORIES = 64  # The nodes of a type that has no more are categories.
 SVD_STEPS = 12
-SAMPLE_LINKS = 256
-UNTIE = "To train a model for other graphs, give each type an 'x', if only of ones"
 
 
 def narrow_columns(columns: Columns, table: Table | None, rows: Tensor) -> Tensor:
@@ -51,14 +49,11 @@ def narrow_columns(columns: Columns, table: Table | None, rows: Tensor) -> Tenso
 
 
 def fit_columns(
-    table: Table, schema: Schema, rows: Tensor, times: Tensor | None, scaling: str, missing: str
+    table: Table, schema: Schema, rows: Tensor, scaling: str, missing: str
 ) -> tuple[Columns, Columns]:
     """Learns from `rows` alone how to read the features: as few columns, and at full width.
 
     Numbers stay columns of their own while there is room. The rest become components.
-
-    Args:
-        times: Those of all rows, if they have any.
     """
     given = table.read(schema)[0]
     most = FIT_ROWS if given.is_sparse else min(FIT_ROWS, FIT_ELEMENTS // given.width)
@@ -82,11 +77,6 @@ def fit_columns(
 
     statistics = column_statistics(x)
     is_live = statistics.low < statistics.high
-    if times is not None:
-        is_date = _tells_the_date(whole.narrow(sample), times[rows])
-        is_live[: len(is_date)] &= ~is_date
-        scale = torch.ones(x.width).double() if whole.scaler.scale is None else whole.scaler.scale
-        whole = replace(whole, scaler=replace(whole.scaler, scale=scale * is_live))
     is_flag = (statistics.low == 0) & (statistics.high == 1)
     is_flag &= (statistics.mean * statistics.num_rows).isclose(statistics.num_nonzero)
     is_flag |= torch.arange(x.width) >= whole.narrow(sample).width  # The tokens.
@@ -105,19 +95,6 @@ def fit_columns(
     components = leading_components(x, others, rank, rank if is_live.sum() <= WIDTH else 0)
     basis = torch.cat([(numbers[:, None] == torch.arange(x.width)).float(), components])
     return with_basis(scaler, basis, False)
-
-
-def _tells_the_date(x: Features, times: Tensor) -> Tensor:
-    """`[f]`: the features that rise or fall with the time, as a year or a serial number does."""
-    stride = max(x.num_rows * x.width // 2**22, 1)
-    values = x.take(torch.arange(0, x.num_rows, stride)).dense().detach().cpu().double()
-    times = times[::stride].double()
-    if len(times.unique()) < 3:
-        return torch.zeros(x.width, dtype=torch.bool)
-    return (
-        torch.cosine_similarity(values - values.mean(0), (times - times.mean())[:, None], 0).abs()
-        > CALENDAR
-    )
 
 
 @dataclass(frozen=True)
@@ -141,8 +118,16 @@ class Identities:
     def __call__(self, nodes: Nodes, rows: Tensor) -> Tensor:
         """`[n, width]`, with zeros for a new node."""
         if self.ids is not None and len(nodes.sizes) == 1 and nodes.has_ids:
-            place = {name: i for i, name in enumerate(self.ids)}
-            found = [place.get(str(name), -1) for name in nodes.names(rows)]
+            # Whole numbers turn into floats when one is missing.
+            place = {name.removesuffix('.0'): i for i, name in enumerate(self.ids)}
+            place |= {name: i for i, name in enumerate(self.ids)}
+            names = map(str, nodes.names(rows))
+            found = [place.get(name, place.get(name.removesuffix('.0'), -1)) for name in names]
+            if len(found) == len(nodes) > 1 and max(found) < 0:
+                raise ValueError(
+                    f'The model knows the nodes of {nodes.name!r} by ids such as '
+                    f'{list(self.ids[:3])}, but this graph has none of those. {UNTIE}'
+                )
             return take(self.vectors, torch.tensor(found, dtype=torch.long))
         count = len(self.vectors)
         for size in nodes.sizes:
@@ -187,21 +172,3 @@ def structural_vectors(graph: Graph, relations: list[Relation]) -> dict[str, Ide
         name: Identities.of(graph.nodes[name], part, torch.arange(len(part)), may_grow=True)
         for name, part in zip(types, vectors.split(sizes), strict=True)
     }
-
-
-def sample_links(graph: Graph, relation: Relation) -> Tensor:
-    """Some links, each packed into one integer, by which `check_same_nodes` knows the graph."""
-    links = links_of(graph, relation)
-    stride = max(len(links.source) // SAMPLE_LINKS, 1)
-    return links.source[::stride] << 32 | links.target[::stride]
-
-
-def check_same_nodes(graph: Graph, relation: Relation, sample: Tensor) -> None:
-    """The graph may have changed, but its nodes must have kept their rows."""
-    links = links_of(graph, relation)
-    is_kept = torch.isin(sample, links.source << 32 | links.target)
-    if graph.num_graphs > 1 or is_kept.float().mean() < 0.5:
-        raise ValueError(
-            'No type had features in training, so the model knows nodes by their place in that '
-            f'graph. This graph lacks most of its edges, so it seems to be another. {UNTIE}'
-        )

@@ -1,8 +1,7 @@
 """The source of the blocks of labels, along the paths that return to the type to predict.
 
-A node's own label must not come back to it. With times it cannot, as a label is known only after
-its example. Without them, the labelled nodes are dealt into folds, and along a path that could
-return to it, a node reads the labels of the other folds only.
+A node's own label must not come back to it. So the labelled nodes are dealt into folds, and along a
+path that could return to it, a node reads the labels of the other folds only.
 """
 
 import torch
@@ -10,16 +9,14 @@ from torch import Tensor
 
 from ...features import distinct
 from ...graph import known_labels
-from ...graph.times import later
 from ...tasks import Task
-from .hops import History, Hop, Queries, SortedLinks, allocate
+from .hops import Hop, allocate
 from .paths import Path
 from .reader import Reader
 
 MAX_FOLDS, MIN_FOLDS = 16, 4
 FOLD_COLUMNS = 256  # With many outputs there are fewer folds.
 GOLDEN = 2654435761  # Multiplying by it scatters the nodes over the folds.
-WINDOWS = (1, 4, 16, None)  # The latest labels.
 MAX_FACTORS = 4  # The edges' columns by which the labels of neighbours are also weighed.
 
 
@@ -32,11 +29,10 @@ class LabelMeans:
         self.width = task.out_channels + 1
         self.num_folds = 0
         self.version = torch.zeros_like(nodes)  # 0 has all labels, and `1 + f` not fold `f`.
-        if reader.graph.times is None:
-            is_labelled = self._known(nodes)[:, -1] > 0
-            if is_labelled.any():
-                self.num_folds = min(max(FOLD_COLUMNS // self.width, MIN_FOLDS), MAX_FOLDS)
-                self.version = (1 + self._fold(nodes)) * is_labelled
+        is_labelled = self._known(nodes)[:, -1] > 0
+        if is_labelled.any():
+            self.num_folds = min(max(FOLD_COLUMNS // self.width, MIN_FOLDS), MAX_FOLDS)
+            self.version = (1 + self._fold(nodes)) * is_labelled
 
     def _fold(self, nodes: Tensor) -> Tensor:
         return (nodes * GOLDEN % 2**32) * self.num_folds >> 32
@@ -44,8 +40,7 @@ class LabelMeans:
     def _known(self, nodes: Tensor) -> Tensor:
         graph = self.reader.graph
         ids, at = distinct(nodes, len(graph.target))
-        split = self.reader.settings.split if graph.times is None else None
-        return known_labels(graph.target, ids, self.task, split)[at]
+        return known_labels(graph.target, ids, self.task, self.reader.settings.split)[at]
 
     def _versions(self, nodes: Tensor) -> Tensor:
         """`[m, versions * width]`: the labels of `nodes` in each version."""
@@ -66,43 +61,20 @@ class LabelMeans:
         shares = (means[..., :-1] / known - self.task.typical_input()).masked_fill_(known <= 0, 0)
         return torch.cat([shares, (known * count[..., None]).double().log1p()], dim=-1).half()
 
-    def _known_by_then(self, path: Path, queries: Queries) -> History:
-        """The last hop of `path`, on which a link appears once its source's label is known."""
-        graph, delay = self.reader.graph, self.reader.settings.label_delay
-        assert graph.times is not None and delay is not None
-        links = self.reader.links(self.reader.relation(path), queries.nodes).links
-        links = links.take(self._known(links.source)[:, -1] > 0)
-        time = later(graph.times.examples[links.source], graph.times.length('label_delay', delay))
-        if links.time is not None:
-            time = time.maximum(links.time)
-        return History(SortedLinks(links._replace(time=time)), queries)
-
-    def _beyond(self, path: Path, done: int, queries: Queries) -> tuple[Tensor, Tensor]:
+    def _beyond(self, path: Path, done: int, before: Hop) -> tuple[Tensor, Tensor]:
         """The means along `path` after its first `done` relations, and the next hop's counts."""
         if done == len(path):
-            return self._versions(queries.nodes), torch.ones_like(queries.nodes)
-        is_last = done + 1 == len(path)
-        if is_last and queries.times is not None:
-            hop: Hop = self._known_by_then(path, queries)
-        else:
-            hop = self.reader.hop(path[: done + 1], queries)
-        return hop.mean(self._beyond(path, done + 1, hop.onward)[0]), hop.count
+            return self._versions(before.ends), torch.ones_like(before.ends)
+        hop = self.reader.hop(path[: done + 1], before)
+        return hop.mean(self._beyond(path, done + 1, hop)[0]), hop.count
 
-    def of_neighbors(
-        self, path: Path, queries: Queries, hop: Hop, edge_columns: Tensor | None
-    ) -> Tensor:
-        """`[n, rows, c + 1]`, where `hop` is the last of `path` and reaches other nodes only.
+    def of_neighbors(self, hop: Hop, edge_columns: Tensor | None) -> Tensor:
+        """`[n, rows, c + 1]`, where `hop` starts at the centres, and reaches other nodes only.
 
-        With times, a row is a window. Without, each row after the first weighs the labels by one
-        of the `edge_columns`, so that an edge can speak against its neighbour's class.
+        Each row after the first weighs the labels by one of the `edge_columns`, so that an edge
+        can speak against its neighbour's class.
         """
-        if queries.times is not None:
-            history = self._known_by_then(path, queries)
-            sizes = [history.latest(count) for count in WINDOWS]
-            means = history.means(self._known(history.onward.nodes), sizes)
-            return self._shares(means, torch.stack(sizes, dim=1))
-
-        known = self._known(hop.onward.nodes)
+        known = self._known(hop.ends)
         means = hop.mean(known)
         rows = [self._shares(means, hop.count)]
         known[:, :-1] -= known[:, -1:] * self.task.typical_input()
@@ -116,7 +88,7 @@ class LabelMeans:
 
         `hop` is along the relation `done` of `path`, counted from 1.
         """
-        values, count = self._beyond(path, done, hop.onward)
+        values, count = self._beyond(path, done, hop)
         means = self._own_version(hop.mean(values), torch.arange(len(slots))[:, None])
         on_cards = allocate((*slots.shape, self.width), torch.half)
         if len(values) > 0:
@@ -126,5 +98,5 @@ class LabelMeans:
 
     def of_slots(self, hop: Hop, slots: Tensor) -> Tensor:
         """`[n, k, c + 1]`: the labels of the nodes in `slots`, none of which is the centre."""
-        known = self._known(hop.onward.nodes).half()
+        known = self._known(hop.ends).half()
         return torch.nn.functional.pad(known, (0, 0, 0, 1))[slots]

@@ -34,10 +34,7 @@ def relation_channels(training: Grids, task: Task | None, y: Tensor | None) -> d
     sample = slice(None, None, max(math.ceil(len(training) / SAMPLE_NODES), 1))
     blocks = training[sample].moved(CPU).batch().blocks
     blocks = {name: block for name, block in blocks.items() if name not in PLAIN}
-    targets = None  # `[n, c]`. Each column is centred, and has the length 1.
-    if task is not None and y is not None:
-        targets = task.targets(y[sample])
-        targets = F.normalize((targets - targets.nanmean(0)).nan_to_num(0).float(), dim=0)
+    targets = None if task is None or y is None else unit_targets(task, y[sample])
 
     shares = {name: _share(block, targets) for name, block in blocks.items()}
     most = max((float(share.max()) for share in shares.values()), default=0.0)
@@ -53,6 +50,12 @@ def relation_channels(training: Grids, task: Task | None, y: Tensor | None) -> d
             shortcuts=shortcuts.get(name, ()),
         )
     return found
+
+
+def unit_targets(task: Task, y: Tensor) -> Tensor:
+    """`[n, c]`. Each column is centred, and has the length 1."""
+    targets = task.targets(y)
+    return F.normalize((targets - targets.nanmean(0)).nan_to_num(0).float(), dim=0)
 
 
 def _scale(block: Block) -> tuple[Tensor, Tensor]:
@@ -95,12 +98,12 @@ def _share(block: Block, targets: Tensor | None) -> Tensor:
     """For each value. A column of slots counts by its mean, or by the first slot."""
     values = block.values.float()
     if block.weights is None:
-        return _explained(values.flatten(1), targets)
+        return explained(values.flatten(1), targets)
     mean = (values * block.weights).sum(1) / block.weights.sum(1).clamp(min=1)
-    return _explained(mean, targets).maximum(_explained(values[:, 0], targets))
+    return explained(mean, targets).maximum(explained(values[:, 0], targets))
 
 
-def _explained(values: Tensor, targets: Tensor | None) -> Tensor:
+def explained(values: Tensor, targets: Tensor | None) -> Tensor:
     """`[d]`: the share of the targets' variance that a parabola in each column explains."""
     if targets is None:
         return torch.zeros(values.size(1))

@@ -1,0 +1,442 @@
+"""Applies the formulas of a model with times of format 3, by that format's rule of time.
+
+An example reads what is no later than itself. What lies beyond a link is read as of that link's
+own time. Nothing fits such a source any more.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.utils import cumsum
+
+from ..encoding import Block, Grids
+from ..encoding.relations.blocks import BlockMaker
+from ..encoding.relations.hops import Hop, SortedLinks, allocate, column_groups, joined, take
+from ..encoding.relations.labels import LabelMeans
+from ..encoding.relations.paths import Path
+from ..encoding.relations.reader import Reader
+from ..encoding.relations.source import Relations
+from ..encoding.source import Request, with_center
+from ..features import distinct, ranges
+from ..graph import Edges, Graph, Relation, known_labels
+from ..graph.dates import SECONDS_PER_DAY, nanoseconds
+from ..graph.relations import distinct_links, edges_along
+from ..graph.times import ALWAYS, inherited_times, later
+from ..tasks import Task
+
+UNIT = 2**20  # A running sum counts in steps of `1 / UNIT`, so its differences are exact.
+RECENT = 32  # The links in a mean that is not over windows.
+MAX_DATES = 4  # Of one table, the columns of dates that count as events.
+LATEST = (1, 4, 16)  # Windows of so many links,
+SPANS = (3, 5)  # and of these of the relation's spans. The last window has all links.
+
+
+@dataclass(frozen=True)
+class TimedRelations(Relations):
+    """The source, with what it learned of the times.
+
+    Attributes:
+        spans: For each relation whose links had times, the lengths of its windows.
+        has_examples: Whether the nodes to predict are nobody's neighbours.
+        dates: For each type, the columns that are read as ages.
+        timed: The types of node and edge that have times.
+    """
+
+    spans: tuple[tuple[float, ...], ...]
+    has_examples: bool
+    dates: dict[str, tuple[str, ...]]
+    timed: tuple[Any, ...]
+    are_dates: bool
+    has_input_time: bool
+
+    def blocks(self, request: Request, grids: Grids) -> Grids:
+        reader = TimedReader(self, request.graph, request.settings)
+        nodes = request.graph.in_whole(request.nodes)
+        labels = None
+        if request.settings.use_labels and request.task is not None:
+            labels = TimedLabels(reader, request.task, nodes)
+        with request.bar('Encoding', len(self.paths), 'path') as bar:
+            return with_center(grids, TimedMaker(reader, labels, bar).make(nodes))
+
+    def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
+        graph, reader = request.graph, TimedReader(self, request.graph, request.settings)
+        links = [reader.links(relation, False) for relation in self.relations]
+        found: list[Any] = [[e.source, e.target, None, e.weight, None] for e in links]
+        found += [*self._digests(graph), *map(reader.dates, self.dates), *self._types(graph)]
+        found.append(reader.examples)
+        if request.settings.label_delay is not None and request.task is not None:
+            everyone = torch.arange(len(graph.target))
+            found.append(known_labels(graph.target, everyone, request.task, None))
+        return found + later
+
+
+class Index:
+    """Links in the order of their targets, and then of their times, which stand in `weight`."""
+
+    def __init__(self, links: Edges) -> None:
+        links = SortedLinks(links, None).links
+        time = torch.zeros_like(links.source) if links.weight is None else links.weight
+        self._moments, rank = time.unique(return_inverse=True)
+        self._stride = len(self._moments) + 1
+        self.keys, order = (links.target * self._stride + rank).sort(stable=True)
+        self.links = links.take(order)
+
+    def first(self, nodes: Tensor) -> Tensor:
+        return torch.searchsorted(self.keys, nodes * self._stride)
+
+    def end(self, nodes: Tensor, times: Tensor) -> Tensor:
+        """The position after each node's last link that is no later than its time."""
+        if self.links.weight is None:
+            return self.first(nodes + 1)
+        passed = torch.searchsorted(self._moments, times.contiguous(), right=True)
+        return torch.searchsorted(self.keys, nodes * self._stride + passed)
+
+
+class At(Hop):
+    """Some nodes, each at its time, for a hop to start from. -1 is no node."""
+
+    link_times: Tensor | None = None
+
+    def __init__(self, ends: Tensor, times: Tensor) -> None:
+        self.ends, self.times = ends, times
+
+
+class Timeless(At):
+    """Along links without times, beyond which nothing with a time is read."""
+
+    def __init__(self, index: Index, start: At) -> None:
+        Hop.__init__(self, SortedLinks(index.links, None), start.ends)
+        self.times = start.times.new_full(self.ends.shape, ALWAYS)
+
+
+class Latest(At):
+    """The `most` last links of each node. Its time passes on to their ends."""
+
+    def __init__(self, index: Index, start: At, most: int) -> None:
+        end = index.end(start.ends, start.times)
+        self.count = end - index.first(start.ends)
+        self._size = self.count.clamp(max=most)
+        self._ptr, entries = ranges(end - self._size, self._size)
+        links = index.links.take(entries)
+        super().__init__(links.source, start.times.repeat_interleave(self._size))
+        self.edges, self.link_times, self._weight = links.row, links.weight, None
+        self._at, self._bag, self._end = (
+            torch.arange(len(entries)),
+            torch.arange(len(end)),
+            self._ptr[1:],
+        )
+
+
+class History(At):
+    """The links of each node up to its time. Their ends are read as of the links' own times."""
+
+    def __init__(self, index: Index, start: At) -> None:
+        self._index, self.start = index, start
+        nodes, owner = start.ends.unique(return_inverse=True)
+        first, end = index.first(nodes), index.end(start.ends, start.times)
+        ptr, entries = ranges(first, first.scatter_reduce(0, owner, end, 'amax') - first)
+        links = index.links.take(entries)
+        super().__init__(links.source, start.times[:0] if links.weight is None else links.weight)
+        self.edges, self._at = links.row, torch.arange(len(entries))
+        self.count = self._size = end - first[owner]
+        self._shift = (ptr[:-1] - first)[owner]  # From a position in `index` to an entry.
+        self._end = end + self._shift
+
+    def latest(self, count: int) -> Tensor:
+        """`[n]`: how many links the latest `count` are. Equal times stay together."""
+        if len(self.ends) == 0:
+            return self.count
+        keys, end = self._index.keys, self._end - self._shift
+        start = torch.searchsorted(keys, keys[(end - count).clamp(min=0)])
+        return torch.where(self.count > count, end - start, self.count)
+
+    def within(self, span: float) -> Tensor:
+        """`[n]`: how many links are less than `span` old."""
+        nodes, times = self.start.ends, self.start.times
+        span = span if times.is_floating_point() else math.ceil(span)
+        return self._end - self._shift - self._index.end(nodes, times - span)
+
+    def log_ages(self, entries: Tensor, spans: Sequence[float]) -> Tensor:
+        """`[n, j]`: of some entries of each node."""
+        ages = self.start.times[:, None] - take(self.times, entries, 0)
+        return _log_age(ages.double().masked_fill_(entries < 0, torch.inf), spans)
+
+    def activity(self, spans: Sequence[float]) -> Tensor:
+        """How often and how lately."""
+        counts = torch.stack([*map(self.within, spans[:-1]), self.count], dim=1)
+        size = torch.stack([*(self.count.clamp(max=count) for count in LATEST), self.count], dim=1)
+        earliest = (self._end[:, None] - size).masked_fill_(size == 0, -1)
+        return torch.cat([counts.double().log1p().half(), self.log_ages(earliest, spans)], dim=1)
+
+    def _mean(self, values: Tensor, at: Tensor, factor: Tensor | None) -> Tensor:
+        return self.means(values, [self.latest(RECENT)], factor)[:, 0]
+
+    def means(self, values: Tensor, sizes: list[Tensor], factor: Tensor | None = None) -> Tensor:
+        """From `[m, d]` to `[n, windows, d]`. A window is the last `size` links of each node."""
+        out = allocate((len(self.count), len(sizes), values.size(1)), values.dtype)
+        for columns in column_groups(values, len(out)):
+            rows = values[:, columns].t().to(torch.float, memory_format=torch.contiguous_format)
+            rows = rows * UNIT if factor is None else rows * (factor.float() * UNIT)
+            sums = cumsum(rows.round_().long(), dim=1)
+            until_end = sums.index_select(1, self._end)
+            for i, size in enumerate(sizes):
+                total = until_end - sums.index_select(1, self._end - size)
+                out[:, i, columns] = total.float().div_(size.clamp(min=1) * UNIT).t()
+        return out
+
+
+def _log_age(ages: Tensor, spans: Sequence[float]) -> Tensor:
+    """What never was, or always, counts as far older than any link of training."""
+    return torch.log1p(ages.clamp(max=4 * spans[-1]) / spans[0]).half()
+
+
+class TimedReader(Reader):
+    state: TimedRelations
+
+    def __init__(self, state: TimedRelations, graph: Graph, settings: Any) -> None:
+        super().__init__(state, graph, settings)
+        times = graph.times
+        assert times is not None
+        if state.are_dates != (times.per_second is not None):
+            before, now = ('dates', 'numbers') if state.are_dates else ('numbers', 'dates')
+            raise ValueError(f'The times were {before} in training, but are {now} here')
+        ticks: dict[Any, Any] = {owner: stamps.at for owner, stamps in times.own.items()}
+        ticks = {
+            key: at.clip(min=-1) if at.min(initial=0) == ALWAYS else at for key, at in ticks.items()
+        }
+        if (unit := times.per_second) is not None:
+            is_whole = not any((at % unit).any() for at in (*ticks.values(), times.asked.at))
+            ticks = {
+                k: at // unit if is_whole else at // (unit // 10**6) / 1e6
+                for k, at in (ticks | {...: times.asked.at}).items()
+            }
+        self.examples = torch.from_numpy(ticks.pop(..., times.asked.at))
+        self.times: dict[Any, Tensor] = {
+            key: torch.from_numpy(at) for key, at in inherited_times(graph, ticks).items()
+        }
+        lost = [
+            key or 'the edges' for key in state.timed if key not in self.times and self._size(key)
+        ]
+        if lost:
+            raise ValueError(f'{lost} had times in training, but have none here')
+
+    def _size(self, owner: Any) -> int:
+        is_node = isinstance(owner, str)
+        return len(self.graph.of_type(owner) if is_node else self.graph.stored_edges(owner).source)
+
+    def links(self, relation: Relation, has_features: bool) -> Edges:
+        """With the latest of each link's own time and its ends' in place of a weight."""
+        links = edges_along(self.graph, relation)
+        ends = (
+            (relation.store, links.row),
+            (relation.source, links.source),
+            (relation.target, links.target),
+        )
+        found = [self.times[owner][rows] for owner, rows in ends if owner in self.times]
+        if not found and not has_features:
+            return distinct_links(links, relation.is_flipped)
+        return links._replace(weight=torch.stack(found).amax(0) if found else None)
+
+    def index(self, path: Path) -> Index:
+        relation = self.relation(path)
+        has_features = relation.store in self.state.edges
+        return self.graph.once(relation, lambda: Index(self.links(relation, has_features)))
+
+    def hop(self, path: Path, before: Any) -> At:
+        state, relation, index = self.state, self.relation(path), self.index(path)
+        if relation.is_join:
+            return Latest(index, before, 1)
+        if state.spans[path[-1]]:
+            return History(index, before)
+        is_first = all(state.relations[i].is_join for i in path[:-1])
+        leads_on = any(state.spans[p[-1]] for p in state.paths if p[: len(path)] == path)
+        if is_first and (leads_on or self.settings.label_delay or relation.source in state.dates):
+            return Latest(index, before, self.settings.k)
+        if index.links.weight is not None:
+            raise ValueError(f'{relation.name!r} has times here, but had none in training')
+        return Timeless(index, before)
+
+    def dates(self, node_type: str) -> Tensor:
+        """float64 `[N, columns]`: seconds, with NaN for none."""
+        columns = map(self.graph.of_type(node_type).dates, self.state.dates[node_type])
+        return torch.stack([torch.cat([part.stored for part in each]) for each in columns], dim=1)
+
+    def since(self, starts: Tensor | None, at: Tensor, times: Tensor) -> Tensor:
+        """`[n, 1]`: the log time since `starts[at]`. It is `[n, 0]` if there are no `starts`."""
+        if starts is None or not any(self.state.spans):
+            return allocate((len(at), 0), torch.half)
+        ages = (times - take(starts, at)).double().clamp(min=0).masked_fill(at < 0, torch.inf)
+        return _log_age(ages, min(filter(None, self.state.spans)))[:, None]
+
+    def node_times(self, node_type: str) -> Tensor | None:
+        return (
+            self.times.get(node_type, self.examples[:0]) if node_type in self.state.timed else None
+        )
+
+    def ages(self, node_type: str, nodes: Tensor, times: Tensor) -> Tensor:
+        """For each column of dates, whether a node has one by its time, and the log days since."""
+        if node_type not in self.state.dates:
+            return allocate((*nodes.shape, 0), torch.half)
+        dates = take(self.dates(node_type), nodes, torch.nan)
+        days = (times.view(-1, *[1] * nodes.dim()) - dates) / SECONDS_PER_DAY
+        return torch.cat([days >= 0, days.where(days >= 0, 0).log1p()], dim=-1).half()
+
+
+class TimedLabels(LabelMeans):
+    """A label is known after its delay, whatever the masks. So there are no folds."""
+
+    reader: TimedReader
+
+    def __init__(self, reader: TimedReader, task: Task, nodes: Tensor) -> None:
+        super().__init__(reader, task, nodes[:0])
+        self.version = torch.zeros_like(nodes)
+
+    def _known(self, nodes: Tensor) -> Tensor:
+        target = self.reader.graph.target
+        ids, at = distinct(nodes, len(target))
+        return known_labels(target, ids, self.task, None)[at]
+
+    def _history(self, path: Path, start: Any) -> History:
+        """The last hop of `path`, on which a link appears once its source's label is known."""
+        links, delay = self.reader.index(path).links, self.reader.settings.label_delay
+        links = links.take(self._known(links.source)[:, -1] > 0)
+        length = delay if isinstance(delay, float) else (nanoseconds(delay) or 0) / 1e9
+        time = torch.from_numpy(later(self.reader.examples[links.source].numpy(), length))
+        time = time if links.weight is None else time.maximum(links.weight)
+        return History(Index(links._replace(weight=time)), start)
+
+    def _beyond(self, path: Path, done: int, before: Hop) -> tuple[Tensor, Tensor]:
+        if done + 1 != len(path):
+            return super()._beyond(path, done, before)
+        hop = self._history(path, before)
+        return hop.mean(self._versions(hop.ends)), hop.count
+
+    def in_windows(self, path: Path, start: At) -> Tensor:
+        hop = self._history(path, start)
+        sizes = [*map(hop.latest, LATEST), hop.count]
+        return self._shares(hop.means(self._known(hop.ends), sizes), torch.stack(sizes, dim=1))
+
+
+class TimedMaker(BlockMaker):
+    _reader: TimedReader
+    _state: TimedRelations
+    _labels: TimedLabels | None
+
+    def make(self, nodes: Tensor) -> dict[str, Any]:
+        reader, target = self._reader, self._reader.graph.target_type
+        times = reader.examples[nodes]
+        own = [reader.ages(target, nodes, times)]
+        if self._state.has_input_time:
+            own.append(reader.since(reader.node_times(target), nodes, times))
+        if self._state.node_types or target in self._state.identities:
+            own.append(reader.columns(target, nodes))
+        self._add('own columns', joined(own, len(nodes)))
+        self._add_around((), At(nodes, times))
+        return self.blocks | self.slots
+
+    def _has_columns(self, path: Path) -> bool:
+        """A table of examples gives its labels, and nothing else."""
+        is_example = self._reader.relation(path).source == self._reader.graph.target_type
+        return not (self._state.has_examples and is_example)
+
+    def _add_around(self, joins: Path, start: At) -> None:
+        """Adds the blocks of the nodes that `joins` lead to, each as if it were the centre."""
+        reader, times = self._reader, start.times
+        for path in self._state.after(joins):
+            relation, name, hop = (
+                reader.relation(path),
+                self._state.name(path),
+                reader.hop(path, start),
+            )
+            edges = reader.edge_columns(relation, hop)
+            if self._labels is not None and relation.source == reader.graph.target_type:
+                self.blocks[f'{name}: labels'] = Block(labels=self._labels.in_windows(path, start))
+            if self._has_columns(path) and not relation.is_join:
+                self._times = times
+                self._add_neighbors(path, hop, edges)
+            elif self._has_columns(path):
+                entries = hop.slots(1)[0][:, 0]
+                parents = take(hop.ends, entries, -1)
+                parts = [reader.activity(hop), reader.columns(relation.source, parents)]
+                parts.append(reader.ages(relation.source, parents, times))
+                parts.append(reader.since(reader.node_times(relation.source), parents, times))
+                if relation.store in self._state.timed:
+                    starts = times[:0] if hop.link_times is None else hop.link_times
+                    parts.append(reader.since(starts, entries, times))
+                parts += [] if edges is None else [hop.edge_mean(edges)]
+                self._add(f'{name}: columns', joined(parts, len(parents)))
+                self._add_around(path, At(parents, times))
+
+    def _pairs(self, path: Path, hop: Hop, entries: Tensor, edges: Tensor | None) -> Tensor:
+        nodes = take(hop.ends, hop.slots(entries.size(1))[1], -1)
+        parts = [self._reader.ages(self._reader.relation(path).source, nodes, self._times)]
+        parts.append(super()._pairs(path, hop, entries, edges))
+        if isinstance(hop, History):
+            parts.append(hop.log_ages(entries, self._state.spans[path[-1]])[..., None])
+        return torch.cat(parts, dim=2)
+
+    def _add_means(
+        self, path: Path, hop: Hop, edges: Tensor | None, on_cards: Tensor
+    ) -> list[Tensor]:
+        """Over windows, with one block for all that is joined to a link and one for the rest."""
+        if not isinstance(hop, History):
+            return super()._add_means(path, hop, edges, on_cards)
+        spans, name = self._state.spans[path[-1]], self._state.name(path)
+        sizes = [*map(hop.latest, LATEST), *(hop.within(spans[i]) for i in SPANS), hop.count]
+        cards, near, far = [], [], []
+        for other, values in self._beyond(path, hop):
+            width = None if other == path else self._narrow + 1
+            cards.append(values[:, :width].index_select(0, on_cards))
+            if self._settings.summaries and other == path:
+                self._add_products(path, hop, values, edges)
+            if all(self._state.relations[i].is_join for i in other[len(path) :]):
+                near.append(hop.means(values, sizes))
+            else:
+                far.append(hop.means(values, [sizes[1], sizes[-1]]))
+        if self._settings.summaries:
+            near += [] if edges is None else [hop.means(edges, sizes)]
+            self._add(f'{name}: means', joined(near, len(hop.count)))
+            self._add(f'{name}: further', joined(far, len(hop.count)))
+        histories = [hop, *self._of_dates(path, hop.start)]
+        self._add(f'{name}: activity', torch.cat([each.activity(spans) for each in histories], 1))
+        return cards
+
+    def _of_dates(self, path: Path, start: At) -> Iterator[History]:
+        """For each column of dates, the links that have one, at that date."""
+        source, links = self._reader.relation(path).source, self._reader.index(path).links
+        if source not in self._state.dates:
+            return
+        for dates in self._reader.dates(source)[links.source].t()[:MAX_DATES]:
+            dated, dates = links.take(~dates.isnan()), dates[~dates.isnan()]
+            if dated.weight is not None:
+                dates = dates if dated.weight.is_floating_point() else dates.ceil().long()
+                dated = dated._replace(weight=dated.weight.maximum(dates))
+            yield History(Index(dated), start)
+
+    def _beyond(
+        self, path: Path, hop: Hop, width: int | None = None
+    ) -> Iterator[tuple[Path, Tensor]]:
+        reader = self._reader
+        yield path, reader.columns(reader.relation(path).source, hop.ends)[:, :width]
+        for longer in filter(self._has_columns, self._state.after(path)):
+            inner = reader.hop(longer, hop)
+            width = max(self._narrow, 1) if isinstance(inner, History) else width
+            edges = reader.edge_columns(reader.relation(longer), inner)
+            for other, values in self._beyond(longer, inner, width):
+                parts = self._lead(longer, inner, edges) if other == longer else []
+                yield other, joined([*parts, inner.mean(values)], len(inner.count))
+
+    def _lead(self, path: Path, hop: Hop, edges: Tensor | None) -> list[Tensor]:
+        parts = super()._lead(path, hop, edges)
+        if isinstance(hop, History):
+            parts.insert(1, hop.log_ages(hop.slots(1)[0], self._state.spans[path[-1]]))
+        return parts
+
+    def _add_labels_beyond(
+        self, path: Path, hop: Hop, slots: Tensor, are_on_cards: bool = False
+    ) -> Tensor | None:
+        return super()._add_labels_beyond(path, hop, slots, are_on_cards)

@@ -1,0 +1,1 @@
+"""The source of blocks for graphs with times: named columns, made from streams of rows."""

@@ -1,0 +1,169 @@
+"""Chooses the columns that say most about the labels of a sample of the training examples.
+
+The windows of each stream's best values go into a `Pool`. The near streams come first, and the far
+ones are judged by what those leave to explain.
+"""
+
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+from numpy import ndarray
+from tqdm.auto import tqdm
+
+from .candidates import Candidates, activity, windows
+from .columns import CATEGORIES, DERIVED, Column, Field, Pair, Stream, Window
+from .history import History, Rows, combined
+from .pool import Pool
+from .probes import probe, telling
+
+CHOSEN, LEAST_CHOSEN, EXAMPLES_PER_COLUMN = 64, 12, 24
+PAIRED, CHOSEN_PAIRS = 16, 12  # The best columns are paired, and so many more are then chosen.
+NEAR_VALUES, FAR_VALUES, OWN_VALUES = 8, 3, 12  # The numbers of a stream, and of an own category.
+KEPT_NEAR, KEPT_FAR, KEPT_OWN = 96, 24, 256  # The candidates of one stream that stay in the pool.
+SECOND_HOPS = 8  # The streams beyond whose rows a second hop is tried.
+ALWAYS_OWN, ALWAYS_STREAMS = 24, 3  # So many fields, and the activity of so many streams, stay,
+STEADY = 0.3  # if that share of their variance is not the calendar's.
+CLEAR = 3.0  # The evidence that a value of a far stream needs.
+STEP = 0.7  # What each further link takes off a column's merit.
+ENOUGH_OWNERS = 1000  # A stream with fewer, such as a course's, tells mostly the date.
+
+
+class Screening:
+    """For the examples `asking`, in the order of their times, and their `[n, c]` targets.
+
+    Attributes:
+        read, empty: The streams of which any example reads a row, and the others.
+    """
+
+    def __init__(self, candidates: Candidates, asking: Rows, targets: ndarray) -> None:
+        self.candidates, self.asking, self.db = candidates, asking, asking.db
+        self.pool = Pool(asking.now, targets)
+        self.read: list[Stream] = []
+        self.empty: list[Stream] = []
+        self._activity: list[tuple[float, list[Window]]] = []
+        parents = [asking.follow(path) for path in candidates.chains(self.db.target, 1)[1:]]
+        self._entities = max(parents, key=lambda rows: len(np.unique(rows)), default=asking.rows)
+        self._enough = min(len(np.unique(self._entities)), ENOUGH_OWNERS)
+
+    def choose(self, bar: tqdm) -> list[Column]:
+        pool = self.pool
+        count = min(CHOSEN + 2 * pool.num_targets, len(self.asking.rows) // EXAMPLES_PER_COLUMN)
+        count = max(count, LEAST_CHOSEN)
+        near, far = self.candidates.streams()
+        bar.total = len(near) + len(far)
+        own = self._add_own()
+        for stream in near:
+            self._add(stream, is_near=True)
+            bar.update()
+
+        pool.select(count // 2)
+        for stream in [stream for stream in self.read if stream.event is None][:SECOND_HOPS]:
+            self._add_second_hop(stream)
+        for stream in far:
+            self._add(stream, is_near=False)
+            bar.update()
+
+        self._add_pairs([*pool.select(count)[:PAIRED], *own[: PAIRED // 2]])
+        chosen = pool.select(count + min(CHOSEN_PAIRS, count // 4))
+        best = sorted(self._activity, key=lambda pair: -pair[0])[:ALWAYS_STREAMS]
+        always = [*own[:ALWAYS_OWN], *(window for _, each in best for window in each)]
+        return list(dict.fromkeys([*chosen, *(c for c in always if pool.steadiness[c] > STEADY)]))
+
+    def _add_own(self) -> list[Column]:
+        """Adds the fields of the example and of its joined rows. Returns them, the best first."""
+        asking, db = self.asking, self.db
+        fields = self.candidates.fields(db.target)
+        fields += [Field('hour'), Field('weekday')] * (db.times.per_second is not None)
+        clusters = self._entities + 1 if db.graph.has_examples else np.arange(len(asking.rows))
+        found: list[Column] = [field for field in fields if field.kind not in CATEGORIES]
+        for field in (field for field in fields if field.kind in CATEGORIES):
+            scored = telling(asking, field, self.pool.residual, clusters, OWN_VALUES)
+            found += [value for _, value in scored]
+        return self.pool.add(asking.make(found), _prior, KEPT_OWN)
+
+    def _add(self, stream: Stream, is_near: bool) -> None:
+        history = History(self.asking, stream)
+        is_read = (history.end > history.first).any()
+        (self.read if is_read else self.empty).append(stream)
+        if not is_read:
+            return
+        spans = self.candidates.spans(history)
+        of_activity = activity(stream, spans, history.has_times)
+        values: list[Column] = [
+            field
+            for field in self.candidates.of_history(stream)
+            if is_near or field.kind not in DERIVED
+        ]
+        wanted = of_activity + self._windows(history, values, spans, is_near)
+        share = min((len(history.ptr) - 1) / self._enough, 1)
+        most = KEPT_NEAR if is_near else KEPT_FAR
+        kept = self.pool.add(history.make(wanted), lambda c: share**0.25 * _prior(c), most)
+        if kept and is_near and share >= 0.5 and stream.event is None:
+            self._activity.append((self.pool.merits[kept[0]], of_activity))
+
+    def _windows(
+        self, history: History, values: list[Column], spans: list[float], is_near: bool
+    ) -> list[Window]:
+        """Those of the best of `values`."""
+        scored = probe(history, values, self.pool.residual, NEAR_VALUES if is_near else FAR_VALUES)
+        best = [value for evidence, value in scored if is_near or evidence > CLEAR]
+        return [w for v in best for w in windows(history.stream, v, spans, history.has_times)]
+
+    def _add_second_hop(self, stream: Stream) -> None:
+        if not (inner := self.candidates.second_hop(stream)):
+            return
+        history = History(self.asking, stream)
+        wanted = [Window(stream, 'mean', value) for value in inner]
+        if history.has_times or history.is_own:
+            wanted = self._windows(history, [*inner], [], is_near=False)
+        self.pool.add(history.make(wanted), _prior, KEPT_FAR)
+
+    def _add_pairs(self, best: list[Column]) -> None:
+        """Differences of like columns, ratios within a stream, and a window beside all rows."""
+        best = list(filter(_is_quantity, dict.fromkeys(best)))
+        pairs = []
+        for first, second in combinations(best, 2):
+            is_one_stream = getattr(first, 'stream', None) == getattr(second, 'stream', None)
+            pairs += [Pair(first, second, sign) for sign in ('-/' if is_one_stream else '-')]
+        for column in best:
+            if isinstance(column, Window) and (column.span or column.latest):
+                whole = replace(column, span=None, latest=None)
+                pairs.append(Pair(column, whole, '-' if column.statistic == 'mean' else '/'))
+        values = dict(self.asking.make(part for p in pairs for part in (p.first, p.second)))
+        pairs = [p for p in pairs if p.sign == '/' or _are_alike(values[p.first], values[p.second])]
+        made = ((p, combined(values[p.first], values[p.second], p.sign)) for p in pairs)
+        self.pool.add(made, _prior, KEPT_NEAR)
+
+
+def _prior(column: Column) -> float:
+    """Far columns are many, so they start behind."""
+    return STEP ** _steps(column)
+
+
+def _steps(column: Column) -> float:
+    """How far from the example it is."""
+    if isinstance(column, Pair):
+        return max(_steps(column.first), _steps(column.second)) + 0.5
+    if isinstance(column, Field):
+        return len(column.path) + bool(column.weights)
+    keys, value = column.stream.keys, column.value
+    own = max((max(len(key.own) - 1, 0) for key in keys), default=1)
+    theirs = max((len(key.theirs) + bool(key.column) for key in keys), default=1)
+    steps = own + theirs + (len(keys) > 1)
+    if value is None:
+        return steps
+    return steps + 1 + _steps(value) / (2 if isinstance(value, Window) else 1)
+
+
+def _is_quantity(column: Column) -> bool:
+    value = column.value if isinstance(column, Window) else column
+    return getattr(value, 'kind', None) not in (*CATEGORIES, 'missing', 'hour', 'weekday')
+
+
+def _are_alike(first: ndarray, second: ndarray) -> bool:
+    """Whether their spreads are, so that their difference may mean something."""
+    if not (is_known := ~np.isnan(first + second)).any():
+        return False
+    one, other = first[is_known].std(), second[is_known].std()
+    return bool(one < 3 * other and other < 3 * one)
