@@ -19,7 +19,7 @@ from torch_geometric.data import Data, HeteroData
 
 from pyg_node2grids import Node2GridsClassifier, compiled, devices
 from pyg_node2grids.datasets import NamedGraph, load_named
-from pyg_node2grids.estimators.fit import Run, prepare
+from pyg_node2grids.estimators.fit import Run, prepare, read_training
 from pyg_node2grids.estimators.settings import Settings, storable
 from pyg_node2grids.features import as_features
 from pyg_node2grids.features.scaling import column_statistics, digest
@@ -171,7 +171,8 @@ def prepared_run(data: Data | HeteroData, device: str, **settings: Any) -> Run:
     """All that `fit` does before it trains."""
     classifier = make_classifier(device, **settings)
     group = Group(classifier.device, False)
-    return prepare(classifier._call, classification, data, None, None, classifier.device, group)
+    split = read_training(classifier._call.lead, data, None, None, None, classification)
+    return prepare(classifier._call, split, classifier.device, group)
 
 
 class Loop:

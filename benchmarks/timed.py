@@ -1,63 +1,96 @@
-"""Tables with times: the default beside gradient boosting on features written for each task.
+"""Tables with times: the default beside a simple rule, boosting on window aggregates, and fastdfs.
 
-The score is the AUC in percent, or for a position the mean absolute error. Seconds include all
-preparation; pass `--untimed` if anything else runs. timed_tasks.py defines the tasks.
+The score is the AUC in percent, or for a quantity the mean absolute error. Seconds include all
+preparation. FOLDER holds `databases` and `typed`; database_tasks.py and timed_tasks.py define the
+tasks.
 """
 
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
 import time
-import warnings
+from argparse import Namespace
 from functools import lru_cache
 from pathlib import Path
 from statistics import mean, stdev
-from typing import Any
 
+import database_tasks
 import numpy as np
-import torch
-from common import Results, make_parser, print_table, recipes_of
+import pandas as pd
+import timed_tasks
+from common import Results, Row, make_parser, print_table, recipes_of
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.metrics import mean_absolute_error, roc_auc_score
-from timed_tasks import TASKS, TimedTask, window_features
-from torch_geometric.data import HeteroData
+from timed_default import is_real, ours, warm_up
+from timed_tasks import TimedTask, ahead, totals_at, window_features
 
-from pyg_node2grids import Node2GridsClassifier, Node2GridsRegressor, from_tables
-
-METHODS = ['default', 'boosting']
+HERE = Path(__file__).parent
+METHODS = ['default', 'rule', 'boosting', 'fastdfs', 'release']
+Outcome = tuple[np.ndarray, float, float | None]  # The outputs, and the seconds to fit and predict.
 
 
 @lru_cache(1)
 def load_task(folder: Path, name: str) -> TimedTask:
-    return TASKS[name](folder)
+    if name in database_tasks.TASKS:
+        return database_tasks.TASKS[name](folder)
+    return timed_tasks.TASKS[name](folder / 'typed')
 
 
-def as_graph(task: TimedTask) -> HeteroData:
-    with warnings.catch_warnings():
-        warnings.filterwarnings('ignore', '.*like ids')  # Names, which are rightly left out.
-        data = from_tables(
-            task.tables | {'examples': task.examples.drop(columns='split')},
-            task.links | {'examples': {'entity': task.entity}},
-            y=('examples', 'y'),
-            time=task.time | {'examples': 'time'},
-        )
-    for part in ('train', 'val', 'test'):
-        data['examples'][f'{part}_mask'] = torch.tensor((task.examples.split == part).to_numpy())
-    return data
-
-
-def is_real(task: TimedTask) -> bool:
-    return task.examples.y.nunique() > 2
-
-
-def ours(task: TimedTask, **options: Any) -> np.ndarray:
-    data = as_graph(task)
+def score(task: TimedTask, outputs: np.ndarray, part: str) -> float:
+    rows = (task.examples.split == part).to_numpy()
+    y, outputs = task.examples.y.to_numpy()[rows], outputs[rows]
     if is_real(task):
-        regressor = Node2GridsRegressor(loss='absolute_error', progress=False, **options)
-        return regressor.fit(data).predict(data).cpu().numpy()
-    classifier = Node2GridsClassifier(metric='roc_auc', progress=False, **options)
-    return classifier.fit(data).predict_proba(data)[:, 1].cpu().numpy()
+        return round(mean_absolute_error(y, outputs), 3)
+    classes = np.unique(task.examples.y)
+    return round(100 * mean(roc_auc_score(y == c, outputs[:, i]) for i, c in enumerate(classes)), 2)
 
 
-def boosted(task: TimedTask, seed: int) -> np.ndarray:
+def simple_rule(task: TimedTask) -> Outcome:
+    """The best on validation of: a constant, an anchor's last or mean known label, and for two
+    classes how lately or how often it was active."""
+    start, examples = time.perf_counter(), task.examples
+    y = examples[['y']] if is_real(task) else pd.get_dummies(examples.y, dtype=float)
+    usual = y[examples.split == 'train'].agg('median' if is_real(task) else 'mean')
+    rules = [y * 0 + usual]
+    for key in dict.fromkeys(events.attrs.get('key', 'entity') for events in task.events):
+        known = y.assign(
+            entity=examples[key], time=examples.time + (task.horizon or pd.Timedelta('60D'))
+        )
+        known, asked = known.dropna(subset='entity'), examples.assign(entity=examples[key])
+        totals = totals_at(known, asked.entity, asked.time)
+        before = totals_at(
+            known, asked.entity, totals['last'].fillna(asked.time) - pd.Timedelta('1s')
+        )
+        for sums in (totals, totals.drop(columns='last') - before.drop(columns='last')):
+            rules.append(sums[y.columns].div(sums.n.where(sums.n > 0), axis=0).fillna(usual))
+    for events in task.events if y.shape[1] == 2 else ():
+        asked = examples.assign(entity=examples[events.attrs.get('key', 'entity')])
+        last = totals_at(events, asked.entity, asked.time)['last']
+        age = (asked.time - last).dt.total_seconds().fillna(1e12)
+        for values in (age, ahead(events, asked, -28).n):
+            rules += [np.stack([-values, values], 1), np.stack([values, -values], 1)]
+    sign = -1 if is_real(task) else 1
+    best = max(map(np.asarray, rules), key=lambda outputs: sign * score(task, outputs, 'val'))
+    return best, time.perf_counter() - start, None
+
+
+def own_columns(task: TimedTask) -> np.ndarray:
+    """The entity's numbers and categories, and those of the rows that it links to."""
+    table = task.tables[task.entity].reindex(task.examples.entity)
+    parts = [table.drop(columns=list(task.links.get(task.entity, ())))]
+    parts += [task.tables[p].reindex(table[c]) for c, p in task.links.get(task.entity, {}).items()]
+    columns = [column for part in parts for _, column in part.items() if column.dtype.kind != 'M']
+    found = [c.astype(float) if c.dtype.kind in 'biuf' else pd.factorize(c)[0] for c in columns]
+    return np.column_stack([np.zeros(len(table)), *found])
+
+
+def boosted(task: TimedTask, seed: int) -> Outcome:
+    start = time.perf_counter()
     x, y = window_features(task), task.examples.y.to_numpy()
+    x = x if task.horizon is None else np.hstack([x, own_columns(task)])
     train, val = ((task.examples.split == part).to_numpy() for part in ('train', 'val'))
     x = x[:, ~np.isnan(x[train]).all(0)]
     options = {'learning_rate': 0.05, 'max_iter': 1000, 'max_leaf_nodes': 15, 'max_features': 0.5}
@@ -67,50 +100,83 @@ def boosted(task: TimedTask, seed: int) -> np.ndarray:
     else:
         trees = HistGradientBoostingClassifier(**options)
     trees.fit(x[train], y[train], X_val=x[val], y_val=y[val])
-    return trees.predict(x) if is_real(task) else trees.predict_proba(x)[:, 1]
+    outputs = trees.predict(x) if is_real(task) else trees.predict_proba(x)
+    return outputs, time.perf_counter() - start, None
 
 
-def score(task: TimedTask, outputs: np.ndarray, part: str) -> float:
-    rows = (task.examples.split == part).to_numpy()
-    y = task.examples.y.to_numpy()[rows]
-    if is_real(task):
-        return round(mean_absolute_error(y, outputs[rows]), 3)
-    return round(100 * roc_auc_score(y, outputs[rows]), 2)
+def with_fastdfs(task: TimedTask, seed: int, python: str, folder: Path) -> Outcome:
+    """Each key becomes a row number, and the past labels become a table."""
+    tables, links, times = dict(task.tables), dict(task.links), dict(task.time)
+    examples = task.examples
+    if task.horizon is not None:
+        tables['labels'] = examples[['entity', 'y']].assign(known=examples.time + task.horizon)
+        links['labels'], times['labels'] = {'entity': task.entity}, 'known'
+    for name, table in tables.items():
+        table = table.reset_index(drop=True).assign(row_id=range(len(table)))
+        for column, parent in links.setdefault(name, {}).items():
+            rows = tables[parent].index.get_indexer(table[column])
+            table[column] = pd.Series(rows, dtype='Int64').where(rows >= 0)
+        table.to_parquet(folder / f'{name}.parquet')
+    rows = tables[task.entity].index.get_indexer(examples.entity)
+    examples[['time', 'y', 'split']].assign(entity=rows).to_parquet(folder / 'examples.parquet')
+    spec = {'links': links, 'time': times, 'entity': task.entity, 'is_real': is_real(task)}
+    (folder / 'task.json').write_text(json.dumps(spec | {'seed': seed}))
+    subprocess.run([python, '-P', HERE / 'peers' / 'dfs.py', folder], check=True)
+    found = np.load(folder / 'outputs.npz')
+    return found['outputs'], float(found['seconds']), None
 
 
-def run(args: Any, name: str, method: str, seed: int) -> dict[str, Any]:
+def with_release(task: TimedTask, seed: int, checkout: Path, folder: Path) -> Outcome:
+    path = folder / 'task.pickle'
+    path.write_bytes(pickle.dumps((task, seed)))
+    env = os.environ | {'PYTHONPATH': str(checkout)}
+    subprocess.run([sys.executable, HERE / 'timed_default.py', path], env=env, check=True)
+    return pickle.loads(path.read_bytes())
+
+
+def run(args: Namespace, name: str, method: str, seed: int) -> Row:
     task = load_task(args.folder, name)
-    start = time.perf_counter()
-    outputs = (
-        boosted(task, seed) if method == 'boosting' else ours(task, seed=seed, device=args.device)
-    )
-    seconds = None if args.untimed else round(time.perf_counter() - start, 2)
-    return {part: score(task, outputs, part) for part in ('val', 'test')} | {'seconds': seconds}
+    with tempfile.TemporaryDirectory() as folder:
+        outputs, seconds, predicting = {
+            'default': lambda: ours(task, seed, device=args.device),
+            'rule': lambda: simple_rule(task),
+            'boosting': lambda: boosted(task, seed),
+            'fastdfs': lambda: with_fastdfs(task, seed, args.fastdfs, Path(folder)),
+            'release': lambda: with_release(task, seed, args.release, Path(folder)),
+        }[method]()
+    row = {part: score(task, outputs, part) for part in ('val', 'test')}
+    return row | {'seconds': round(seconds, 2), 'predict': predicting and round(predicting, 3)}
+
+
+def cell(rows: list[Row]) -> str:
+    scores = [row['test'] for row in rows]
+    digits = 2 if mean(scores) < 20 else 1
+    spread = f' ± {stdev(scores):.{digits}f}' if len(scores) > 1 else ''
+    seconds = f'{mean(row["seconds"] for row in rows):.1f}'
+    if rows[0]['predict'] is not None:
+        seconds += f' + {mean(row["predict"] for row in rows):.2f}'
+    return f'{mean(scores):.{digits}f}{spread}, {seconds} s'
 
 
 def main() -> None:
-    parser = make_parser(__doc__, runs=5, datasets=list(TASKS))
+    parser = make_parser(__doc__, runs=5, datasets=[*database_tasks.TASKS, *timed_tasks.TASKS])
     parser.add_argument('folder', type=Path)
     parser.add_argument('--methods', nargs='+', default=METHODS, choices=METHODS)
-    parser.add_argument('--untimed', action='store_true')
+    parser.add_argument('--fastdfs', help='the Python of an environment with fastdfs and LightGBM')
+    parser.add_argument('--release', type=Path, help='a checkout of an earlier release')
     args = parser.parse_args()
+    methods = [method for method in args.methods if getattr(args, method, True)]
+    warm_up(load_task(args.folder, args.datasets[0]), device=args.device)
     results, table = Results(args, 'timed'), []
     for name in args.datasets:
         cells = []
-        for method in args.methods:
+        for method in methods:
             key = {'dataset': name, 'method': method}
             key['settings'] = recipes_of() if method == 'default' else None
-            rows = [
-                results.get(run, args, name, method, s, **key, seed=s) for s in range(args.runs)
-            ]
-            scores = [row['test'] for row in rows]
-            digits = 2 if 'position' in name else 1
-            spread = f' ± {stdev(scores):.{digits}f}' if len(scores) > 1 else ''
-            seconds = [row['seconds'] for row in rows if row['seconds'] is not None]
-            took = f', {mean(seconds):.1f} s' if seconds else ''
-            cells.append(f'{mean(scores):.{digits}f}{spread}{took}')
+            runs = args.runs if method == 'default' else 1
+            cells.append(cell(results.repeat(run, args, name, method, runs=runs, **key)))
         table.append([name, *cells])
-    print_table(['test', *args.methods], table)
+    print_table(['test', *methods], table)
 
 
 if __name__ == '__main__':

@@ -1,4 +1,4 @@
-"""Tasks on tables with times, each with the features that an analyst would write for it.
+"""Tasks on tables with times, each with model-written features for boosting.
 
 rel-f1's three tasks on drivers come with the data. The others are defined here.
 """
@@ -24,6 +24,8 @@ class TimedTask(NamedTuple):
     entity: str  # The table that the examples ask about.
     examples: pd.DataFrame  # With 'entity', 'time', 'y' and 'split'.
     events: list[pd.DataFrame]  # For boosting: 'entity', 'time', and the columns that matter.
+    horizon: pd.Timedelta | None = None  # If past labels are input, how long one takes.
+    is_event: bool = False  # Whether the entity's own row is the example.
 
 
 def totals_at(events: pd.DataFrame, entity: pd.Series, time: pd.Series) -> pd.DataFrame:
@@ -48,8 +50,9 @@ def ahead(events: pd.DataFrame, examples: pd.DataFrame, days: int) -> pd.DataFra
 
 def window_features(task: TimedTask) -> np.ndarray:
     """Counts, sums and means over some days and the latest events, and the time since one."""
-    examples, parts = task.examples, []
+    parts = []
     for events in task.events:
+        examples = task.examples.assign(entity=task.examples[events.attrs.get('key', 'entity')])
         now = totals_at(events, examples.entity, examples.time)
         parts.append(((examples.time - now.pop('last')) / DAY).to_frame())
         for sums in (now, *(ahead(events, examples, -days) for days in DAYS)):

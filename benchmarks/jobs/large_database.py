@@ -56,7 +56,7 @@ def measure(args: Namespace) -> Row:
     def prepare() -> None:
         times = {'orders': 'placed', 'examples': 'as_of'}
         data = from_tables(tables, links, y=('examples', 'y'), time=times)
-        prepared_run(split_nodes(data, test=0, by='time'), args.device)
+        prepared_run(split_nodes(data, test=0, gap='30D'), args.device)
 
     seconds = round(seconds_of(prepare), 1)
     return {'seconds': seconds, 'peak_process_mb': peak_process_mb()}

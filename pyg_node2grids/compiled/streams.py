@@ -5,7 +5,8 @@ from numpy import ndarray
 
 from .jit import exact_jit, jit
 
-MEAN, SUM, SPREAD, LARGEST, LEAST, SINCE, FIRST = range(7)
+MEAN, SMOOTHED, SUM, SPREAD, LARGEST, LEAST, SINCE, FIRST = range(8)
+TYPICAL_ROWS = 5  # A smoothed mean counts so many rows of the typical value too.
 MEDIAN_VALUES = 127
 SQUASH = 1.5  # In usual distances from the median, where a value has come half of the way.
 LIMIT = 4  # In spreads.
@@ -64,7 +65,7 @@ def are_new(ids: ndarray, ptr: ndarray) -> ndarray:
 
 @exact_jit
 def statistics(
-    values: ndarray, ptr: ndarray, bounds: ndarray, wanted: ndarray, out: ndarray
+    values: ndarray, ptr: ndarray, bounds: ndarray, wanted: ndarray, typical: float, out: ndarray
 ) -> None:
     """Of windows over one column of sorted rows, in which NaN is no value.
 
@@ -100,7 +101,7 @@ def statistics(
             continue
         for i, start in enumerate(starts):
             end = bounds[1, i] - 1
-            out[p, i] = 0.0 if kind == SUM else np.nan
+            out[p, i] = 0.0 if kind == SUM else typical if kind == SMOOTHED else np.nan
             if end < start:
                 continue
             total, count, is_cut = sums[end], counts[end], start > bounds[0, i]
@@ -110,6 +111,8 @@ def statistics(
                 out[p, i] = total
             elif kind == MEAN:
                 out[p, i] = total / count
+            elif kind == SMOOTHED:
+                out[p, i] = (total + TYPICAL_ROWS * typical) / (count + TYPICAL_ROWS)
             elif kind == SPREAD and count > 1:
                 square = squares[end] - squares[start - 1] if is_cut else squares[end]
                 variance = square / count - (total / count) ** 2
@@ -186,3 +189,35 @@ def interpolate(values: ndarray, knots: ndarray, scores: ndarray, out: ndarray) 
         length = knots[above] - knots[at]
         share = max((value - knots[at]) / length, 0.0) if length > 0 else 0.0
         out[i] = scores[at] + share * (scores[above] - scores[at]) if value == value else 0.0
+
+
+@exact_jit
+def sum_by_value(
+    codes: ndarray, ptr: ndarray, values: ndarray, weights: ndarray, halves: ndarray, size: int
+) -> tuple[ndarray, ndarray, ndarray]:
+    """Sums the `[m, c]` weights of the rows that have each of `size` values, cluster by cluster.
+
+    Args:
+        codes: `[m]`. A row has the `values[ptr[code] : ptr[code + 1]]`.
+        halves: `[m]`, ascending: twice the row's cluster, plus 1 in the second half.
+
+    Returns:
+        The rows of each value, and `[size, 2, c]` each: the sum of its clusters' sums in either
+        half, and of their squares.
+    """
+    width = weights.shape[1]
+    counts, cluster = np.zeros(size, np.int64), np.full(size, -1)
+    running = np.zeros((size, width))
+    total, square = np.zeros((size, 2, width)), np.zeros((size, 2, width))
+    for row, code in enumerate(codes):
+        half = halves[row]
+        for at in range(ptr[code], ptr[code + 1]):
+            value = values[at]
+            counts[value] += 1
+            for j in range(width):
+                before = running[value, j] if cluster[value] == half else 0.0
+                running[value, j] = before + weights[row, j]
+                total[value, half & 1, j] += weights[row, j]
+                square[value, half & 1, j] += running[value, j] ** 2 - before**2
+            cluster[value] = half
+    return counts, total, square

@@ -44,7 +44,7 @@ def test_fit_and_predict(name, place, tmp_path):
     data = build()
     with pretended_gpu():
         moved = copy.copy(data).to(place)
-        model = make(device='cuda', epochs=2).fit(moved)
+        model = make(device='cuda', epochs=2, backend='torch').fit(moved)
         found = model.embed(moved)
         assert model.predict(moved).device.type == found.device.type == place
         assert next(model.model.parameters()).is_cuda

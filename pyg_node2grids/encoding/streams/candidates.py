@@ -238,9 +238,8 @@ def windows(stream: Stream, value: Column, spans: list[float], has_times: bool) 
     """The statistics of one value."""
     if not isinstance(value, Field):
         return [Window(stream, 'mean', value, latest=n) for n in (*LATEST[:3] * has_times, None)]
-    found = [
-        Window(stream, kind, value, span) for kind in ('mean', 'sum') for span in (*spans, None)
-    ]
+    kinds = ['smoothed mean'] * (value.kind == 'label') + ['mean', 'sum']
+    found = [Window(stream, kind, value, span) for kind in kinds for span in (*spans, None)]
     found += [Window(stream, 'mean', value, latest=count) for count in LATEST if has_times]
     if (
         value.kind in ('number', 'age', 'gap')

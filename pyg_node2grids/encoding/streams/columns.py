@@ -108,8 +108,8 @@ class Window:
 
     Attributes:
         statistic: Without a `value`, the 'count' of the rows or the 'age' of the earliest. Else
-            'mean', 'sum', 'spread', 'largest', 'least', or the time 'since' the last value above 0
-            or since the 'first'.
+            'mean', 'smoothed mean' of labels, 'sum', 'spread', 'largest', 'least', or the
+            time 'since' the last value above 0 or since the 'first'.
         value: A further `Window` is read as of each row's time.
         span: The length of the window, in seconds or the unit of the times,
         latest: or else its number of rows. Equal times stay together. Without both, it has all.

@@ -323,7 +323,9 @@ class Database:
             at = [each.column for each in schema.vocabularies].index(column)
             tokens = features.read(schema)[1][at]
             return Categories(
-                np.append(tokens.codes, 0), tokens.of_all > 0, tokens.vocabulary.tokens
+                np.append(tokens.codes, 0),
+                (tokens.of_all > 0).astype(float),
+                tokens.vocabulary.tokens,
             )
         values: list[Any] = []
         codes = np.zeros(1, np.int64)

@@ -15,7 +15,16 @@ from ...graph.times import ALWAYS, NEVER
 from .columns import DERIVED, Column, Field, Pair, Path, Stream, Window
 from .database import Database
 
-STATISTICS = ('mean', 'sum', 'spread', 'largest', 'least', 'since', 'first')  # As the loops count.
+STATISTICS = (
+    'mean',
+    'smoothed mean',
+    'sum',
+    'spread',
+    'largest',
+    'least',
+    'since',
+    'first',
+)  # As the loops count.
 MAX_LOOKUP = 2**24  # With more possible keys, they are searched for.
 MAX_FOLLOWED = 64  # Of rows without times, those beyond which an example reads what has times.
 CURE = 'Ask for fewer nodes at a time, or drop columns or tables.'
@@ -249,9 +258,14 @@ class History:
             wanted = [
                 (STATISTICS.index(w.statistic), 2 + shapes.index((w.span, w.latest))) for w in group
             ]
+            typical = 0.0
+            if isinstance(value, Field) and value.kind == 'label' and self.db.task is not None:
+                typical = float(
+                    self.db.task.typical_input()[int(value.values[0]) if value.values else 0]
+                )
             out = np.empty((len(group), len(self.end)))
             self.loops.statistics(
-                values.astype(float, copy=False), self.ptr, bounds, np.array(wanted), out
+                values.astype(float, copy=False), self.ptr, bounds, np.array(wanted), typical, out
             )
             for window, found in zip(group, out, strict=True):
                 yield window, self._ages(found) if window.statistic in ('since', 'first') else found

@@ -1,6 +1,7 @@
 """Holds candidate columns of a sample, and picks those that together explain its targets."""
 
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -65,7 +66,9 @@ class Pool:
             return []
         x = torch.from_numpy(np.stack([found[column][0] for column in columns]))
         priors = torch.tensor([prior(column) * self.steadiness[column] for column in columns])
-        merits = priors * self._merit(x, torch.from_numpy(self.residual), torch.ones(len(x)))
+        merits = priors * _merit(
+            self._products(x, torch.from_numpy(self.residual)), torch.ones(len(x))
+        )
         best = _rounded(merits).argsort(descending=True, stable=True)[:most].tolist()
         for i in best:
             column = columns[i]
@@ -78,45 +81,46 @@ class Pool:
             del self.values[column]
         return [columns[i] for i in best]
 
-    def _merit(self, x: Tensor, target: Tensor, free: Tensor) -> Tensor:
-        """`[p]`: the variance that each row of `x` would explain, less what varies by period."""
-        parts = zip(self.periods, self.periods[1:], strict=False)
-        covariance = torch.stack([x[:, a:b] @ target[a:b] for a, b in parts])
-        steady = covariance.sum(0).square()
-        if len(covariance) > 1:
-            steady -= len(covariance) * covariance.var(0) / 2
-        return (steady.sum(1).clamp(min=1e-12) / (free + RIDGE)).masked_fill(free < 1e-3, -1)
+    def _products(self, x: Tensor, others: Tensor) -> Tensor:
+        """`[periods, p, c]`: of the rows of `x` with the `[n, c]` others, in each period."""
+        return torch.stack([x[:, a:b] @ others[a:b] for a, b in pairwise(self.periods)])
 
     def select(self, count: int) -> list[Column]:
-        """Forward selection in a linear model, afresh."""
+        """Forward selection in a linear model, afresh. It stops at what luck would explain."""
         columns, target = list(self.values), self.target
         if not columns:
             return []
         x = torch.stack(list(self.values.values()))
         priors = torch.tensor([self.priors[column] for column in columns])
-        basis, free = x[:0], x.square().sum(1)  # `free` is what lies outside the orthonormal basis.
+        basis = x.new_zeros(count, x.size(1))  # Orthonormal, and spans the chosen columns.
+        free = torch.linalg.vector_norm(x, dim=1).square()  # What lies outside it.
         chosen: list[Column] = []
         for start in range(0, count, ROUND):
-            merits = _rounded(priors * self._merit(x, target, free))
-            short = merits.argsort(descending=True, stable=True)[:SHORTLIST]
-            rows = x[short]
-            left = free[short]
-            for _ in range(min(ROUND, count - start)):
-                merit, at = _rounded(priors[short] * self._merit(rows, target, left)).max(0)
-                is_luck = merit < LUCK * target.square().sum() / len(target)
-                if merit < 0 or (is_luck and len(chosen) >= ROUND):
-                    count = 0
-                    break
-                unit = F.normalize(rows[at] - (basis @ rows[at]) @ basis, dim=0)
-                target = target - unit[:, None] * (unit @ target)
-                left = left - (rows @ unit).square()
-                basis = torch.cat([basis, unit[None]])
+            products = self._products(x, target)
+            short = _rounded(priors * _merit(products, free)).argsort(descending=True, stable=True)
+            short = short[:SHORTLIST]
+            rows, left, products = x[short], free[short], products[:, short]
+            for i in range(start, min(start + ROUND, count)):
+                merit, at = _rounded(priors[short] * _merit(products, left)).max(0)
+                if merit < (0 if i < ROUND else LUCK * target.square().sum() / len(target)):
+                    return chosen
+                unit = basis[i] = F.normalize(rows[at] - (basis[:i] @ rows[at]) @ basis[:i], dim=0)
+                of_target, of_rows = unit @ target, self._products(rows, unit[:, None])
+                target = target - unit[:, None] * of_target
+                products = products - of_rows * of_target
+                left = left - of_rows.sum(0)[:, 0].square()
                 chosen.append(columns[int(short[at])])
-            if count == 0:
-                break
-            free = free - (x @ basis[start:].t()).square().sum(1)
-        self.residual = target.numpy()
+                self.residual = target.numpy()
+            free = free - (x @ basis[start : start + ROUND].t()).square().sum(1)
         return chosen
+
+
+def _merit(products: Tensor, free: Tensor) -> Tensor:
+    """`[p]`: the variance that each column would explain, less what varies by period."""
+    steady = products.sum(0).square()
+    if len(products) > 1:
+        steady -= len(products) * products.var(0) / 2
+    return (steady.sum(1).clamp(min=1e-12) / (free + RIDGE)).masked_fill(free < 1e-3, -1)
 
 
 def squashed(values: ndarray, groups: ndarray) -> tuple[ndarray, float]:

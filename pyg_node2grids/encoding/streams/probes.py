@@ -4,11 +4,14 @@ What each example has left to explain is spread over the rows that it reads. A v
 how far it goes with that, in standard errors.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from ... import compiled
 from .candidates import LATEST
 from .columns import CATEGORIES, DERIVED, Column, Field
 from .history import History, Rows
@@ -55,69 +58,75 @@ def probe(history: History, values: list[Column], residual: ndarray, most: int) 
 
     owners = np.cumsum(history.is_first)[::stride]
     clusters = owners + history.tie_starts[::stride] // CLUSTER_ROWS
-    flags: Scored = []
-    for field in categories:
-        flags += telling(rows, field, weights.sum(1), clusters, most // 2)
+    judge = Judge(rows, weights.sum(1), clusters)
+    flags = [pair for field in categories for pair in telling(judge, field, most // 2)]
     return _best(numbers, most + residual.shape[1] // 2) + _best(flags, most * 3 // 4)
 
 
-def telling(rows: Rows, field: Field, weights: ndarray, clusters: ndarray, most: int) -> Scored:
-    """Of a category: its commonest values, the `most` that go with the target, and a score.
+class Judge:
+    """Of the categories of some `rows`.
 
     Args:
-        weights: `[m, c]`, what each of `rows` has to explain.
+        weights: `[m, c]`, what each row has to explain.
         clusters: `[m]`. The rows of one count as one piece of evidence.
     """
+
+    def __init__(self, rows: Rows, weights: ndarray, clusters: ndarray) -> None:
+        is_late = rows.now > np.median(rows.now[:: len(clusters) // 1024 + 1])
+        halves = 2 * clusters + (is_late if is_late.mean() > 0.2 else clusters % 2)
+        order = halves.argsort(kind='stable')
+        self.rows = Rows(rows.db, rows.table, rows.rows[order], rows.now[order], rows.asks)
+        self.weights = np.ascontiguousarray(weights[order, :MAX_TARGETS], float)
+        self.halves = halves[order]
+
+
+def telling(judge: Judge, field: Field, most: int) -> Scored:
+    """Of a category: its commonest values, the `most` that go with the target, and a score."""
+    rows, size = judge.rows, len(judge.halves)
     found = rows.db.categories(rows.db.end(rows.table, field.path), field.kind, field.column)
-    matrix = found.matrix[found.codes[rows.follow(field.path)]].astype(np.float32)
-    counts = np.bincount(matrix.indices, minlength=len(found.values))
-    present = np.flatnonzero((counts > 0) & (counts < len(clusters)))
+    of_rows = found.codes[rows.follow(field.path)], found.matrix.indptr, found.matrix.indices
+    sums = compiled.stream_loops().sum_by_value(
+        *of_rows, judge.weights, judge.halves, len(found.values)
+    )
+    present = np.flatnonzero((sums[0] > 0) & (sums[0] < size))
     if len(present) == 0:
         return []
-    counts, values = counts[present], np.array(found.values, object)[present]
-    is_late = rows.now > np.median(rows.now[:: len(clusters) // 1024 + 1])
-    halves = 2 * clusters + (is_late if is_late.mean() > 0.2 else clusters % 2)
+    counts, totals, squares = (part[present] for part in sums)
+
+    def values(places: Iterable[int]) -> tuple[Any, ...]:
+        return tuple(found.values[present[i]] for i in places)
 
     scored: Scored = []
     evidence = np.zeros(len(present))
-    for weight in weights.T[:MAX_TARGETS]:
-        total, square = (part[present] for part in _sums(matrix, weight, halves))
-        t = np.abs(total.sum(1)) / np.sqrt(square.sum(1) + 1e-30)
+    for total, square in zip(totals.T, squares.T.clip(min=0), strict=True):
+        t = np.abs(total.sum(0)) / np.sqrt(square.sum(0) + 1e-30)
         evidence = np.maximum(evidence, t)
         # A score would learn the labels by heart, so only what recurs in both halves counts.
         of_halves = total / np.sqrt(square + 1e-30)
-        recurs = (of_halves.prod(1) > 0) & (counts >= MIN_SCORED)
-        t = t.clip(max=HALF * np.abs(of_halves).min(1)) * recurs
+        recurs = (of_halves.prod(0) > 0) & (counts >= MIN_SCORED)
+        t = t.clip(max=HALF * np.abs(of_halves).min(0)) * recurs
         if len(clear := _discoveries(t)) > 2:
-            effects = total[clear].sum(1) / counts[clear] * (1 - t[clear] ** -2)
+            effects = total.sum(0)[clear] / counts[clear] * (1 - t[clear] ** -2)
             effects = (effects / np.abs(effects).max()).round(3)
-            score = replace(field, values=tuple(values[clear]), weights=tuple(effects.tolist()))
+            score = replace(field, values=values(clear), weights=tuple(effects.tolist()))
             scored.append((float(np.sqrt((t[clear] ** 2 - 1).sum())), score))
 
     luck = np.sqrt(2 * np.log(len(present)))
-    best = [i for i in _ranked(evidence)[:most] if evidence[i] > luck]
-    best += [i for i in _ranked(counts)[:2] if counts[i] > COMMON * len(clusters) and i not in best]
+    clear, common = np.flatnonzero(evidence > luck), np.flatnonzero(counts > COMMON * size)
+    best = [*clear[_ranked(evidence[clear])][:most], *common[_ranked(counts[common])][:2]]
+    best = list(dict.fromkeys(best))
     for i in best[:1] if len(present) == 2 else best:
-        scored.append((float(evidence[i] - luck / 2), replace(field, values=(values[i],))))
+        scored.append((float(evidence[i] - luck / 2), replace(field, values=values([i]))))
     return scored
-
-
-def _sums(matrix: ndarray, weight: ndarray, halves: ndarray) -> list[ndarray]:
-    """`[values, 2]` each: in even and in odd `halves`, the sum of weights and of squares."""
-    from scipy import sparse
-
-    by_half = sparse.csc_matrix((weight, halves, np.arange(len(weight) + 1)))
-    sums = (by_half.tocsr() @ matrix).tocoo()
-    places, size = 2 * sums.col + sums.row % 2, 2 * matrix.shape[1]
-    return [np.bincount(places, each, size).reshape(-1, 2) for each in (sums.data, sums.data**2)]
 
 
 def _discoveries(t: ndarray) -> ndarray:
     """The places of the largest `t`, by Benjamini and Hochberg's rule."""
     from scipy.special import erfc
 
-    order = _ranked(t)
-    passes = erfc(t[order] / 2**0.5) <= FALSE_SHARE * np.arange(1, len(t) + 1) / len(t)
+    order = np.flatnonzero(t > 1.5)  # No less could pass.
+    order = order[_ranked(t[order])]
+    passes = erfc(t[order] / 2**0.5) <= FALSE_SHARE * np.arange(1, len(order) + 1) / len(t)
     return order[: np.flatnonzero(passes).max(initial=-1) + 1]
 
 

@@ -15,7 +15,7 @@ from .candidates import Candidates, activity, windows
 from .columns import CATEGORIES, DERIVED, Column, Field, Pair, Stream, Window
 from .history import History, Rows, combined
 from .pool import Pool
-from .probes import probe, telling
+from .probes import Judge, probe, telling
 
 CHOSEN, LEAST_CHOSEN, EXAMPLES_PER_COLUMN = 64, 12, 24
 PAIRED, CHOSEN_PAIRS = 16, 12  # The best columns are paired, and so many more are then chosen.
@@ -75,11 +75,13 @@ class Screening:
         asking, db = self.asking, self.db
         fields = self.candidates.fields(db.target)
         fields += [Field('hour'), Field('weekday')] * (db.times.per_second is not None)
+        if self.candidates.settings.use_labels:  # They tell of each entity, without a leak.
+            fields = [field for field in fields if field.kind != 'ids']
         clusters = self._entities + 1 if db.graph.has_examples else np.arange(len(asking.rows))
         found: list[Column] = [field for field in fields if field.kind not in CATEGORIES]
+        judge = Judge(asking, self.pool.residual, clusters)
         for field in (field for field in fields if field.kind in CATEGORIES):
-            scored = telling(asking, field, self.pool.residual, clusters, OWN_VALUES)
-            found += [value for _, value in scored]
+            found += [value for _, value in telling(judge, field, OWN_VALUES)]
         return self.pool.add(asking.make(found), _prior, KEPT_OWN)
 
     def _add(self, stream: Stream, is_near: bool) -> None:

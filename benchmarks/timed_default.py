@@ -1,0 +1,72 @@
+"""The default on one task. It uses public names only, so an earlier release can run it too.
+
+As a script, it reads a pickled task and a seed, and writes the result of `ours` in their place.
+"""
+
+import pickle
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from timed_tasks import TimedTask
+from torch_geometric.data import HeteroData
+
+from pyg_node2grids import Node2GridsClassifier, Node2GridsRegressor, from_tables
+
+
+def is_real(task: TimedTask) -> bool:
+    return task.examples.y.dtype.kind in 'if' and task.examples.y.nunique() > 2
+
+
+def as_graph(task: TimedTask) -> tuple[HeteroData, torch.Tensor]:
+    """With the rows of the examples."""
+    examples, tables, links, times = task.examples, task.tables, task.links, task.time
+    name = task.entity if task.is_event else 'examples'
+    if task.is_event:
+        rows = tables[name].index.get_indexer(examples.entity)
+        table = tables[name].assign(y=examples.y.set_axis(examples.entity))
+    else:
+        rows, table = np.arange(len(examples)), examples[['entity', 'time', 'y']]
+        links, times = links | {name: {'entity': task.entity}}, times | {name: 'time'}
+    with warnings.catch_warnings():
+        warnings.filterwarnings('ignore', '.*like ids')  # Names, which are rightly left out.
+        data = from_tables(tables | {name: table}, links, y=(name, 'y'), time=times)
+    for part in ('train', 'val', 'test'):
+        data[name][f'{part}_mask'] = torch.tensor(rows[examples.split == part])
+    return data, torch.tensor(rows)
+
+
+def ours(task: TimedTask, seed: int, **options: Any) -> tuple[np.ndarray, float, float]:
+    """The outputs for all examples, and the seconds of reading and fitting, and of predicting."""
+    options |= {'seed': seed, 'progress': False, 'label_delay': task.horizon}
+    if 'include_cutoff' in Node2GridsClassifier().get_params():
+        options['include_cutoff'] = True
+    metric = 'roc_auc' if task.examples.y.nunique() == 2 else 'roc_auc_ovr'
+    model: Any = Node2GridsClassifier(metric=metric, **options)
+    if is_real(task):
+        model = Node2GridsRegressor(loss='absolute_error', **options)
+
+    start = time.perf_counter()
+    data, rows = as_graph(task)
+    model.fit(data)
+    middle = time.perf_counter()
+    outputs = (model.predict if is_real(task) else model.predict_proba)(data, rows).cpu().numpy()
+    return outputs, middle - start, time.perf_counter() - middle
+
+
+def warm_up(task: TimedTask, **options: Any) -> None:
+    """Loads the compiled loops."""
+    few = task.examples.iloc[:: len(task.examples) // 3000 + 1].reset_index(drop=True)
+    ours(task._replace(examples=pd.DataFrame(few)), 0, epochs=1, **options)
+
+
+if __name__ == '__main__':
+    path = Path(sys.argv[1])
+    task, seed = pickle.loads(path.read_bytes())
+    warm_up(task)
+    path.write_bytes(pickle.dumps(ours(task, seed)))
