@@ -7,8 +7,10 @@ from .graph.splitting import split_nodes
 from .loader import GridDataset, GridLoader
 from .nn import GridNet, Node2GridsNet
 from .selection import NeighborTable, select_neighbors
+from .tables.forecast import Forecast
 from .tables.frames import from_pandas
 from .tables.linked import from_tables
+from .tables.reading import read_tables
 from .transform import Node2GridsTransform, to_grid
 
 pickles.register()
@@ -16,6 +18,7 @@ pickles.register()
 __version__ = '0.3.0'
 
 __all__ = [
+    'Forecast',
     'GridDataset',
     'GridEncoder',
     'GridLoader',
@@ -27,6 +30,7 @@ __all__ = [
     'Node2GridsTransform',
     'from_pandas',
     'from_tables',
+    'read_tables',
     'select_neighbors',
     'split_nodes',
     'to_grid',

@@ -1,6 +1,7 @@
 """Plots of a trained net and of a grid. They need the `plot` extra."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch_geometric.data import Data
 
-from .checks import check_int
+from .checks import check_int, is_frame
 from .encoding import PLAIN
 from .graph import Edges, check_graph, read_graph
 from .graph.ids import node_names
@@ -24,6 +25,7 @@ __all__ = ['plot_attention', 'plot_explanation', 'plot_grid', 'plot_history']
 
 CENTER, FIRST, SECOND, UNUSED = '#d55e00', '#0072b2', '#7fc4ec', '#d0d0d0'
 MAX_UNUSED, MAX_FEATURES = 12, 40  # More would not be legible.
+NAME_WIDTH = 56  # Characters in a line.
 LEGEND = {'frameon': False, 'fontsize': 8, 'markerscale': 0.5, 'columnspacing': 0.8}
 
 
@@ -58,8 +60,22 @@ def plot_history(history: Sequence[dict[str, float]]) -> 'Figure':
 
 
 def plot_explanation(explanation: Any, top: int = 10) -> 'Figure':
-    """Draws the `top` nodes, features and typed blocks of :meth:`explain`, by their effect."""
-    blocks = getattr(explanation, 'block_effects', {})
+    """Draws the `top` nodes, features and columns of :meth:`explain`, by their effect.
+
+    Of a table from :meth:`reasons`, it draws the columns: for several nodes, by the mean size.
+    """
+    if is_frame(explanation):
+        is_one = explanation.index.nunique() == 1
+        found = explanation.effect if is_one else explanation.effect.abs()
+        blocks = (
+            found.groupby(explanation.column.array).sum() / explanation.index.nunique()
+        ).to_dict()
+        label = 'effect' if is_one else 'mean size of the effect'
+    else:
+        blocks, label = (
+            getattr(explanation, 'block_effects', {}),
+            f'effect on {explanation.target_name}',
+        )
     has_nodes = 'node_mask' in explanation
     has_blocks = not has_nodes or not blocks.keys() <= set(PLAIN)
     count = 2 * has_nodes + has_blocks
@@ -71,11 +87,11 @@ def plot_explanation(explanation: Any, top: int = 10) -> 'Figure':
         effects = torch.tensor(list(blocks.values()))
         shown = _strongest(effects, top)
         axes[-1].barh(range(len(shown)), effects[shown].numpy(), color=FIRST)
-        axes[-1].set_yticks(range(len(shown)), [list(blocks)[i] for i in shown.tolist()])
-        axes[-1].set(title='Blocks')
+        names = [textwrap.fill(list(blocks)[i], NAME_WIDTH) for i in shown.tolist()]
+        axes[-1].set_yticks(range(len(shown)), names, fontsize=8, parse_math=False)
     for ax in axes:
         ax.axvline(0, color='black', linewidth=0.8)
-        ax.set(xlabel=f'effect on {explanation.target_name}')
+        ax.set(xlabel=label)
         ax.invert_yaxis()
     return figure
 

@@ -5,7 +5,7 @@ import re
 import sys
 
 import pytest
-from helpers import REPO
+from helpers import REPO, run_script
 
 import pyg_node2grids
 from pyg_node2grids import Node2GridsClassifier
@@ -26,6 +26,9 @@ def test_snippets(page, tmp_path, monkeypatch, request):
     if 'Planetoid(' in code:
         (tmp_path / 'data').symlink_to(request.getfixturevalue('root'))
     monkeypatch.chdir(tmp_path)
+    if 'shop.sqlite' in code:
+        pytest.importorskip('sqlalchemy')
+        run_script('examples/make_shop.py', '--customers=200')
     exec(compile(code, page.name, 'exec'), {})
 
 

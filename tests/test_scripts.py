@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from helpers import finish, oracle, python, run_script
+from helpers import REPO, finish, oracle, python, run_script
 
 from pyg_node2grids.__main__ import main
 from pyg_node2grids.encoding.storage import read_grids
@@ -79,9 +79,54 @@ def test_typed_graph_example():
     assert run_script('examples/typed_graph.py', '--papers=1000')['test_score'] > 0.8
 
 
-def test_shop_example():
+def test_the_shop_examples(tmp_path, monkeypatch):
+    pd, sqlalchemy = pytest.importorskip('pandas'), pytest.importorskip('sqlalchemy')
+    monkeypatch.chdir(tmp_path)
+    run_script('examples/make_shop.py', '--customers=300')
+    found = run_script('examples/shop.py')
+    assert found['churn_report'].roc_auc.idxmax() == 'model'
+    assert found['spending_report'].r2.idxmax() == 'model'
+    finish(python(REPO / 'examples/shop_scores.py', cwd=tmp_path))
+    scores = pd.read_sql('scores', sqlalchemy.create_engine('sqlite:///scores.sqlite'))
+    assert list(scores) == ['id', 'time', 'prediction', 'any', 'none']
+    assert len(scores) == found['data']['examples'].latest_mask.sum()
+
+
+def test_fraud_example():
     pytest.importorskip('pandas')
-    assert run_script('examples/shop.py', '--customers=300')['test_score'] > 0.7
+    assert run_script('examples/fraud.py', '--payments=6000')['report'].roc_auc['model'] > 0.85
+
+
+@pytest.mark.parametrize('kind', ['binary_classification', 'regression'])
+def test_relbench_example(kind, tmp_path):
+    """On a local folder, for which RelBench downloads nothing."""
+    pytest.importorskip('relbench')
+    import numpy as np
+    import pandas as pd
+    from relbench.manifest import DatasetManifest, TableSpec, TaskManifest
+
+    rng = np.random.default_rng(0)
+    days = pd.Timestamp('2025-01-01') + pd.to_timedelta(np.sort(rng.integers(400, size=6000)), 'D')
+    visits = pd.DataFrame(
+        {'user_id': rng.choice(200, 6000, p=rng.dirichlet([0.5] * 200)), 'day': days}
+    )
+    (tmp_path / 'db').mkdir()
+    visits.to_parquet(tmp_path / 'db/visits.parquet')
+    pd.DataFrame({'user_id': range(200)}).to_parquet(tmp_path / 'db/users.parquet')
+    tables = {'users': TableSpec('user_id'), 'visits': TableSpec(None, 'day', {'user_id': 'users'})}
+    DatasetManifest('site', '2025-11-01', '2026-01-01', tables=tables).save(
+        tmp_path / 'manifest.yaml'
+    )
+    label = 'count(day)' if kind == 'regression' else '(count(day) > 0)::int'
+    sql = f"""select timestamp, users.user_id, {label} as y from timestamps cross join users
+        left join visits on visits.user_id = users.user_id and day > timestamp
+        and day <= timestamp + interval '{{timedelta}}' group by all"""
+    task = TaskManifest('visit', 'forecast', kind, None, 'users', 'user_id', 'y', 'timestamp')
+    task.timedelta, task.sql = '14 days', sql
+    task.save(tmp_path / 'tasks/visit/manifest.yaml')
+
+    scores = run_script('examples/relbench_task.py', str(tmp_path), 'visit')['scores']
+    assert scores['nmae'] < 0.45 if kind == 'regression' else scores['roc_auc'] > 0.8
 
 
 def test_a_supervised_link_makes_no_slot(root):

@@ -83,13 +83,21 @@ def choose_sources(graph: Graph, settings: EncoderSettings, is_papers: bool) -> 
 
 
 def decided(settings: EncoderSettings, graph: Graph, task: Task | None) -> dict[str, Any]:
-    """The settings that the training graph decides: the ranking, and whether labels are input."""
+    """The settings that the training graph decides: the ranking, and which labels are input."""
+    found: dict[str, Any] = {'label_delay': settings.label_delay or graph.label_delay}
+    if graph.forecast is not None:
+        if settings.include_cutoff or graph.time_attr is None:
+            raise ValueError(
+                "A 'Forecast' counts the rows from an example's own time on, so with "
+                "'include_cutoff=True' or 'time_attr=None' an example would read its label"
+            )
+        found['include_cutoff'] = False
     rank = graph.suitable_rank(settings.flow) if settings.rank == 'auto' else settings.rank
     are_few = task is not None and task.out_channels <= MAX_LABEL_OUTPUTS
     are_known = (
-        settings.label_delay is not None if graph.time_attr else graph.target.has('train_mask')
+        found['label_delay'] is not None if graph.time_attr else graph.target.has('train_mask')
     )
-    return {'rank': rank, 'use_labels': settings.use_labels and are_few and are_known}
+    return found | {'rank': rank, 'use_labels': settings.use_labels and are_few and are_known}
 
 
 class GridEncoder(BaseTransform):

@@ -27,11 +27,13 @@ class Needs:
         attributes: For each type of edge that is read, those that are read with it.
         edge_types: The values of `edge_type` on a `Data`.
         known_links: A sample of each type of edge that leads to nodes which are known by their row.
+        forecast: The question that the model answers, if a `Forecast` put it.
     """
 
     attributes: dict[EdgeType | None, tuple[str, ...]] = field(default_factory=dict)
     edge_types: tuple[int, ...] = ()
     known_links: dict[EdgeType, PairsOfNodes] = field(default_factory=dict)
+    forecast: str | None = None
 
     def __or__(self, other: 'Needs') -> 'Needs':
         """Those of a source of slots, and of the `other` that follows it."""
@@ -42,6 +44,12 @@ class Needs:
 
     def check(self, graph: Graph, has_table: bool) -> None:
         """With a table, the graph need not have edges."""
+        if graph.forecast not in (None, self.forecast):
+            trained = "no 'Forecast'" if self.forecast is None else f'Forecast({self.forecast})'
+            raise ValueError(
+                f'The model was trained with {trained}, but this graph was made with '
+                f"Forecast({graph.forecast}). Only 'at' may differ"
+            )
         of_edges = [key for key in self.attributes.get(None, ()) if key != 'edge_weight']
         if has_table and of_edges:
             raise ValueError(

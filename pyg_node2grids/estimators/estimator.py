@@ -14,7 +14,7 @@ from torch_geometric.explain import Explanation
 from tqdm.auto import tqdm
 
 from .. import devices, files
-from ..checks import check_bool
+from ..checks import check_bool, check_int
 from ..compat.calls import upgrade_state
 from ..compat.formats import upgrade
 from ..devices import CPU
@@ -30,7 +30,9 @@ from ..typing import Graphs, Metric, NodeSet
 from .explain import explain
 from .fit import Run, prepare, read_training
 from .model import Checkpoint, Model, read_model
+from .reasons import reasons
 from .rehearsal import learned, with_held_out
+from .report import report
 from .settings import Params, Settings
 
 Self = TypeVar('Self', bound='Estimator')
@@ -257,9 +259,15 @@ class Estimator(Params, ABC):
             metric: A name, or a callable, whose own value is returned.
                 (default: the estimator's :obj:`metric`, negated if it is a loss)
         """
-        task = self._fitted.task
         metric = check_metric('metric', 'auto' if metric is None else metric)
-        graph = self.encoder.read(data)
+        _, _, logits, y = self._scored(data, nodes)
+        if metric == 'auto':
+            return self._fitted.score(logits, y)
+        return evaluate(metric, self._fitted.task, logits, y)
+
+    def _scored(self, data: Graphs, nodes: NodeSet | None) -> tuple[Graph, Tensor, Tensor, Tensor]:
+        """Those of `nodes` that have a label, with their logits and their labels."""
+        task, graph = self._fitted.task, self.encoder.read(data)
         if nodes is None and graph.target.has('test_mask'):
             nodes = 'test_mask'
         elif nodes is None and graph.target.has('train_mask'):
@@ -271,10 +279,33 @@ class Estimator(Params, ABC):
         y = task.encode(graph.target.labels(ids))
         if not (known := task.is_known(y)).any():
             raise ValueError("None of 'nodes' has a label to score")
-        logits = self._infer(graph, ids[known], None)
-        if metric == 'auto':
-            return self._fitted.score(logits, y[known])
-        return evaluate(metric, task, logits, y[known])
+        return graph, ids[known], self._infer(graph, ids[known], None), y[known]
+
+    def report(self, data: Graphs, nodes: NodeSet | None = 'test_mask') -> Any:
+        r"""Returns the usual scores of the model and of simple rules, as a :class:`DataFrame`.
+
+        The rules are the training labels' mean, or under a robust loss their median, and with
+        times the last and the mean label of each node's entity. Those read the labels that are
+        :obj:`label_delay` old, or else the split's gap. Errors and losses are positive.
+        """
+        return report(self._fitted, *self._scored(data, nodes))
+
+    def reasons(
+        self, data: Graphs, nodes: NodeSet | None = None, *, top: int | None = 3, target: Any = None
+    ) -> Any:
+        r"""Returns the columns that moved each prediction the most, as a :class:`DataFrame`.
+
+        It has :obj:`top` rows for each node, strongest first: the name of a :obj:`column`, the
+        node's :obj:`value` and the :obj:`typical` one, and the :obj:`effect` on the chance of
+        :obj:`target` or in the units of :obj:`y`. Typical is the median among the graph's training
+        nodes, or else all, and for zeros and ones the mean.
+
+        Args:
+            top: With :obj:`None`, all columns.
+            target: As for :meth:`explain`. By default it is each node's own most likely class.
+        """
+        top = None if top is None else check_int('top', top, 1)
+        return reasons(self._fitted, *self._read(data, nodes, None), top, target, self.device)
 
     def explain(self, data: Data | HeteroData, node: Any, *, target: Any = None) -> Explanation:
         r"""Returns which nodes and features moved the prediction for :obj:`node`.

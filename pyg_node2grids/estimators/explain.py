@@ -4,7 +4,6 @@ Integrated gradients run over the node's grid, from scaled features of zero and 
 Means and components are linear in the nodes around it, so their effects are handed on to those.
 """
 
-from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch_geometric.explain import Explanation
 
 from ..devices import CPU, check_memory
 from ..encoding import PLAIN, Block, Grids
-from ..encoding.blocks import HOPS, LEVEL, STREAMS
+from ..encoding.blocks import HOPS
 from ..encoding.dense import Layout, layout_of
 from ..encoding.hops import Around
 from ..encoding.neighborhood import Neighborhood
@@ -25,7 +24,8 @@ from ..encoding.streams.source import Streams
 from ..features import as_features, subset
 from ..graph import Edges, Graph, known_labels
 from ..graph.ids import ID_KEYS
-from ..tasks import Classes, Regression, Task
+from ..tasks import Task
+from .gradients import Inputs, explained_outputs, inputs_of, integrate, stream_effects
 from .model import Model
 
 STEPS = 64
@@ -51,34 +51,31 @@ def explain(
     )
     grids = encoder.encode(graph, node)
     logits = model.infer(grids, device).cpu()
-    names = list(task.names or range(task.out_channels))
-    if target is None:
-        target = names[0 if isinstance(task, Regression) else int(logits.argmax())]
-    if target not in names:
-        raise ValueError(f"'target' must be one of {names} (got {target!r})")
-
+    output = explained_outputs(task, logits, target)
     grid = grids.moved(grids.x.device).batch()
-    read = grid.rows_read()[0].cpu()
-    rows = grid.x.take(read).dense()
-    grid = grid.over(as_features(rows))
-    starts = _starts(model, grid.to('cpu'))
-    on_rows, on_blocks = _mean_gradients(model, grid.to(device), starts, names.index(target))
-    grid = grid.to('cpu')
-    effects = _block_effects(grid, starts, on_rows, on_blocks)
+    found = integrate(model, grid, output, _starts(model, grid))
+    grid = replace(grid, x=as_features(found.rows[0])).to('cpu')
+    read, rows = grid.rows_read()[0], found.rows[0]
+    on_rows, on_blocks = found.on_rows[0], found.on_blocks
+
+    of_rows = found.of_rows[0].sum(1)
+    effects = {'center': float(of_rows[0])} | (
+        {'slots': float(of_rows[1:].sum())} if has_slots else {}
+    )
     if isinstance(source, Streams) and source.kept:
-        of_ranks = _columns(on_blocks[STREAMS]) * (
-            _columns(grid.blocks[STREAMS]) - starts[STREAMS][0]
+        by_column = stream_effects(source, encoder.request(graph, node), found)[0].tolist()
+        named = zip(source.names(), by_column, strict=True)
+    else:
+        named = zip(
+            grid.blocks, (float(found.effects(name).sum()) for name in grid.blocks), strict=True
         )
-        on_level = _columns(on_blocks[LEVEL]) if LEVEL in on_blocks else None
-        (found,) = source.by_column(encoder.request(graph, node), of_ranks, on_level).tolist()
-        effects = defaultdict(float, center=effects['center'])
-        for name, effect in zip(source.names(), found, strict=True):
-            effects[name] += effect
+    for name, effect in named:
+        effects[name] = effects.get(name, 0.0) + effect
     explanation = Explanation(
-        block_effects=dict(effects),
+        block_effects=effects,
         index=node,
         prediction=task.predict(logits),
-        target_name=str(target),
+        target_name=str((task.names or range(task.out_channels))[int(output)]),
         num_nodes=graph.num_nodes,
     )
     if graph.target.has_ids:
@@ -90,7 +87,7 @@ def explain(
 
     features = torch.zeros(graph.num_nodes, rows.size(1))
     labels = torch.zeros(graph.num_nodes)
-    features.index_add_(0, read, on_rows * rows.cpu())
+    features.index_add_(0, read, on_rows * rows)
 
     layout = layout_of(grids)
     if layout.labels:
@@ -101,7 +98,7 @@ def explain(
     if isinstance(source, Neighborhood) and (basis := source.columns.basis) is not None:
         on_own, on_means = _component_gradients(on_blocks, layout, source.num_counts)
         is_filled = F.pad(grid.slots[0] >= 0, (1, 0), value=True)[:, None]
-        features.index_add_(0, read, (on_own @ basis) * rows.cpu() * is_filled)
+        features.index_add_(0, read, (on_own @ basis) * rows * is_filled)
         for part, x in subset(grids.x, ids).chunks():
             features[ids[part]] += (weights[:, part].t() @ on_means @ basis) * x.dense().cpu()
     if layout.labels:
@@ -120,41 +117,20 @@ def explain(
     return explanation.update(masks | {'edge_index': edge_index, 'feature_names': feature_names})
 
 
-def _starts(model: Model, grid: Grids) -> dict[str, Tensor]:
-    """Where the path starts, for the columns of each block of one `grid`."""
+def _starts(model: Model, grid: Grids) -> Inputs:
+    """Where the way to one `grid` starts, the same for each step."""
     card_means = layout_of(grid).card_means
     counts = getattr(model.encoder.sources[0], 'num_counts', 1)
     starts = {}
-    for name, block in grid.blocks.items():
-        if block.columns is None:
-            continue
-        if name not in PLAIN:
-            starts[name] = _columns(typical_block(model.encoder.channels[name], 1))[None]
-            continue
-        stays = torch.zeros(block.columns.size(2))
-        stays[:counts] = 1  # The numbers of neighbours and of words stay as they are.
-        if name == 'slots' and card_means:
-            stays[card_means : card_means + counts] = 1
-        starts[name] = block.columns * stays
+    for (name, part), values in inputs_of(grid).items():
+        start: Any = torch.zeros_like(values)
+        if part == 'columns' and name not in PLAIN:
+            start = typical_block(model.encoder.channels[name], 1).columns
+        elif part == 'columns':  # The numbers of neighbours and of words stay as they are.
+            for first in (0, card_means if name == 'slots' else 0):
+                start[..., first : first + counts] = values[..., first : first + counts]
+        starts[name, part] = start.expand(STEPS, -1, -1)
     return starts
-
-
-def _block_effects(
-    grid: Grids,
-    starts: dict[str, Tensor],
-    on_rows: Tensor,
-    on_blocks: dict[str, Block],
-) -> dict[str, float]:
-    of_rows = (on_rows * grid.x.dense()).sum(1)
-    effects = {'center': float(of_rows[0]), 'slots': float(of_rows[1:].sum())}
-    for name, block in grid.blocks.items():
-        effect = effects.get(name, 0.0)
-        if block.columns is not None:
-            effect += float((_columns(on_blocks[name]) * (block.columns - starts[name])).sum())
-        if block.labels is not None:
-            effect += float((_labels(on_blocks[name]) * block.labels).sum())
-        effects[name] = effect
-    return {name: effects[name] for name in grid.blocks or effects}
 
 
 def _labels(block: Block) -> Tensor:
@@ -166,48 +142,6 @@ def _labels(block: Block) -> Tensor:
 def _columns(block: Block) -> Tensor:
     assert block.columns is not None
     return block.columns[0]
-
-
-def _mean_gradients(
-    model: Model, grid: Grids, starts: dict[str, Tensor], column: int
-) -> tuple[Tensor, dict[str, Block]]:
-    """Along the path, for the rows `[1 + k, f]` of one compact `grid`, and for its blocks."""
-    rows = grid.x.dense()
-    path = ((torch.arange(STEPS, device=rows.device) + 0.5) / STEPS)[:, None, None]
-    batch = grid.map_grids(lambda t: t.expand(STEPS, *t.shape[1:]))
-
-    blocks = {}
-    for name, block in batch.blocks.items():
-        columns, labels = block.columns, block.labels
-        if columns is not None:
-            start = starts[name].to(rows.device)
-            columns = (start + (columns - start) * path).requires_grad_()
-        if labels is not None:
-            labels = (labels * path).requires_grad_()
-        blocks[name] = Block(columns, labels, block.weights)
-    x = (path * rows).requires_grad_()
-    logits = model.net.eval()(replace(batch, blocks=blocks).over(as_features(x.flatten(0, 1))))
-
-    inputs = [x, *(t for b in blocks.values() for t in (b.columns, b.labels) if t is not None)]
-    output = _explained(model.task, logits, column).mean()
-    grads = torch.autograd.grad(output, inputs, materialize_grads=True)
-    found = {t: grad.sum(0, keepdim=True).cpu() for t, grad in zip(inputs, grads, strict=True)}
-    on_blocks = {
-        name: Block(found.get(block.columns), found.get(block.labels))  # type: ignore[arg-type]
-        for name, block in blocks.items()
-    }
-    return found[x][0], on_blocks
-
-
-def _explained(task: Task, logits: Tensor, column: int) -> Tensor:
-    """The log odds of a class or label, or a value in its units."""
-    output = logits[:, column]
-    if isinstance(task, Classes):
-        others = torch.cat([logits[:, :column], logits[:, column + 1 :]], dim=1)
-        return output - others.logsumexp(1)
-    if isinstance(task, Regression):
-        return task.outputs(logits)[:, column] * task.spread[column]
-    return output
 
 
 def _weights_in_means(model: Model, graph: Graph, node: Tensor) -> tuple[Tensor, Tensor]:

@@ -54,6 +54,10 @@ def choose(candidates: dict[str, list[Settings]], split: Split) -> list[Settings
             )
 
     chosen = decided(recipes[0], graph, split.task)
+    if graph.forecast is not None and isinstance(split.task, Classes):
+        if graph.target.stores[0]['y'].is_floating_point():
+            raise ValueError("This 'Forecast' asks for a quantity: use 'Node2GridsRegressor'")
+        chosen |= {'metric': 'roc_auc'} if recipes[0].metric == 'auto' else {}
     if all(recipe.net != 'context' for recipe in recipes):
         chosen |= WITHOUT_CONTEXT
     # Nothing could choose between two nets, or the edges may matter by their attributes.

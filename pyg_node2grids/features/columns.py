@@ -124,6 +124,17 @@ class Columns:
             names += [f'{names[i]} is wild' for i in tails.columns[tails.flagged].tolist()]
         return names + [name for each in self.schema.vocabularies for name in each.names()]
 
+    def origins(self) -> Tensor:
+        """For each of `features`, the place of what it is made from, among those of the schema."""
+        width = max(len(self.schema.values()), 1)
+        found = [torch.arange(width)]
+        if self.gaps is not None:
+            found.append(self.gaps.flagged)
+        if self.tails is not None:
+            found += [self.tails.columns, self.tails.columns[self.tails.flagged]]
+        num_tokens = sum(len(each.tokens) for each in self.schema.vocabularies)
+        return torch.cat([*found, width + torch.arange(num_tokens)])
+
 
 def _subtract(center: Tensor, rows: Tensor) -> Tensor:
     return (rows - center).to(torch.promote_types(rows.dtype, torch.float))

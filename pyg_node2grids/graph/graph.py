@@ -100,6 +100,19 @@ class Graph:
         is_leaf = self.target_type in {key[0] for key in links} - {key[2] for key in links}
         return bool(store.get('are_examples', is_bare and is_leaf))
 
+    @property
+    def forecast(self) -> str | None:
+        """The question that made the examples, if a `Forecast` did."""
+        found = {store.get('forecast') for store in self.target.stores} if self.unit else {None}
+        if len(found) > 1:
+            raise ValueError("The graphs were made with different 'Forecast's")
+        return found.pop()
+
+    @property
+    def label_delay(self) -> float | str | None:
+        """The horizon of its `forecast`."""
+        return None if self.forecast is None else self.target.stores[0]['label_delay']
+
     def has_attribute(self, keys: Collection[str]) -> bool:
         """Whether any type of node or edge has one of `keys`."""
         stores = [*(each.stores for each in self.nodes.values()), *self.links.values()]

@@ -10,6 +10,7 @@ from torch_geometric.utils import index_to_mask
 
 from ..checks import check_choice, check_float, check_int
 from ..tasks import Labels
+from ..tasks.base import num_columns
 from ..tasks.classes import check_negatives
 from .dates import Duration, check_duration
 from .graph import AnyGraph, Graph, check_graph, read_graph, target_store
@@ -19,6 +20,7 @@ VALIDATION_SHARE = 0.2
 MAX_STRATA = 1000
 RARE = 5  # A value with fewer nodes cannot be split in the shares. So many of those are grouped.
 GROUP_SIZE = 50
+MAX_EXAMPLES = 250_000  # Of a `Forecast`, to train on and to validate on.
 
 
 def split_nodes(
@@ -46,6 +48,7 @@ def split_nodes(
         gap: For a split by time, how long before the next part a part must end. Pass the time
             that a label takes to be known, as a :obj:`timedelta`, a string such as :obj:`'30D'`,
             or a number if the times are numbers. A table of examples needs one, which may be 0.
+            (default: the horizon of the graph's :class:`Forecast`)
 
     Example:
         >>> from torch_geometric.data import Data
@@ -63,11 +66,12 @@ def split_nodes(
     graph = read_graph(check_graph(data, typed=True), time_attr=time_attr)
     node_type, size = graph.node_type, graph.num_nodes
     labels = graph.target.labels(torch.arange(size))
-    y = labels.values.cpu().reshape(size, -1)
+    y = labels.values.cpu().reshape(size, num_columns(labels))
     if not y.is_floating_point():
         check_negatives(y)
     nodes = (~y.isnan() if y.is_floating_point() else y >= 0).any(1).nonzero().view(-1)
     if by == 'time' or _times_differ(graph, nodes):
+        gap = _at_least_horizon(graph, gap)
         if gap is None and graph.has_examples:
             raise ValueError(
                 f"The labels of {node_type!r} may look ahead, into the next part's time. Pass how "
@@ -83,10 +87,24 @@ def split_nodes(
     data = copy.copy(data)
     store = target_store(data, node_type)
     for name, part in zip(('train', 'val', 'test'), parts, strict=True):
-        store[f'{name}_mask'] = index_to_mask(nodes[part], size)
+        taken = nodes[part]
+        if graph.forecast is not None and name != 'test':  # The others' labels are still read.
+            generator = torch.Generator().manual_seed(seed or 0)
+            taken = taken[torch.randperm(len(taken), generator=generator)[:MAX_EXAMPLES]]
+        store[f'{name}_mask'] = index_to_mask(taken, size)
     store.split_gap = gap
     store.split_by = 'class' if by == 'class' else None
     return data
+
+
+def _at_least_horizon(graph: Graph, gap: float | str | None) -> float | str | None:
+    if graph.label_delay is None or graph.times is None or gap is None:
+        return graph.label_delay if gap is None else gap
+    if graph.times.length('gap', gap) < graph.times.length('horizon', graph.label_delay):
+        raise ValueError(
+            "'gap' is shorter than the horizon of the graph's 'Forecast'. Leave it out"
+        )
+    return gap
 
 
 def _times_differ(graph: Graph, nodes: Tensor) -> bool:
@@ -97,7 +115,7 @@ def _times_differ(graph: Graph, nodes: Tensor) -> bool:
 
 def gap_of(graph: Graph) -> float | str | None:
     """That which `split_nodes` was given."""
-    return check_duration('gap', graph.target.stores[0].get('split_gap'))
+    return check_duration('gap', graph.target.stores[0].get('split_gap', graph.label_delay))
 
 
 def check_order(graph: Graph, train: Tensor, others: Tensor, name: str) -> None:
@@ -135,27 +153,31 @@ def by_time(
     assert graph.times is not None
     graph.times.check()
     times = graph.times.examples[nodes]
-    ends = torch.from_numpy(later(times.numpy(), graph.times.length('gap', gap or 0)))
-    moments, counts = times.unique(return_counts=True)
-    needed = 1 + sum(share > 0 for share in shares)
-    if len(moments) < needed:
+    length = graph.times.length('gap', gap or 0)
+    moments, at, counts = times.unique(return_inverse=True, return_counts=True)
+    taken = [i for i, share in enumerate(shares) if share > 0]
+    if len(moments) <= len(taken):
         raise ValueError(
-            f'A split by time into {needed} parts needs as many different times, but the labelled '
-            f'nodes have {len(moments)}'
+            f'A split by time into {len(taken) + 1} parts needs as many different times, but the '
+            f'labelled nodes have {len(moments)}'
         )
-    before = counts.cumsum(0) - counts  # The nodes that are earlier than each moment.
-    part = torch.zeros_like(times, dtype=torch.long)
-    is_clear = torch.ones_like(times, dtype=torch.bool)
-    first = 0
-    for i, share in enumerate(shares):
-        if share == 0:
-            continue
-        needed -= 1
+    # For each moment, the nodes that are earlier, and the first moment that is past its gap.
+    before = counts.cumsum(0) - counts
+    clear = torch.searchsorted(moments, torch.from_numpy(later(moments.numpy(), length)))
+
+    # Each part starts near its share, but leaves the one before it a moment that is past the gap.
+    starts = [0]
+    for i in taken:
         nearest = int((before - (1 - sum(shares[i:])) * len(times)).abs().argmin())
-        first = min(max(nearest, first + 1), len(moments) - needed)
-        is_later = times >= moments[first]
-        part[is_later] = i + 1
-        is_clear &= is_later | (ends <= moments[first])
+        starts.append(min(max(nearest, int(clear[starts[-1]]), starts[-1] + 1), len(moments) - 1))
+    for j in reversed(range(1, len(taken))):
+        starts[j] = min(starts[j], int((clear <= starts[j + 1]).sum()) - 1)
+
+    part = torch.zeros_like(at)
+    is_clear = torch.ones_like(at, dtype=torch.bool)
+    for i, start in zip(taken, starts[1:], strict=True):
+        part[at >= start] = i + 1
+        is_clear &= (at >= start) | (clear[at] <= start)
     masks = [(part == i) & is_clear for i in range(1 + len(shares))]
     if any(share > 0 and not mask.any() for share, mask in zip([1, *shares], masks, strict=True)):
         raise ValueError("'gap' is so long that a part of the split has no nodes left")

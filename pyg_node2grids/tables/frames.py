@@ -12,6 +12,7 @@ from torch_geometric.utils import coalesce, to_undirected
 from ..checks import as_array, as_tensor, check_bool, is_frame, warn
 from ..devices import CPU, check_memory, free_memory
 from ..features.schema import EXACT_INTEGERS, MISSING, is_coarse
+from ..graph.dates import Dates
 from ..graph.edges import OTHER_WEIGHT_KEYS
 from ..graph.ids import EXAMPLES, portable, positions
 from .kinds import Column, read_column
@@ -338,3 +339,10 @@ def store_values(data: Data, columns: Sequence[Column]) -> None:
     if exact:
         data.exact_columns = portable(pd.Index(exact))
         data.column_numbers = torch.stack([numbers[name] for name in exact], dim=1)
+
+
+def time_attributes(times: Dates | Tensor) -> dict[str, Tensor]:
+    if isinstance(times, Tensor):  # float32 stays, so that `fit` can tell that it has rounded.
+        return {'time': times.clone() if times.is_floating_point() else times.long().clone()}
+    found = {'time': times.stored if times.nanos.any() else torch.tensor(times.seconds)}
+    return found | ({'time_detail': times.detail} if times.needs_detail else {})

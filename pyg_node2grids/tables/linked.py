@@ -13,6 +13,9 @@ from ..graph.dates import Dates
 from ..graph.graph import LINKED
 from ..graph.ids import EXAMPLES
 from ..graph.times import check_complete, read_time_values
+from .examples import EXAMPLES as EXAMPLE_TABLE
+from .examples import with_examples
+from .forecast import Forecast
 from .frames import (
     check_ids_in_columns,
     check_index,
@@ -22,6 +25,7 @@ from .frames import (
     named_nodes,
     rows_of,
     store_columns,
+    time_attributes,
 )
 
 if TYPE_CHECKING:
@@ -29,10 +33,10 @@ if TYPE_CHECKING:
 
 
 def from_tables(
-    tables: Mapping[str, 'DataFrame'],
+    tables: Mapping[str, 'DataFrame | None'],
     links: Mapping[str, Mapping[Hashable, str]],
     *,
-    y: tuple[str, Any] | None = None,
+    y: Forecast | tuple[str, Any] | None = None,
     time: Mapping[str, Hashable | None] | None = None,
     examples: bool | None = None,
 ) -> HeteroData:
@@ -43,13 +47,14 @@ def from_tables(
     :obj:`(table, column, parent)` and :obj:`(parent, 'rev_' + column, table)`.
 
     Args:
-        tables: The tables by their names.
+        tables: The tables by their names. :obj:`None` stands for one that has no columns, and
+            whose rows are the ids that link to it.
         links: For a table, the columns that hold ids of another, and the name of that parent.
             A tuple of columns links to a :class:`~pandas.MultiIndex`, and a level of the
             table's own index links as a column does. A missing key is no edge, and an unknown
             one is an error.
-        y: The table with the labels, and its column or list of columns. Leave it out for
-            tables that have no labels yet.
+        y: A :class:`Forecast`, or the table with the labels and its column or list of columns.
+            Leave it out for tables that have no labels yet.
         time: For a table, the column that says when each row became known. Dates become seconds
             since 1970 in the attribute :obj:`time`, and numbers stay as they are. A table that
             links to another and has dates must be named, with :obj:`None` if none is its time.
@@ -68,6 +73,53 @@ def from_tables(
     """
     time = {} if time is None else time
     _check_arguments(tables, links, y, time)
+    frames = {name: _of_ids(name, tables, links) if t is None else t for name, t in tables.items()}
+    if not isinstance(y, Forecast):
+        return _linked(frames, links, y, time, examples)
+    if examples is False or EXAMPLE_TABLE in tables:
+        raise ValueError(
+            f"A 'Forecast' makes the table {EXAMPLE_TABLE!r}. Rename yours, and pass no 'examples'"
+        )
+    data = _linked(frames, links, None, time, None)
+    dated = sorted((name for name in time if time[name] is not None), key=lambda n: n != y.events)
+    zones = (getattr(_values(name, frames[name], time[name]).dtype, 'tz', None) for name in dated)
+    return with_examples(data, y, frames, next(zones, None))
+
+
+def _of_ids(name: str, tables: Mapping[str, Any], links: Mapping[str, Any]) -> 'DataFrame':
+    """A table of the sorted ids that link to `name`."""
+    import pandas as pd
+
+    found = []
+    for child, parents in links.items():
+        for column in (column for column in parents if parents[column] == name):
+            check_table(child, tables[child], [])
+            keys = _values(child, tables[child], column)
+            ids = (
+                keys.unique().dropna()
+                if isinstance(keys, pd.MultiIndex)
+                else pd.Index(keys).dropna().unique()
+            )
+            found.append(ids.astype(ids.categories.dtype) if hasattr(ids, 'categories') else ids)
+    if not found:
+        raise ValueError(f"The table {name!r} is None, but nothing in 'links' refers to it")
+    ids = found[0].append(found[1:]).unique()
+    try:
+        return pd.DataFrame(index=ids.sort_values().set_names([n or name for n in ids.names]))
+    except TypeError:
+        raise ValueError(
+            f'The ids that link to {name!r} mix types, such as numbers and strings. Convert them '
+            'with .astype'
+        ) from None
+
+
+def _linked(
+    tables: Mapping[str, 'DataFrame'],
+    links: Mapping[str, Mapping[Hashable, str]],
+    y: tuple[str, Any] | None,
+    time: Mapping[str, Hashable | None],
+    examples: bool | None,
+) -> HeteroData:
     data = HeteroData()
     keys, features, times = {}, {}, {}
     for name, table in tables.items():
@@ -85,7 +137,7 @@ def from_tables(
             where = f'{name}.{time[name]}'
             times[name] = read_time_values(where, keys[name][time[name]])
             check_complete(where, times[name])
-            data.get_node_store(name).update(_time_attributes(times[name]))
+            data.get_node_store(name).update(time_attributes(times[name]))
     data[LINKED] = _unit_of_times({name: each for name, each in times.items() if len(tables[name])})
     _check_for_dates(data, links, time)
     if y is not None:
@@ -128,13 +180,16 @@ def _check_arguments(tables: Any, links: Any, y: Any, time: Any) -> None:
         raise TypeError("'links' must be like {'orders': {'customer_id': 'customers'}}")
     if not isinstance(time, Mapping):
         raise TypeError("'time' must be like {'orders': 'placed_at'}")
-    if y is not None and not (isinstance(y, (tuple, list)) and len(y) == 2):
+    is_pair = isinstance(y, (tuple, list)) and len(y) == 2
+    if not (y is None or is_pair or isinstance(y, Forecast)):
         raise TypeError(
-            f"'y' must be a table and its column, like ('users', 'left') (got {y!r:.60})"
+            f"'y' must be a 'Forecast', or a table and its column, like ('users', 'left') "
+            f'(got {y!r:.60})'
         )
 
     parents = [parent for columns in links.values() for parent in columns.values()]
-    named = {'links': [*links, *parents], 'time': list(time), 'y': [] if y is None else [y[0]]}
+    of_y = [y.entities, y.events] if isinstance(y, Forecast) else [] if y is None else [y[0]]
+    named = {'links': [*links, *parents], 'time': list(time), 'y': of_y}
     for argument, names in named.items():
         if unknown := [name for name in names if not isinstance(name, str) or name not in tables]:
             raise ValueError(
@@ -148,13 +203,6 @@ def _node_attributes(name: str, features: 'DataFrame') -> dict[str, Any]:
     if nodes.x is None:
         nodes.x = torch.ones(len(features), 1)
     return nodes.to_dict()
-
-
-def _time_attributes(times: Dates | Tensor) -> dict[str, Tensor]:
-    if isinstance(times, Tensor):  # float32 stays, so that `fit` can tell that it has rounded.
-        return {'time': times.clone() if times.is_floating_point() else times.long().clone()}
-    found = {'time': times.stored if times.nanos.any() else torch.tensor(times.seconds)}
-    return found | ({'time_detail': times.detail} if times.needs_detail else {})
 
 
 def _check_for_dates(data: HeteroData, links: Mapping[str, Any], time: Mapping[str, Any]) -> None:

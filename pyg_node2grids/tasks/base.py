@@ -79,6 +79,10 @@ class Task(ABC):
     @abstractmethod
     def predict(self, logits: Tensor) -> Tensor: ...
 
+    def decode(self, outputs: Tensor) -> Tensor:
+        """`outputs` or `targets` in the user's units."""
+        return outputs.double()
+
     def is_known(self, y: Tensor) -> Tensor:
         return y >= 0 if y.dim() == 1 else (y >= 0).any(1)
 

@@ -81,9 +81,9 @@ class Regression(Task):
     def in_units(self, logits: Tensor) -> Tensor:
         return self.decode(self.outputs(logits.double()))
 
-    def decode(self, y: Tensor) -> Tensor:
+    def decode(self, outputs: Tensor) -> Tensor:
         """Undoes `encode`, in float64."""
-        values = y.double()
+        values = outputs.double()
         return values * values.new_tensor(self.spread) + values.new_tensor(self.mean)
 
     def predict(self, logits: Tensor) -> Tensor:
@@ -126,8 +126,8 @@ class Counts(Regression):
     def logits(self, outputs: Tensor) -> Tensor:
         return (1 + self._times_variation(outputs, 1)).clamp(min=math.exp(-MAX_LOG_RATE)).log()
 
-    def decode(self, y: Tensor) -> Tensor:
-        return super().decode(y).clamp(min=0)
+    def decode(self, outputs: Tensor) -> Tensor:
+        return super().decode(outputs).clamp(min=0)
 
     def _times_variation(self, values: Tensor, power: int) -> Tensor:
         """Column by column, as a CUDA graph cannot copy the factors from the host."""

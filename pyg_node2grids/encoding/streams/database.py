@@ -226,6 +226,11 @@ class Database:
         known = np.pad(known, ((0, 1), (0, 0)))
         return np.where(known[:, -1:] > 0, known[:, :-1], np.nan)
 
+    def typical_labels(self) -> ndarray:
+        """`[outputs]`: the mean of `labels` in training."""
+        assert self.task is not None
+        return self.task.typical_input().numpy()
+
     @remembered
     def label_times(self) -> ndarray:
         assert self.delay is not None

@@ -259,9 +259,9 @@ class History:
                 (STATISTICS.index(w.statistic), 2 + shapes.index((w.span, w.latest))) for w in group
             ]
             typical = 0.0
-            if isinstance(value, Field) and value.kind == 'label' and self.db.task is not None:
+            if isinstance(value, Field) and value.kind == 'label':
                 typical = float(
-                    self.db.task.typical_input()[int(value.values[0]) if value.values else 0]
+                    self.db.typical_labels()[int(value.values[0]) if value.values else 0]
                 )
             out = np.empty((len(group), len(self.end)))
             self.loops.statistics(

@@ -157,7 +157,7 @@ class Streams(Source):
                 table = link.parent
             if field.kind == 'ids' and link.store and not graph.of_type(table).has_ids:
                 known_links[link.store] = sample_links(graph, link.store)
-        return Needs(attributes, (), known_links)
+        return Needs(attributes, (), known_links, graph.forecast)
 
     def measured(self, request: Request, training: Grids) -> Source:
         channels = {'center': self.bare_center(training)}
