@@ -117,3 +117,9 @@ TASKS: dict[str, Callable[[Path], TimedTask]] = {
 }
 TASKS |= {'retail/bulk': bulk_task, 'retail/returned': returned_task}
 TASKS |= {'bitcoin/distrust': distrust_task}
+# The arguments of the `Forecast` that asks the same. Its times lie on the task's dates.
+FORECASTS = {
+    'oulad/inactive': {'events': 'clicks', 'active': '28D', 'every': '7D'},
+    'retail/churn': {'events': 'invoices', 'where': {'Cancellation': False}},
+    'retail/units': {'events': 'lines', 'aggregate': 'sum', 'column': 'sold', 'active': '91D'},
+}

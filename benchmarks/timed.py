@@ -25,10 +25,11 @@ from common import Results, Row, make_parser, print_table, recipes_of
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.metrics import mean_absolute_error, roc_auc_score
 from timed_default import is_real, ours, warm_up
+from timed_forecast import with_forecast
 from timed_tasks import TimedTask, ahead, totals_at, window_features
 
 HERE = Path(__file__).parent
-METHODS = ['default', 'rule', 'boosting', 'fastdfs', 'release']
+METHODS = ['default', 'forecast', 'rule', 'boosting', 'fastdfs', 'release']
 Outcome = tuple[np.ndarray, float, float | None]  # The outputs, and the seconds to fit and predict.
 
 
@@ -121,7 +122,9 @@ def with_fastdfs(task: TimedTask, seed: int, python: str, folder: Path) -> Outco
     examples[['time', 'y', 'split']].assign(entity=rows).to_parquet(folder / 'examples.parquet')
     spec = {'links': links, 'time': times, 'entity': task.entity, 'is_real': is_real(task)}
     (folder / 'task.json').write_text(json.dumps(spec | {'seed': seed}))
-    subprocess.run([python, '-P', HERE / 'peers' / 'dfs.py', folder], check=True)
+    subprocess.run(
+        [python, '-P', HERE / 'peers' / 'dfs.py', folder], check=True, capture_output=True
+    )
     found = np.load(folder / 'outputs.npz')
     return found['outputs'], float(found['seconds']), None
 
@@ -139,6 +142,7 @@ def run(args: Namespace, name: str, method: str, seed: int) -> Row:
     with tempfile.TemporaryDirectory() as folder:
         outputs, seconds, predicting = {
             'default': lambda: ours(task, seed, device=args.device),
+            'forecast': lambda: with_forecast(task, seed, database_tasks.FORECASTS[name]),
             'rule': lambda: simple_rule(task),
             'boosting': lambda: boosted(task, seed),
             'fastdfs': lambda: with_fastdfs(task, seed, args.fastdfs, Path(folder)),
@@ -172,8 +176,11 @@ def main() -> None:
         cells = []
         for method in methods:
             key = {'dataset': name, 'method': method}
-            key['settings'] = recipes_of() if method == 'default' else None
-            runs = args.runs if method == 'default' else 1
+            if method == 'forecast' and name not in database_tasks.FORECASTS:
+                cells.append('')
+                continue
+            is_ours = method in ('default', 'forecast')
+            key['settings'], runs = (recipes_of(), args.runs) if is_ours else (None, 1)
             cells.append(cell(results.repeat(run, args, name, method, runs=runs, **key)))
         table.append([name, *cells])
     print_table(['test', *methods], table)

@@ -19,6 +19,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: '3.11'
-      - if: matrix.target == 'test-sparse'
+      - if: matrix.target == 'test' || matrix.target == 'test-sparse'
         uses: mamba-org/setup-micromamba@v2
-      - run: make ${{ matrix.target }} TEST_ARGS='-n auto'
+      - run: ${{ matrix.target == 'test' && '.ci/with-postgres' || '' }} make ${{ matrix.target }} TEST_ARGS='-n auto'

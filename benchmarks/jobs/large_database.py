@@ -5,13 +5,14 @@ included, so run one size a process.
 """
 
 from argparse import ArgumentParser, Namespace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from common import Results, Row, make_parser, prepared_run
-from timing import peak_process_mb, seconds_of
+from timing import peak_process_mb, seconds_and_mb, seconds_of
 
-from pyg_node2grids import from_tables, split_nodes
+from pyg_node2grids import Forecast, GridEncoder, from_tables, split_nodes
 
 DAYS = 730
 
@@ -62,13 +63,35 @@ def measure(args: Namespace) -> Row:
     return {'seconds': seconds, 'peak_process_mb': peak_process_mb()}
 
 
+def measure_forecast(args: Namespace) -> Row:
+    """What a `Forecast` adds to `from_tables`, beside fitting an encoder and encoding them all."""
+    tables = make_tables(args.orders, args.hub)
+    del tables['examples']
+    links = {'orders': {'customer': 'customers', 'product': 'products'}}
+    read = partial(from_tables, tables, links, time={'orders': 'placed'})
+    forecast = partial(read, y=Forecast('customers', 'orders', '30D', every='150D'))
+    from_tables({**tables, 'orders': tables['orders'][:10_000]}, **forecast.keywords, links=links)
+    plain, whole = seconds_and_mb(read), seconds_and_mb(forecast)
+    data = forecast()
+    return {
+        'examples': data['examples'].num_nodes,
+        'seconds': round(whole[0] - plain[0], 1),
+        'mb': round(whole[1] - plain[1]),
+        'seconds_to_prepare': round(seconds_of(lambda: GridEncoder().fit(data)(data)), 1),
+    }
+
+
 def arguments() -> ArgumentParser:
     parser = make_parser(__doc__, runs=1)
     parser.add_argument('--orders', type=int, default=10_000_000)
     parser.add_argument('--hub', action='store_true', help='one customer has half of all rows')
+    parser.add_argument('--forecast', action='store_true', help='the making of the examples')
     return parser
 
 
 def main(args: Namespace) -> None:
-    row = Results(args, 'large_database').get(measure, args, orders=args.orders, hub=args.hub)
+    key = {'orders': args.orders, 'hub': args.hub, 'forecast': args.forecast}
+    row = Results(args, 'large_database').get(
+        measure_forecast if args.forecast else measure, args, **key
+    )
     print({key: value for key, value in row.items() if key != 'env'})

@@ -27,10 +27,10 @@ from ..tasks import Regression, classification, evaluate, regression
 from ..tasks.metrics import check_metric
 from ..training.group import Group, current_rank
 from ..typing import Graphs, Metric, NodeSet
-from .explain import explain
+from .explaining.masks import explain
+from .explaining.reasons import reasons
 from .fit import Run, prepare, read_training
 from .model import Checkpoint, Model, read_model
-from .reasons import reasons
 from .rehearsal import learned, with_held_out
 from .report import report
 from .settings import Params, Settings

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..encoding import Block, Grids
-from ..encoding.blocks import LEVEL, STREAMS
-from ..encoding.source import Request
-from ..encoding.streams.source import Streams
-from ..features import as_features
-from ..tasks import Classes, Regression, Task
-from .model import Model
+from ...encoding import Block, Grids
+from ...encoding.blocks import LEVEL, STREAMS
+from ...encoding.source import Request
+from ...encoding.streams.source import Streams
+from ...features import as_features
+from ...tasks import Classes, Regression, Task
+from ..model import Model
 
 PASS_ELEMENTS = 2**22
 ROWS = '', 'rows'

@@ -7,12 +7,12 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..devices import CPU, check_memory
-from ..graph import Graph
-from ..tasks import Regression
+from ...devices import CPU, check_memory
+from ...graph import Graph
+from ...tasks import Regression
+from ..model import Model
+from .columns import named_columns
 from .gradients import Inputs, explained, explained_outputs, inputs_of, integrate
-from .model import Model
-from .named import named_columns
 
 STEPS = 32
 MAX_NODES, MAX_ELEMENTS = 2**16, 2**24  # At a time.

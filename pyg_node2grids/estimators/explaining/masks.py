@@ -12,21 +12,21 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.explain import Explanation
 
-from ..devices import CPU, check_memory
-from ..encoding import PLAIN, Block, Grids
-from ..encoding.blocks import HOPS
-from ..encoding.dense import Layout, layout_of
-from ..encoding.hops import Around
-from ..encoding.neighborhood import Neighborhood
-from ..encoding.relations.source import typical_block
-from ..encoding.source import SlotSource
-from ..encoding.streams.source import Streams
-from ..features import as_features, subset
-from ..graph import Edges, Graph, known_labels
-from ..graph.ids import ID_KEYS
-from ..tasks import Task
+from ...devices import CPU, check_memory
+from ...encoding import PLAIN, Block, Grids
+from ...encoding.blocks import HOPS
+from ...encoding.dense import Layout, layout_of
+from ...encoding.hops import Around
+from ...encoding.neighborhood import Neighborhood
+from ...encoding.relations.source import typical_block
+from ...encoding.source import SlotSource
+from ...encoding.streams.source import Streams
+from ...features import as_features, subset
+from ...graph import Edges, Graph, known_labels
+from ...graph.ids import ID_KEYS
+from ...tasks import Task
+from ..model import Model
 from .gradients import Inputs, explained_outputs, inputs_of, integrate, stream_effects
-from .model import Model
 
 STEPS = 64
 
