@@ -24,7 +24,7 @@ def draw(points: dict[str, tuple[float, float]], ours: list[str], title: str, pa
         ax.annotate(name, (seconds, score), offset, color=color, weight=weight, **options)
     ax.set(xscale='log', title=title, ylabel='mean test score, in percent')
     ax.set_xlabel('seconds to fit and predict all graphs, preparation included')
-    ax.set_xticks([t for t in (30, 100, 300, 1000, 3000) if t > ax.get_xlim()[0] / 2])
+    ax.set_xticks([t for t in (10, 30, 100, 300, 1000, 3000) if t > ax.get_xlim()[0] / 2])
     ax.xaxis.set_major_formatter(ScalarFormatter())
     ax.xaxis.set_minor_formatter(NullFormatter())
     ax.margins(0.12)

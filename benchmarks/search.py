@@ -18,9 +18,13 @@ SPACES: dict[str, dict[str, list[Any]]] = {
     'paper': {  # What the paper leaves open.
         'conv_channels': [64, 16, 32],
         'hidden_channels': [64, 16, 32, 200],
-        'kernel_size': [2, 1, 3, 5],
-        'act': ['relu', 'none', 'elu', 'tanh', 'softmax'],
-        'scaling': ['l2', 'none', 'l1'],
+        'kernel_size': [1, 2, 3],
+        'act': ['tanh', 'relu', 'none', 'elu'],
+        'scaling': ['none', 'l2'],
+        'feature_dropout': [0.0, 0.5],  # It gives a rate of 0.5, but not where.
+        'node_dropout': [0.0, 0.5],
+        'conv_dropout': [0.0, 0.5],
+        'dropout': [0.5, 0.0],
     },
     'tuned': {
         'k': [16, 32],

@@ -3,7 +3,7 @@
 from jobs import run_job
 
 JOBS = {
-    'scores': 'the presets, an ablation of the default, and five peers',
+    'scores': 'the presets, an ablation of the default, and six peers',
     'hard_cases': 'edges that are noise, very few labels, and other seeds',
     'rare_classes': 'two classes, beside gradient boosting',
     'tables': 'numeric columns as tables, clean and spoiled',

@@ -13,7 +13,7 @@ from pyg_node2grids import GridDataset, Node2GridsNet, Node2GridsTransform
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument('--dataset', default='Cora', choices=['Cora', 'CiteSeer', 'PubMed'])
 parser.add_argument('--root', default='data')
-parser.add_argument('--epochs', type=int, default=30)
+parser.add_argument('--epochs', type=int, default=40)
 args = parser.parse_args()
 
 torch.manual_seed(0)
@@ -26,8 +26,8 @@ val_loader = DataLoader(GridDataset(data, 'val_mask'), batch_size=256)
 test_loader = DataLoader(GridDataset(data, 'test_mask'), batch_size=256)
 
 num_classes = int(data.y.max()) + 1
-model = Node2GridsNet(data.num_features, 64, num_classes, conv_channels=32, conv_dropout=0.5)
-optimizer = torch.optim.Adam(model.to(device).parameters(), lr=0.005, weight_decay=5e-3)
+model = Node2GridsNet(data.num_features, 64, num_classes)
+optimizer = torch.optim.Adam(model.to(device).parameters(), lr=0.01, weight_decay=5e-4)
 
 
 def train() -> None:
@@ -35,8 +35,7 @@ def train() -> None:
     for batch in train_loader:
         batch = batch.to(device)
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(batch.grid), batch.y, label_smoothing=0.1)
-        (loss + 8e-4 * model.attention_penalty()).backward()
+        F.cross_entropy(model(batch.grid), batch.y).backward()
         optimizer.step()
 
 

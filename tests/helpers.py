@@ -63,7 +63,8 @@ def plain_net(model, grid):
     h = model.act(h)
     if model.heads:
         h = h + model.attention.mean(0)[:, None] * h
-    return model.lin2(model.lin1(h.mean(1) if model.share_slots else h.flatten(1)).relu())
+    h = h / h.size(1)
+    return model.lin2(model.lin1(h.sum(1) if model.share_slots else h.flatten(1)).relu())
 
 
 def random_graph(num_nodes=30, num_edges=50, num_features=5):

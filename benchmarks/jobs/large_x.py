@@ -31,7 +31,7 @@ def mostly_zeros(args: Namespace, preset: str) -> Row:
 @torch.no_grad()
 def predict(args: Namespace, preset: str) -> Row:
     data = simulated_graph(args.nodes or NODES)
-    gcn = GCN(500, 32, 2, 3).eval()
+    gcn = GCN(500, 64, 2, 3).eval()
     clf = classifier(preset, epochs=1).fit(data)
     works = {'predict': lambda: clf.predict(data), 'GCN': lambda: gcn(data.x, data.edge_index)}
     return side_by_side(works, args.runs)

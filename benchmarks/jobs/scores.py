@@ -1,4 +1,4 @@
-"""The presets, an ablation of the default and five ordinary peers, on a folder of graphs.
+"""The presets, an ablation of the default and six ordinary peers, on a folder of graphs.
 
 Every choice is made on validation, the best peer too. Seconds include all preparation; pass
 `--untimed` if anything else runs on the machine. graphs.py describes the files.

@@ -56,7 +56,7 @@ def inference(args: Namespace) -> Row:
 
     def plain() -> torch.Tensor:
         h = model.act(F.conv1d(channels_first, model.conv.weight, model.conv.bias))
-        h = (h * (1 + model.attention.mean(0))).transpose(1, 2).flatten(1)
+        h = (h * (1 + model.attention.mean(0))).transpose(1, 2).flatten(1) / h.size(2)
         return model.lin2(model.lin1(h).relu())
 
     torch.testing.assert_close(model(table), plain())

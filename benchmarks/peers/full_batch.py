@@ -1,9 +1,10 @@
-"""The five ordinary models that the suite compares with, trained full-batch.
+"""The six ordinary models that the suite compares with, trained full-batch.
 
 They are written out so that none is slower than it need be: sparse features stay sparse, each
 sparse matrix is transposed once instead of in every backward pass, and dropout is the package's.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -23,9 +24,11 @@ PEERS: dict[str, dict[str, Any]] = {
     'GCN, 3 layers': DEEP | {'kind': 'gcn', 'layers': 3, 'channels': 128, 'dropout': 0.5},
     'SAGE, 2 layers': DEEP | {'kind': 'sage', 'layers': 2, 'channels': 128, 'dropout': 0.5},
     'SAGE, 6 layers': DEEP | {'kind': 'sage', 'layers': 6, 'channels': 64, 'dropout': 0.2},
+    'SIGN': DEEP | {'kind': 'sign', 'layers': 1, 'channels': 128, 'dropout': 0.5},
     'MLP': DEEP | {'kind': 'mlp', 'layers': 1, 'channels': 128, 'dropout': 0.5},
 }
 STEPS_PER_VALIDATION = 10
+SIGN_HOPS = 2
 
 
 class Matrix:
@@ -112,17 +115,47 @@ class Peer(nn.Module):
         return self.out(h if self.kind == 'mlp' else h[mask])
 
 
+class Sign(Peer):
+    """The MLP on the features and their products with the normalised adjacency, made once."""
+
+    def __init__(self, data: Data, options: dict[str, Any]) -> None:
+        super().__init__(data, options | {'kind': 'mlp'})
+        x = self.x
+        if isinstance(x, Matrix):
+            x = torch.sparse_csr_tensor(*x.rows, x.values, x.shape).to_dense()
+        hops = [x]
+        for _ in range(SIGN_HOPS):
+            hops.append(self.adj.times(hops[-1]))
+        self.hops = torch.cat(hops, dim=1)
+        self.rows: dict[Tensor, Tensor] = {}
+        self.weight = nn.Parameter(
+            nn.init.xavier_uniform_(self.weight.repeat(len(hops), 1).detach())
+        )
+
+    def forward(self, mask: Tensor) -> Tensor:
+        if mask not in self.rows:
+            self.rows[mask] = self.hops[mask]
+        self.x = self.rows[mask]
+        return super().forward(torch.ones(len(self.x), dtype=torch.bool, device=mask.device))
+
+
 def train_peer(
     data: Data, options: dict[str, Any], seed: int, score: Callable[[Tensor, Tensor], float]
 ) -> Tensor:
     """Every node's probabilities or value, at the step with the best validation `score`."""
     torch.manual_seed(seed)
-    model = Peer(data, options).to(data.y.device)
+    model = (Sign if options['kind'] == 'sign' else Peer)(data, options).to(data.y.device)
     optimizer = getattr(torch.optim, options['optimizer'])(
         model.parameters(), options['lr'], weight_decay=options['weight_decay'], fused=True
     )
-    best, everyone = (-torch.inf, torch.empty(0)), torch.ones_like(data.train_mask)
+    best, weights = -torch.inf, {}
     y, is_real = data.y[data.train_mask], data.y.is_floating_point()
+
+    @torch.no_grad()
+    def predict(mask: Tensor) -> Tensor:
+        out = model.eval()(mask)
+        return out[:, 0] * y.std() + y.mean() if is_real else out.softmax(1)
+
     for step in range(1, options['steps'] + 1):
         optimizer.zero_grad()
         out = model.train()(data.train_mask)
@@ -131,10 +164,8 @@ def train_peer(
         )
         loss.backward()
         optimizer.step()
-        if step % STEPS_PER_VALIDATION == 0:
-            with torch.no_grad():
-                out = model.eval()(everyone)
-            proba = out[:, 0] * y.std() + y.mean() if is_real else out.softmax(1)
-            found = score(proba[data.val_mask], data.y[data.val_mask])
-            best = (found, proba) if found > best[0] else best
-    return best[1]
+        is_validated = step % STEPS_PER_VALIDATION == 0
+        if is_validated and (found := score(predict(data.val_mask), data.y[data.val_mask])) > best:
+            best, weights = found, copy.deepcopy(model.state_dict())
+    model.load_state_dict(weights)
+    return predict(torch.ones_like(data.train_mask))

@@ -14,12 +14,13 @@ from ..encoding.relations.source import Relations
 from ..encoding.streams.source import Streams
 from ..features import Features, subset
 from ..graph import Split
-from ..tasks import Classes
+from ..tasks import Classes, Regression
 from ..training.loop import rounds_of
 from .settings import WITHOUT_CONTEXT, Settings
 
 # For each net: its batch size, the most epochs or rounds, and its patience in epochs.
 BUDGETS = {'context': (384, 400, 18), 'mean': (256, 200, 12), 'paper': (256, 400, 20)}
+CLASSES_PATIENCE = 10  # Of that recipe. Values and relations go on improving for longer.
 MIN_PATIENCE, MIN_LONG_PATIENCE = 5, 3  # Epochs.
 PATIENCE_STEPS, STEPS_WITHOUT_VALIDATION = 150, 600
 STEPS_PER_EPOCH, MAX_BATCH_SIZE = 100, 4096
@@ -53,6 +54,10 @@ def choose(candidates: dict[str, list[Settings]], split: Split) -> list[Settings
                 else [context]
             )
 
+    is_quick = recipes is candidates.get('context') and 'classes' in candidates
+    is_quick &= sources == [Neighborhood] and not isinstance(split.task, Regression)
+    recipes = candidates['classes'] if is_quick else recipes
+
     chosen = decided(recipes[0], graph, split.task)
     if graph.forecast is not None and isinstance(split.task, Classes):
         if graph.target.stores[0]['y'].is_floating_point():
@@ -63,7 +68,7 @@ def choose(candidates: dict[str, list[Settings]], split: Split) -> list[Settings
     # Nothing could choose between two nets, or the edges may matter by their attributes.
     if len(split.val.nodes) == 0 or sources != [Neighborhood]:
         chosen['try_without_edges'] = False
-    return [replace(recipe, **chosen, **_lengths(recipe, split)) for recipe in recipes]
+    return [replace(recipe, **chosen, **_lengths(recipe, split, is_quick)) for recipe in recipes]
 
 
 def continued(settings: Settings, overrides: dict[str, Any]) -> Settings:
@@ -89,10 +94,11 @@ def without_edges(lead: Settings, candidates: dict[str, list[Settings]], split: 
     return replace(lead, net='mean', theta=1.0, batch_norm=normalizes)
 
 
-def _lengths(recipe: Settings, split: Split) -> dict[str, Any]:
+def _lengths(recipe: Settings, split: Split, is_quick: bool) -> dict[str, Any]:
     """Replaces 'auto'. Our nets learn in a number of steps, however many of them make an epoch."""
     count = len(split.train.nodes)
     size, epochs, patience = BUDGETS[recipe.net]
+    patience = CLASSES_PATIENCE if is_quick else patience
     size = min(max(size, count // STEPS_PER_EPOCH), MAX_BATCH_SIZE)
     size = size if recipe.batch_size == 'auto' else recipe.batch_size
     rounds = rounds_of(recipe.epoch_steps, count, size)

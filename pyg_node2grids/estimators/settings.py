@@ -24,6 +24,7 @@ from ..nn.base import NetSettings
 from ..tasks import LOSSES
 from ..training.settings import TrainingSettings
 
+OF_CONTEXT = ('classes', 'streams')  # Recipes for a plain graph's classes, and for times.
 PAPER_ONLY = ('kernel_size', 'fill', 'share_slots')
 # What only the context net reads.
 WITHOUT_CONTEXT = {'use_labels': False, 'summaries': False, 'card_channels': 0}
@@ -101,6 +102,7 @@ class Settings(EncoderSettings, NetSettings, TrainingSettings):
         with torch.device('meta'):
             if isinstance(source := encoder.sources[0], PaperGrid):
                 common |= {'kernel_size': self.kernel_size, 'share_slots': self.share_slots}
+                common['feature_dropout'] = 0.0  # The training step adds the noise on the input.
                 net = Node2GridsNet(num_features, *sizes, k=self.k, **common)
                 net._fill, net._selection, net._check_scaled = (
                     self.fill,
@@ -135,7 +137,7 @@ class Call(NamedTuple):
     Attributes:
         overrides: The checked settings that replace the preset's.
         candidates: The recipes that a problem may get, by the net that leads them. Those of
-            'streams' are of the context net, for a graph with times.
+            `OF_CONTEXT` are of the context net too.
     """
 
     preset: str
@@ -185,14 +187,15 @@ def read_call(preset: str, given: dict[str, Any]) -> Call:
     leads = [net for net in entry['recipes'] if net != 'paper']
     if 'net' in overrides:
         leads = [check_choice('net', overrides['net'], entry['recipes'])]
-        leads += ['streams'] * (leads == ['context'])
+        leads += [key for key in OF_CONTEXT if leads == ['context'] and key in entry['recipes']]
     bases = presets[entry.get('base', preset)]['recipes']
     candidates = {}
     for lead in leads:
         recipes: list[Settings] = []
         for member in entry['recipes'][lead]:
             net = 'streams' if lead == 'streams' else member.get('net', lead)
-            values = bases[net][0] | entry.get('changes', {}).get(net, {}) | member | overrides
+            changes = entry.get('changes', {}).get(net, {})
+            values = bases[net][0] | changes | member | overrides
             if values.get('try_without_edges') == 'auto':  # Unless the call has chosen the net.
                 values['try_without_edges'] = 'net' not in overrides
             recipes.append(
@@ -231,9 +234,8 @@ class Params:
             check_int('seed', params['seed'], 0)
         check_bool('progress', params['progress'] or False)
         device = devices.resolve(params['device'])
-        call = read_call(
-            params['preset'], {k: v for k, v in _changed(params).items() if k not in OWN}
-        )
+        given = {key: value for key, value in _changed(params).items() if key not in OWN}
+        call = read_call(params['preset'], given)
         if self._is_regressor and call.lead.class_weight is not None:
             raise ValueError("'class_weight' is for the classifier: a regression has no classes")
         if not self._is_regressor and 'loss' in call.overrides:

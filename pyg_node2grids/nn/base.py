@@ -41,6 +41,12 @@ class NetSettings(Checked):
     share_slots: bool = setting(False, check_bool, is_fixed=True)
 
 
+def activation(name: str | None) -> Module:
+    if name in (None, 'none'):
+        return torch.nn.Identity()
+    return torch.nn.Softmax(dim=-1) if name == 'softmax' else activation_resolver(name)
+
+
 class Net(Module, ABC):
     """A net over grids. A subclass turns them into the embeddings that `lin2` reads."""
 
@@ -66,9 +72,7 @@ class Net(Module, ABC):
                 '_act_name' if name == 'act' else name,
                 NetSettings.check(name, arguments[name]),
             )
-        self.act: Module = torch.nn.Identity()
-        if (act := arguments['act']) not in (None, 'none'):
-            self.act = torch.nn.Softmax(dim=-1) if act == 'softmax' else activation_resolver(act)
+        self.act = activation(arguments['act'])
 
     @abstractmethod
     def reset_parameters(self, generator: torch.Generator | None = None) -> None: ...

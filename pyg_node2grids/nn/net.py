@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Parameter
 
-from ..checks import check_bool, check_int
+from ..checks import check_bool, check_float, check_int
 from ..compiled import is_traced
 from ..encoding import Fusion, Grids
 from ..encoding.grids import thetas_in_use
@@ -16,8 +16,12 @@ from ..graph import as_edges
 from ..selection import Selection, Slots, select_slots
 from ..selection.adjacency import scramble
 from ..typing import Matrix, Store
-from .base import Net
+from .base import Net, activation
 from .conv import GridConv, LazyGridConv, Readout
+from .noise import drop_features
+
+FADING = 0.5  # The attention on a position starts as this negative power of it.
+KEPT_FEATURES, MAX_FEATURE_DROPOUT = 256, 0.5
 
 
 class Node2GridsNet(Net):
@@ -28,7 +32,10 @@ class Node2GridsNet(Net):
         \mathbf{H} &= \sigma(\mathrm{Conv}(\mathbf{G})) \odot
         \left(1 + \frac{1}{h} \sum_{t=1}^h \mathbf{a}_t \right)
 
-        \mathbf{y} &= \mathbf{W}_2 \, \mathrm{ReLU}(\mathbf{W}_1 \, \mathrm{vec}(\mathbf{H}))
+        \mathbf{y} &= \mathbf{W}_2 \, \mathrm{ReLU}(\mathbf{W}_1 \, \mathrm{vec}(\mathbf{H}) / p)
+
+    Here :math:`p` is the number of positions. At first, the attention favours the early ones, and
+    :math:`\mathbf{W}_1` is the same for all, so that few labels are enough.
 
     :obj:`model(grid)`, :obj:`model(data)` and :obj:`model(x, edge_index)` all
     return logits of shape :obj:`[n, out_channels]`. From a table, the last
@@ -48,8 +55,11 @@ class Node2GridsNet(Net):
         act: The activation :math:`\sigma`: :obj:`'elu'`, :obj:`'relu'`,
             :obj:`'relu6'`, :obj:`'leaky_relu'`, :obj:`'gelu'`, :obj:`'silu'`,
             :obj:`'tanh'`, :obj:`'softmax'` (over channels), or :obj:`None`.
+            :obj:`'auto'` is :obj:`'tanh'`, or :obj:`'elu'` with weights from before release 0.4.
         dropout: The dropout rate after the first dense layer.
         conv_dropout: The dropout rate after the convolution.
+        feature_dropout: The dropout rate on the input. :obj:`'auto'` keeps about 256 features,
+            and at least half.
         cached: If :obj:`True`, :obj:`model(x, edge_index)` selects neighbours
             only when the edges have changed.
         batch_norm: Whether the first dense layer has batch normalisation.
@@ -66,6 +76,8 @@ class Node2GridsNet(Net):
     """
 
     share_slots: bool
+    feature_dropout: Any = 0.0  # Earlier pickles have none.
+    _act_name: str | None
 
     # An estimator sets these, so that `model(x, edge_index)` follows its settings.
     _fill = 'fuse'
@@ -86,14 +98,19 @@ class Node2GridsNet(Net):
         conv_channels: int = 64,
         kernel_size: int = 2,
         heads: int = 50,
-        act: str | None = 'elu',
-        dropout: float = 0.5,
+        act: str | None = 'auto',
+        dropout: float = 0.0,
         conv_dropout: float = 0.0,
+        feature_dropout: float | str = 'auto',
         cached: bool = False,
         batch_norm: bool = False,
         share_slots: bool = False,
     ) -> None:
-        super().__init__(locals())
+        super().__init__(locals() | {'act': 'tanh' if act == 'auto' else act})
+        self._act_name = act
+        if feature_dropout != 'auto':
+            feature_dropout = check_float('feature_dropout', feature_dropout, 1)
+        self.feature_dropout = feature_dropout
         if in_channels != -1:
             in_channels = check_int('in_channels', in_channels, 1)
         self.k = check_int('k', k, 1)
@@ -109,19 +126,42 @@ class Node2GridsNet(Net):
         )
         self.norm = torch.nn.BatchNorm1d(self.hidden_channels) if batch_norm else None
         self.lin2 = Linear(self.hidden_channels, self.out_channels)
+        self.register_buffer('positions', torch.tensor(positions))
         self.reset_parameters()
 
+    @torch.no_grad()
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         r"""Draws all parameters anew, and forgets the cached neighbours."""
         self.conv.reset_parameters(generator)
+        self._set_averaging(True)
+        position = torch.arange(1, self.attention.size(1) + 1, device=self.attention.device)
         torch.nn.init.uniform_(self.attention, -0.1, 0.1, generator)
-        for lin in (self.lin1, self.lin2):
+        self.attention.add_(position**-FADING - 1)
+        for lin, width in ((self.lin1, self.conv_channels), (self.lin2, self.hidden_channels)):
             if isinstance(lin, Linear):
-                torch.nn.init.xavier_uniform_(lin.weight, generator=generator)
+                drawn = lin.weight.new_empty(lin.out_features, width)
+                torch.nn.init.xavier_uniform_(drawn, generator=generator)
+                lin.weight.copy_(drawn.repeat(1, lin.in_features // width))
                 torch.nn.init.zeros_(lin.bias)
         if self.norm is not None:
             self.norm.reset_parameters()  # type: ignore[operator]
         self._cache = self._thetas = None
+
+    @property
+    def _averages(self) -> bool:
+        return self._buffers.get('positions') is not None
+
+    def _set_averaging(self, averages: bool) -> None:
+        """Weights without the buffer `positions` were trained on the sum over those, with ELU."""
+        if averages != self._averages and getattr(self, '_act_name', None) == 'auto':
+            self.act = activation('tanh' if averages else 'elu')
+        count = torch.tensor(self.attention.size(1), device=self.attention.device)
+        self.register_buffer('positions', count if averages else None)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        if any(key.startswith(f'{prefix}lin1.') for key in state_dict):
+            self._set_averaging(f'{prefix}positions' in state_dict)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _grids(self, x: Any, edge_index: Matrix | None, edge_weight: Matrix | None) -> Any:
         if edge_index is None and not is_traced() and self._thetas is None:
@@ -131,13 +171,23 @@ class Node2GridsNet(Net):
     def _embed(self, grids: Tensor | Grids) -> Tensor:
         self._check_grids(grids)
         gain = self._gain()
-        if self.share_slots:
+        if self.share_slots or self._averages:
             gain = gain / len(gain)
+        if self.training:
+            grids = self._drop_features(grids)
         rate = self.conv_dropout if self.training else 0.0
         h = self.conv.read_out(
             grids, Readout(self.act, rate, gain.view(1, 1, -1), self.share_slots)
         )
         return self._normalize(self.lin1(h.flatten(1))).relu()
+
+    def _drop_features(self, grids: Tensor | Grids) -> Tensor | Grids:
+        rate = self.feature_dropout
+        if rate == 'auto':
+            rate = min(max(1 - KEPT_FEATURES / grids.shape[2], 0), MAX_FEATURE_DROPOUT)
+        if isinstance(grids, Tensor):
+            return self._drop(grids if grids.is_floating_point() else grids.float(), rate, grids)
+        return drop_features(grids, rate, 1) if rate > 0 else grids
 
     def _check_grids(self, grids: Tensor | Grids) -> None:
         shape = grids.shape

@@ -72,8 +72,8 @@ class OfTable(Topology):
             raise TypeError(f"'table' must be a 'NeighborTable' (got '{type(table).__name__}')")
         if how.rank != 'walk' and not how.second_hop:
             raise ValueError("A table fills its slots from two hops, so it needs 'second_hop=True'")
-        if how.rank != 'walk' and table.k != how.k:
-            raise ValueError(f"{table} must have the estimator's k={how.k}")
+        if how.rank != 'walk' and table.k < how.k:
+            raise ValueError(f"{table} must have at least the estimator's k={how.k}")
         if table._flow not in (None, how.flow):
             raise ValueError(f"{table} must be built with the estimator's flow={how.flow!r}")
         if expects_weights and not table._is_weighed and table._graph.degree.any():
@@ -93,7 +93,7 @@ class OfTable(Topology):
         return (WeightedRows if self.is_weighted else PlainRows)(self.table._graph)
 
     def _by_degree(self, nodes: Tensor, k: int) -> Slots:
-        return self.table._slots(nodes)
+        return self.table._slots(nodes).narrow(self.how.k)
 
 
 class PlainRows(Neighbors):

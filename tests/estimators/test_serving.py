@@ -111,3 +111,10 @@ def test_each_misfit_of_a_table_is_named():
     clf = classifier(epochs=1, second_hop=False, rank='degree').fit(data)
     with pytest.raises(ValueError, match="needs 'second_hop=True'"):
         clf.predict(data, table=NeighborTable(data.edge_index, 6, 300))
+
+
+def test_a_table_may_have_more_slots_than_the_model():
+    data = small_task(avg_degree=4)
+    clf = classifier(net='context').fit(data)
+    table = NeighborTable(data.edge_index, 16, data.num_nodes)
+    assert_close(clf.predict_proba(data, table=table), clf.predict_proba(data))

@@ -62,7 +62,7 @@ def test_wide_features_build_no_grid(monkeypatch):
     monkeypatch.setattr('pyg_node2grids.encoding.grids.Grids.dense', None)
     data = random_graph(num_features=3000)
     expected = plain_grid(data.x, oracle(data.edge_index, 5, 30), 0.4)
-    model = net(3000)
+    model = net(3000).eval()
     assert_close(model(data.x, data.edge_index), plain_net(model, expected))
 
 
@@ -199,3 +199,31 @@ def test_hooks_see_each_layer(name, gpu):
     model.get_submodule(name).register_forward_hook(lambda _, args, out: seen.append(out.cpu()))
     model.to(gpu)(data.x.to(gpu), data.edge_index.to(gpu))
     assert_close(seen, [expected])
+
+
+@pytest.mark.parametrize('options', [{}, {'act': 'tanh'}, {'share_slots': True}])
+def test_weights_without_the_marker_give_their_earlier_logits(options):
+    grid, new = torch.randn(4, 5, 5), net(**options).eval()
+    old = {name: torch.randn_like(t) for name, t in new.named_parameters()}
+    h = F.conv1d(grid.transpose(1, 2), old['conv.weight'], old['conv.bias']).transpose(1, 2)
+    h = (torch.tanh if 'act' in options else F.elu)(h) * (1 + old['attention'].mean(0))[:, None]
+    h = h.mean(1) if 'share_slots' in options else h.flatten(1)
+    h = F.linear(h, old['lin1.weight'], old['lin1.bias']).relu()
+    expected = F.linear(h, old['lin2.weight'], old['lin2.bias'])
+
+    model, again = torch.nn.Sequential(net(**options)).eval(), net(**options).eval()
+    model.load_state_dict({f'0.{name}': t for name, t in old.items()})
+    again.load_state_dict(model[0].state_dict())
+    for each in (model, again, pickle.loads(pickle.dumps(again)), copy.deepcopy(again)):
+        assert_close(each(grid), expected)
+    again.load_state_dict(new.state_dict())
+    assert_close(again(grid), new(grid))
+
+
+@pytest.mark.parametrize(('width', 'rate'), [(200, 0), (320, 0.2), (2000, 0.5)])
+def test_wide_features_get_dropout_in_training(width, rate):
+    model, seen = net(width), []
+    model.conv.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(torch.ones(40, 5, width))
+    model.eval()(torch.ones(40, 5, width))
+    assert [float((x == 0).float().mean()) for x in seen] == pytest.approx([rate, 0], abs=0.01)
