@@ -20,7 +20,7 @@ from pyg_node2grids.datasets import _import_ogb, score
 
 @pytest.fixture
 def model():
-    return Node2GridsNet(5, 8, 3, k=4, conv_channels=6).eval()
+    return Node2GridsNet(5, 8, 3, k=4, conv_channels=6, feature_dropout=0.5).eval()
 
 
 def check_subgraphs(make_loader, model):

@@ -87,7 +87,7 @@ def test_types_of_x(dtype):
 
 @pytest.mark.parametrize('width', [5, 500])
 def test_autocast_and_reduced_weights(width, device):
-    data, model = random_graph(num_features=width).to(device), net(width).to(device)
+    data, model = random_graph(num_features=width).to(device), net(width).to(device).eval()
     expected = model(data.x, data.edge_index)
     with torch.autocast(device, torch.bfloat16):
         out = model(data.x, data.edge_index)
@@ -192,9 +192,9 @@ def test_hooks_see_each_layer(name, gpu):
     data, model, seen = random_graph(), net(5, 4, batch_norm=True).eval(), []
     grid = plain_grid(data.x, oracle(data.edge_index, 5, 30), 0.4)
     conv = F.conv1d(grid.transpose(1, 2), model.conv.weight, model.conv.bias).transpose(1, 2)
-    lin1 = model.lin1((F.elu(conv) * (1 + model.attention.mean(0))[:, None]).flatten(1))
+    lin1 = model.lin1((conv.tanh() * (1 + model.attention.mean(0))[:, None] / 4).flatten(1))
     norm = lin1 / (1 + 1e-5) ** 0.5
-    outputs = {'conv': conv, 'act': F.elu(conv), 'lin1': lin1, 'norm': norm}
+    outputs = {'conv': conv, 'act': conv.tanh(), 'lin1': lin1, 'norm': norm}
     expected = outputs.get(name, model.lin2(norm.relu()))
     model.get_submodule(name).register_forward_hook(lambda _, args, out: seen.append(out.cpu()))
     model.to(gpu)(data.x.to(gpu), data.edge_index.to(gpu))

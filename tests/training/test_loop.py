@@ -96,7 +96,9 @@ def test_batch_norm_learns_its_statistics_in_every_epoch():
     h = F.conv1d(
         grids_of(data)[data.train_mask].transpose(1, 2), model.conv.weight, model.conv.bias
     )
-    h = model.lin1((F.elu(h) * (1 + model.attention.mean(0))).transpose(1, 2).flatten(1))
+    h = model.lin1(
+        (F.elu(h) * (1 + model.attention.mean(0))).transpose(1, 2).flatten(1) / h.size(2)
+    )
     for kept in (0.9, 0.81):
         run.run_epoch()
         assert_close(model.norm.running_mean, (1 - kept) * h.mean(0))
@@ -160,7 +162,7 @@ def test_each_round_of_an_epoch_has_every_node_once():
 
 @pytest.mark.parametrize(
     ('given', 'expected'),
-    [({}, (4, 400, 18)), ({'epochs': 7}, (4, 7, 18)), ({'patience': 9}, (4, 400, 9))],
+    [({}, (4, 400, 10)), ({'epochs': 7}, (4, 7, 10)), ({'patience': 9}, (4, 400, 9))],
 )
 def test_passing_one_length_changes_no_other(given, expected):
     clf = Node2GridsClassifier(progress=False, **given).fit(small_task(), callback=lambda _: True)
