@@ -1,4 +1,4 @@
-"""The six ordinary models that the suite compares with, trained full-batch.
+"""The six ordinary models that the suite compares with, all but SIGN trained full-batch.
 
 They are written out so that none is slower than it need be: sparse features stay sparse, each
 sparse matrix is transposed once instead of in every backward pass, and dropout is the package's.
@@ -28,7 +28,7 @@ PEERS: dict[str, dict[str, Any]] = {
     'MLP': DEEP | {'kind': 'mlp', 'layers': 1, 'channels': 128, 'dropout': 0.5},
 }
 STEPS_PER_VALIDATION = 10
-SIGN_HOPS = 2
+SIGN_HOPS, SIGN_BATCH = 2, 256
 
 
 class Matrix:
@@ -127,15 +127,11 @@ class Sign(Peer):
         for _ in range(SIGN_HOPS):
             hops.append(self.adj.times(hops[-1]))
         self.hops = torch.cat(hops, dim=1)
-        self.rows: dict[Tensor, Tensor] = {}
-        self.weight = nn.Parameter(
-            nn.init.xavier_uniform_(self.weight.repeat(len(hops), 1).detach())
-        )
+        weight = torch.empty(self.hops.size(1), options['channels'])
+        self.weight = nn.Parameter(nn.init.xavier_uniform_(weight))
 
     def forward(self, mask: Tensor) -> Tensor:
-        if mask not in self.rows:
-            self.rows[mask] = self.hops[mask]
-        self.x = self.rows[mask]
+        self.x = self.hops[mask]
         return super().forward(torch.ones(len(self.x), dtype=torch.bool, device=mask.device))
 
 
@@ -158,10 +154,14 @@ def train_peer(
 
     for step in range(1, options['steps'] + 1):
         optimizer.zero_grad()
-        out = model.train()(data.train_mask)
-        loss = (
-            F.mse_loss(out[:, 0], (y - y.mean()) / y.std()) if is_real else F.cross_entropy(out, y)
-        )
+        batch = data.train_mask
+        if isinstance(model, Sign):
+            batch = batch & (torch.rand(len(batch), device=y.device) < SIGN_BATCH / len(y))
+        out, target = model.train()(batch), data.y[batch]
+        if is_real:
+            loss = F.mse_loss(out[:, 0], (target - y.mean()) / y.std())
+        else:
+            loss = F.cross_entropy(out, target)
         loss.backward()
         optimizer.step()
         is_validated = step % STEPS_PER_VALIDATION == 0

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from itertools import pairwise
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +21,13 @@ MAX_POOL = 2**12
 ROUND, SHORTLIST = 16, 256  # So many columns are picked at a time, from so many.
 RIDGE = 0.05  # Keeps out a column that the chosen ones all but determine.
 LUCK = 0.7  # By chance, a column explains about `1 / n` of the variance.
+
+
+class Entry(NamedTuple):
+    column: Column
+    values: Tensor  # [n]
+    prior: float
+    merit: float
 
 
 class Pool:
@@ -48,38 +57,32 @@ class Pool:
         ]
         self.target = target / target.norm().clamp(min=1e-12)
         self.residual, self.num_targets = self.target.numpy(), target.size(1)
-        self.values: dict[Column, Tensor] = {}
-        self.priors: dict[Column, float] = {}
-        self.merits: dict[Column, float] = {}
+        self.entries: dict[Column, Entry] = {}
         self.steadiness: dict[Column, float] = {}
 
-    def add(
+    def judge(
         self, made: Iterable[tuple[Column, ndarray]], prior: Callable[[Column], float], most: int
-    ) -> list[Column]:
-        """Keeps the `most` that say most about the `residual`, and returns them, the best first."""
+    ) -> list[Entry]:
+        """The `most` that say most about the `residual`, the best first. Threads may call it."""
         found = {
             column: squashed(_with_absence(column, values), self.groups) for column, values in made
         }
-        self.steadiness |= {column: share for column, (_, share) in found.items()}
-        columns = [column for column in found if self.steadiness[column] > 0]
+        self.steadiness.update({column: share for column, (_, share) in found.items()})
+        columns = [column for column, (_, share) in found.items() if share > 0]
         if not columns:
             return []
         x = torch.from_numpy(np.stack([found[column][0] for column in columns]))
-        priors = torch.tensor([prior(column) * self.steadiness[column] for column in columns])
-        merits = priors * _merit(
-            self._products(x, torch.from_numpy(self.residual)), torch.ones(len(x))
-        )
+        priors = torch.tensor([prior(column) * found[column][1] for column in columns])
+        products = self._products(x, torch.from_numpy(self.residual))
+        merits = priors * _merit(products, torch.ones(len(x)))
         best = _rounded(merits).argsort(descending=True, stable=True)[:most].tolist()
-        for i in best:
-            column = columns[i]
-            self.values[column], self.priors[column], self.merits[column] = (
-                x[i].clone(),
-                float(priors[i]),
-                float(merits[i]),
-            )
-        for column in sorted(self.values, key=self.merits.__getitem__)[:-MAX_POOL]:
-            del self.values[column]
-        return [columns[i] for i in best]
+        return [Entry(columns[i], x[i].clone(), float(priors[i]), float(merits[i])) for i in best]
+
+    def add(self, entries: list[Entry]) -> None:
+        self.entries |= {entry.column: entry for entry in entries}
+        if len(self.entries) > MAX_POOL:
+            for entry in sorted(self.entries.values(), key=attrgetter('merit'))[:-MAX_POOL]:
+                del self.entries[entry.column]
 
     def _products(self, x: Tensor, others: Tensor) -> Tensor:
         """`[periods, p, c]`: of the rows of `x` with the `[n, c]` others, in each period."""
@@ -87,11 +90,11 @@ class Pool:
 
     def select(self, count: int) -> list[Column]:
         """Forward selection in a linear model, afresh. It stops at what luck would explain."""
-        columns, target = list(self.values), self.target
+        columns, target = list(self.entries), self.target
         if not columns:
             return []
-        x = torch.stack(list(self.values.values()))
-        priors = torch.tensor([self.priors[column] for column in columns])
+        x = torch.stack([entry.values for entry in self.entries.values()])
+        priors = torch.tensor([entry.prior for entry in self.entries.values()])
         basis = x.new_zeros(count, x.size(1))  # Orthonormal, and spans the chosen columns.
         free = torch.linalg.vector_norm(x, dim=1).square()  # What lies outside it.
         chosen: list[Column] = []

@@ -4,17 +4,22 @@ The windows of each stream's best values go into a `Pool`. The near streams come
 ones are judged by what those leave to explain.
 """
 
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
+from typing import TypeVar
 
 import numpy as np
+import torch
 from numpy import ndarray
 from tqdm.auto import tqdm
 
 from .candidates import Candidates, activity, windows
 from .columns import CATEGORIES, DERIVED, Column, Field, Pair, Stream, Window
 from .history import History, Rows, combined
-from .pool import Pool
+from .pool import Entry, Pool
 from .probes import Judge, probe, telling
 
 CHOSEN, LEAST_CHOSEN, EXAMPLES_PER_COLUMN = 64, 12, 24
@@ -27,6 +32,9 @@ STEADY = 0.3  # if that share of their variance is not the calendar's.
 CLEAR = 3.0  # The evidence that a value of a far stream needs.
 STEP = 0.7  # What each further link takes off a column's merit.
 ENOUGH_OWNERS = 1000  # A stream with fewer, such as a course's, tells mostly the date.
+MAX_THREADS, THREAD_ROWS = 4, 2**22  # Further threads sort so many rows at once, at most.
+
+T = TypeVar('T')
 
 
 class Screening:
@@ -53,16 +61,13 @@ class Screening:
         near, far = self.candidates.streams()
         bar.total = len(near) + len(far)
         own = self._add_own()
-        for stream in near:
-            self._add(stream, is_near=True)
-            bar.update()
+        self._add(near, True, bar)
 
         pool.select(count // 2)
-        for stream in [stream for stream in self.read if stream.event is None][:SECOND_HOPS]:
-            self._add_second_hop(stream)
-        for stream in far:
-            self._add(stream, is_near=False)
-            bar.update()
+        plain = [stream for stream in self.read if stream.event is None][:SECOND_HOPS]
+        for entries in self._each(self._second_hop, plain):
+            pool.add(entries)
+        self._add(far, False, bar)
 
         self._add_pairs([*pool.select(count)[:PAIRED], *own[: PAIRED // 2]])
         chosen = pool.select(count + min(CHOSEN_PAIRS, count // 4))
@@ -82,14 +87,32 @@ class Screening:
         judge = Judge(asking, self.pool.residual, clusters)
         for field in (field for field in fields if field.kind in CATEGORIES):
             found += [value for _, value in telling(judge, field, OWN_VALUES)]
-        return self.pool.add(asking.make(found), _prior, KEPT_OWN)
+        entries = self.pool.judge(asking.make(found), _prior, KEPT_OWN)
+        self.pool.add(entries)
+        return [entry.column for entry in entries]
 
-    def _add(self, stream: Stream, is_near: bool) -> None:
+    def _each(self, work: Callable[[Stream], T], streams: list[Stream]) -> Iterator[T]:
+        """In order. Small streams are worked on side by side, as the loops release the GIL."""
+        largest = max((self.db.size(stream.table) for stream in streams), default=0)
+        threads = min(torch.get_num_threads(), MAX_THREADS, THREAD_ROWS // (largest + 1) + 1)
+        with ThreadPoolExecutor(threads) as executor:
+            yield from executor.map(work, streams)
+
+    def _add(self, streams: list[Stream], is_near: bool, bar: tqdm) -> None:
+        judged = self._each(partial(self._judge, is_near=is_near), streams)
+        for stream, found in zip(streams, judged, strict=True):
+            (self.empty if found is None else self.read).append(stream)
+            entries, of_activity = found or ([], [])
+            self.pool.add(entries)
+            if entries and of_activity:
+                self._activity.append((entries[0].merit, of_activity))
+            bar.update()
+
+    def _judge(self, stream: Stream, is_near: bool) -> tuple[list[Entry], list[Window]] | None:
+        """Its best columns, and its activity if that may always stay. `None` if no row is read."""
         history = History(self.asking, stream)
-        is_read = (history.end > history.first).any()
-        (self.read if is_read else self.empty).append(stream)
-        if not is_read:
-            return
+        if not (history.end > history.first).any():
+            return None
         spans = self.candidates.spans(history)
         of_activity = activity(stream, spans, history.has_times)
         values: list[Column] = [
@@ -100,9 +123,8 @@ class Screening:
         wanted = of_activity + self._windows(history, values, spans, is_near)
         share = min((len(history.ptr) - 1) / self._enough, 1)
         most = KEPT_NEAR if is_near else KEPT_FAR
-        kept = self.pool.add(history.make(wanted), lambda c: share**0.25 * _prior(c), most)
-        if kept and is_near and share >= 0.5 and stream.event is None:
-            self._activity.append((self.pool.merits[kept[0]], of_activity))
+        entries = self.pool.judge(history.make(wanted), lambda c: share**0.25 * _prior(c), most)
+        return entries, of_activity if is_near and share >= 0.5 and stream.event is None else []
 
     def _windows(
         self, history: History, values: list[Column], spans: list[float], is_near: bool
@@ -112,14 +134,14 @@ class Screening:
         best = [value for evidence, value in scored if is_near or evidence > CLEAR]
         return [w for v in best for w in windows(history.stream, v, spans, history.has_times)]
 
-    def _add_second_hop(self, stream: Stream) -> None:
+    def _second_hop(self, stream: Stream) -> list[Entry]:
         if not (inner := self.candidates.second_hop(stream)):
-            return
+            return []
         history = History(self.asking, stream)
         wanted = [Window(stream, 'mean', value) for value in inner]
         if history.has_times or history.is_own:
             wanted = self._windows(history, [*inner], [], is_near=False)
-        self.pool.add(history.make(wanted), _prior, KEPT_FAR)
+        return self.pool.judge(history.make(wanted), _prior, KEPT_FAR)
 
     def _add_pairs(self, best: list[Column]) -> None:
         """Differences of like columns, ratios within a stream, and a window beside all rows."""
@@ -135,7 +157,7 @@ class Screening:
         values = dict(self.asking.make(part for p in pairs for part in (p.first, p.second)))
         pairs = [p for p in pairs if p.sign == '/' or _are_alike(values[p.first], values[p.second])]
         made = ((p, combined(values[p.first], values[p.second], p.sign)) for p in pairs)
-        self.pool.add(made, _prior, KEPT_NEAR)
+        self.pool.add(self.pool.judge(made, _prior, KEPT_NEAR))
 
 
 def _prior(column: Column) -> float:
