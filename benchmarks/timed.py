@@ -60,6 +60,7 @@ def simple_rule(task: TimedTask) -> Outcome:
         known = y.assign(
             entity=examples[key], time=examples.time + (task.horizon or pd.Timedelta('60D'))
         )
+        known = known[known.time <= max(events.time.max() for events in task.events)]  # If frozen.
         known, asked = known.dropna(subset='entity'), examples.assign(entity=examples[key])
         totals = totals_at(known, asked.entity, asked.time)
         before = totals_at(
