@@ -15,7 +15,7 @@ from .transform import Node2GridsTransform, to_grid
 
 pickles.register()
 
-__version__ = '0.3.0'
+__version__ = '0.4.0'
 
 __all__ = [
     'Forecast',
