@@ -55,7 +55,7 @@ def test_other_models_take_it_and_it_loads_without_code(tmp_path):
         (small() | {'links': {'pays': {'from': 'users'}}}, r"'pays' has no column \['from'\]"),
         (small() | {'links': [('pays', 'users')]}, "'links' must be like"),
         (small() | {'time': {'pays': 'when'}}, r"'pays' has no column \['when'\]"),
-        (small() | {'y': 'age'}, "'y' must be a table and its column"),
+        (small() | {'y': 'age'}, "'y' must be a 'Forecast', or a table and its column"),
         (small(users=lambda t: t.set_axis(['a', 'b', 'b'])), "'users' has duplicate ids"),
         (
             small(pays=lambda t: t.assign(payer=['b', 'z'])),

@@ -182,7 +182,8 @@ def test_a_split_by_time_keeps_ties_together_and_leaves_a_gap():
     assert parts() == [[1, 2, 3, 4, 0], [5, 5, 5], [9, 8]]
     assert parts(gap=2) == [[1, 2, 3, 0], [5, 5, 5], [9, 8]]
     assert parts(val=0) == [[1, 2, 3, 4, 5, 5, 5, 0], [], [9, 8]]
+    assert parts(gap=4) == [[1, 0], [5, 5, 5], [9]]  # The test starts later, to leave some.
     with pytest.raises(ValueError, match='no nodes left'):
-        parts(gap=4)
+        parts(gap=5)
     with pytest.raises(ValueError, match="by='time'"):
         split_nodes(data, by='class', gap=1)

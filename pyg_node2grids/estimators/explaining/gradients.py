@@ -100,8 +100,9 @@ def integrate(model: Model, grids: Grids, outputs: Tensor, starts: Inputs) -> Gr
         total = explained(model.task, logits, outputs.to(device).repeat(len(some))).sum() / steps
         found = torch.autograd.grad(total, list(inputs.values()), materialize_grads=True)
         for key, gradient in zip(inputs, found, strict=True):
-            gradients[key] += gradient.view_as(moved[key]).sum(0)
-            effects[key] += (gradient.view_as(moved[key]) * moved[key]).sum(0)
+            by_step = gradient.detach().view_as(moved[key])  # torch 2.8 tracks those of zero.
+            gradients[key] += by_step.sum(0)
+            effects[key] += (by_step * moved[key]).sum(0)
 
     fields: list[Any] = []
     for values in (ends, gradients, effects):
