@@ -1,6 +1,8 @@
 """Node2Grids on Amazon Photo, Amazon Computers, or ogbn-products (the paper's Amazon2M).
 
 Only the neighbour table is stored, and the loader builds the grids of each batch.
+It should print a test accuracy of about 0.93 on Photo and 0.85 on Computers. It has not been run
+on the real ogbn-products.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Node2Grids on Cora, CiteSeer or PubMed, with dense grids and PyG's own DataLoader."""
+"""Node2Grids on Cora, CiteSeer or PubMed, with dense grids and PyG's own DataLoader.
+
+It should print a test accuracy of about 0.80 on Cora, 0.66 on CiteSeer and 0.79 on PubMed.
+"""
 
 import argparse
 import copy

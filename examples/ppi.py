@@ -1,4 +1,7 @@
-"""Inductive, multi-label Node2Grids on PPI: node batches drawn from twenty graphs."""
+"""Inductive, multi-label Node2Grids on PPI: node batches drawn from twenty graphs.
+
+It should print a test micro-F1 of about 0.94, as it does on the rebuilt PPI of docs/results.md.
+"""
 
 import argparse
 import copy
