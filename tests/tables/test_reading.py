@@ -87,7 +87,7 @@ def check_shop(source):
 
 @pytest.mark.parametrize('rows', [1, 1000])
 def test_sqlite(tmp_path, monkeypatch, rows):
-    monkeypatch.setattr('pyg_node2grids.tables.reading.CHUNK_ROWS', rows)
+    monkeypatch.setattr('pyg_node2grids.tables.stored.CHUNK_ROWS', rows)
     path = sqlite_file(tmp_path)
     before = path.read_bytes()
     url = sql.URL.create('sqlite', database=str(path))
