@@ -197,7 +197,8 @@ def prepare(
         encoder.sources, encoder.task = fitted.encoder.sources, split.task
         encoder.needs = fitted.encoder.needs
     train, val, fingerprint = _encode(split, recipes, encoder, needs_fingerprint, progress)
-    if fitted is None and lead.try_without_edges and edges_look_random(train.grids):
+    may_try = fitted is None and lead.try_without_edges
+    if may_try and val is not None and edges_look_random(train.grids, val.grids):
         recipes.append(without_edges(lead, call.candidates, split))
         if recipes[-1].consistency != lead.consistency:  # It needs unlabelled nodes too.
             train, val, fingerprint = _encode(split, recipes, encoder, needs_fingerprint, progress)

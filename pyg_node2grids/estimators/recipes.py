@@ -146,11 +146,13 @@ def _edges_mislead(split: Split, source: Tensor, target: Tensor) -> bool:
 
 
 @torch.no_grad()
-def edges_look_random(grids: Grids) -> bool:
+def edges_look_random(training: Grids, validation: Grids) -> bool:
     """Whether the centres seem unrelated to their slots, by features and by known labels.
 
-    It is `False` if there are too few grids to tell, or if no feature varies.
+    Where `training` has few grids, those of `validation` may serve. It is `False` if there are too
+    few to tell, or if no feature varies.
     """
+    grids = training if len(training) >= 2 * MIN_GRIDS else max(training, validation, key=len)
     sample = grids[:: math.ceil(len(grids) / MAX_GRIDS)]
     cards = sample.blocks['slots']
     if cards.cards.labels is not None:

@@ -35,6 +35,12 @@ def test_only_noise_brings_a_second_net(num_train):
         assert num_nets(graph(num_train, False, homophily=homophily, avg_degree=20)) == 1
 
 
+def test_validation_nodes_show_noise_where_training_has_too_few():
+    options = {'net': 'context', 'try_without_edges': True}
+    assert num_nets(graph(40), **options) == 2
+    assert num_nets(graph(40, False, homophily=0.8, avg_degree=20), **options) == 1
+
+
 def test_labels_alone_can_show_that_edges_matter():
     data = graph(800, is_noise=False)
     data.x = torch.randn_like(data.x)
