@@ -39,6 +39,7 @@ class Channels:
         relevance: Of a typed block, a factor on each of those values, once they are bounded.
         shortcuts: The values that a net also reads without dropout: the place of each among those
             values, and the factor that it has there in place of its relevance.
+        widens: Of a level, whether the distance from it grows with its size.
     """
 
     kind: str
@@ -51,6 +52,7 @@ class Channels:
     scale: tuple[float, ...] = field(default=(), repr=False)
     relevance: tuple[float, ...] = field(default=(), repr=False)
     shortcuts: Shortcuts = field(default=(), repr=False)
+    widens: bool = field(default=False, repr=False)
 
     @property
     def width(self) -> int:

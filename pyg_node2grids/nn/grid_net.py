@@ -203,7 +203,10 @@ class GridNet(Net):
             if isinstance(grids, Grids)
             else self._read_dense(grids)[1]
         )
-        return out + blocks[LEVEL].values[:, 0]
+        level = blocks[LEVEL].values[:, 0]
+        if self.channels[LEVEL].widens:
+            out = out * (1 + level.square()).sqrt()
+        return out + level
 
     def _embed(self, grids: Any) -> Tensor:
         rows, blocks = self._read(grids)

@@ -8,7 +8,7 @@ from helpers import regressor
 from torch_geometric.data import Data
 from typed_helpers import assert_equal
 
-from pyg_node2grids import from_tables, split_nodes
+from pyg_node2grids import Node2GridsRegressor, from_tables, split_nodes
 
 pd = pytest.importorskip('pandas')
 
@@ -87,6 +87,34 @@ def test_a_growing_amount_is_followed_past_all_of_training():
     effects = reg.explain(data, torch.tensor([3])).block_effects
     distance = asked.last_sales[3] - asked.last_sales[data['asked'].train_mask.numpy()].median()
     assert effects['last_sales'] == pytest.approx(distance, abs=3)
+
+
+def sales(effect):
+    """Tables in which mild weather adds `effect(last_sales)`, and the rows that have it."""
+    _, rng = with_signal(tables := coins())
+    asked = tables['asked']
+    asked['last_sales'] = rng.lognormal(3, 1, 600)
+    asked['weather'] = rng.choice([1.0, 2.0, 3.0], 600) + rng.normal(0, 0.05, 600)
+    is_mild = asked.weather.round() == 2  # No straight line follows that.
+    asked['y'] = asked.last_sales + is_mild * effect(asked.last_sales)
+    return tables, is_mild
+
+
+def test_a_share_of_a_large_amount_is_followed_too(tmp_path):
+    tables, is_mild = sales(lambda last: 0.4 * last)
+    reg = regressor(epochs=12, epoch_steps=40, loss='absolute_error')
+    reg.fit(linked(tables, examples=True)).save(tmp_path / 'model.pt')
+    reg = Node2GridsRegressor.load(tmp_path / 'model.pt', device='cpu')
+
+    tables['asked']['last_sales'] = 800.0  # More than any of training.
+    predicted = reg.predict(linked(tables, examples=True)).numpy()
+    assert predicted[is_mild].mean() - predicted[~is_mild].mean() == pytest.approx(320, rel=0.4)
+
+
+def test_errors_of_one_size_do_not_widen_with_the_level():
+    tables, _ = sales(lambda last: 15)
+    reg = regressor(epochs=1, loss='absolute_error').fit(linked(tables, examples=True))
+    assert not reg.model.channels['level'].widens
 
 
 def test_a_labelled_table_whose_only_other_column_is_a_date():

@@ -16,6 +16,7 @@ SHORTLIST = 8
 FIRST_GAIN, FURTHER_GAIN = 0.75, 0.97  # The share of the error that may be left with a column.
 REWEIGHTINGS = 8
 REACH = 3  # A column is followed for so many times its range in training.
+FAR, WIDER = 2, 2  # Errors widen if, so many spreads out, they are so many times as large.
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,12 @@ class Level:
     def __call__(self, columns: list[ndarray]) -> Tensor:
         """`[n, outputs]`."""
         return (self.weights[0] + self.terms(columns).sum(1)).float()
+
+
+def errors_widen(level: Tensor, targets: Tensor) -> bool:
+    """Whether the errors grow with the level, as those of sales do. Both are `[n, outputs]`."""
+    errors, is_far = (targets - level).abs(), level.abs() > FAR
+    return bool(errors[is_far].nanmean() > WIDER * errors[~is_far].nanmean())
 
 
 def _likeness(x: ndarray, residual: ndarray) -> ndarray:

@@ -27,11 +27,11 @@ from .columns import Column, Field, parts_of
 from .database import Database, Rules
 from .history import Rows
 from .layout import find_layout
-from .level import Level
+from .level import Level, errors_widen
 from .ranks import Ranks
 from .screening import Screening
 
-SAMPLE = 2**14  # The training examples that screening reads.
+SAMPLE = 2**15  # The training examples that screening reads.
 FIT_ROWS, FIT_ELEMENTS = 2**17, 2**27
 MIN_WIDE = 32  # An `x` without names that is wider also gives its components.
 CALENDAR = 0.95  # A feature that is so correlated with the time tells mostly the date.
@@ -174,6 +174,9 @@ class Streams(Source):
             relevance = (share / share.max().clamp(min=1e-9)).sqrt().clamp(min=LEAST_RELEVANCE)
             relevance = relevance / relevance.square().mean().sqrt()
             channels[STREAMS] = replace(channels[STREAMS], relevance=tuple(relevance.tolist()))
+        if self.level is not None and request.y is not None:
+            widens = errors_widen(training.blocks[LEVEL].columns[:, 0].cpu(), request.y.cpu())
+            channels[LEVEL] = replace(channels[LEVEL], widens=widens)
         return replace(self, channels=channels)
 
     def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
