@@ -141,11 +141,10 @@ class Extent:
             first[LABELS] = _first(db, LABELS)
         quiet = {}
         for table in sorted({stream.table for stream in streams} - {db.target}):
-            times = np.append(np.unique(_times(db, table, until)), until)
-            if len(times) > 10 and until - times[-2] < 0.1 * (until - times[0]):
-                quiet[table] = float(
-                    max(np.diff(times).max(), 0.02 * (until - times[0])) / db.per_unit
-                )
+            times = np.append(np.sort(_times(db, table, until)), until)
+            gaps, extent = np.diff(times), until - times[0]
+            if np.count_nonzero(gaps[:-1]) >= 9 and gaps[-1] < 0.1 * extent:
+                quiet[table] = float(max(gaps.max(), 0.02 * extent) / db.per_unit)
         timed = tuple(table for table in sorted(read) if db.own_stamps(table) is not None)
         return cls(
             db.times.per_second is not None,
