@@ -4,7 +4,7 @@ SPARSE := .venv-sparse
 # Each version of Python gets its own, so that none is ever mixed with another.
 DEMO := .venv-demo-$(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
 
-.PHONY: demo test lint docs test-sparse test-wheel
+.PHONY: demo test lint docs test-resolve test-sparse test-wheel
 
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/python -m pyg_node2grids
@@ -26,6 +26,9 @@ docs: .venv/.ready
 # but no real graphs. Needs micromamba.
 test-sparse: $(SPARSE)/.ready
 	NODE2GRIDS_DATA= $(SPARSE)/bin/python -m pytest --require-torch-sparse
+
+test-resolve: .venv/.ready
+	UV=$(BIN)/uv .ci/resolve
 
 test-wheel:
 	PYTHON=$(PYTHON) .ci/wheel

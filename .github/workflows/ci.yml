@@ -11,7 +11,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, lint, docs, test-wheel, test-sparse]
+        target: [test, lint, docs, test-resolve, test-wheel, test-sparse]
     env:
       OMP_NUM_THREADS: 1
     steps:
