@@ -22,7 +22,7 @@ docs: .venv/.ready
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/docs
 	cp build/docs/README.html build/docs/index.html
 
-# The tests again, with the real torch_sparse and older torch, pandas and scikit-learn,
+# The tests again, with the real torch_sparse and the oldest releases that setup.cfg allows,
 # but no real graphs. Needs micromamba.
 test-sparse: $(SPARSE)/.ready
 	NODE2GRIDS_DATA= $(SPARSE)/bin/python -m pytest --require-torch-sparse
@@ -47,6 +47,7 @@ $(SPARSE)/.ready: setup.cfg constraints.txt Makefile
 	rm -rf $(SPARSE)
 	micromamba create --quiet --yes --prefix $(abspath $(SPARSE)) --channel conda-forge \
 		python=3.11 'pytorch=2.8.*=cpu*' pytorch_sparse pip
-	$(SPARSE)/bin/pip install --quiet $$(grep -E '^(torch-geometric|numba|pytest)==' constraints.txt) \
-		'triton==3.4.*' 'pandas==2.2.*' 'scikit-learn==1.6.*' -e .
+	$(SPARSE)/bin/pip install --quiet $$(grep -E '^(torch-geometric|numba|polars|pytest)==' constraints.txt) \
+		'triton==3.4.*' 'pandas==2.2.*' 'scikit-learn==1.6.*' \
+		'sqlalchemy==2.0.*' 'duckdb==1.2.*' 'pyarrow==23.*' -e .
 	touch $@

@@ -1,16 +1,16 @@
 """Node2Grids for PyTorch Geometric: node classification without message passing."""
 
-from .compat import pickles
+from .compat import pickles, timed  # noqa: F401  Old files name the classes of both.
+from .databases.forecast import Forecast
+from .databases.linked import from_tables
+from .databases.reading import read_tables
 from .encoding.encoder import GridEncoder
 from .estimators import Node2GridsClassifier, Node2GridsRegressor
 from .graph.splitting import split_nodes
 from .loader import GridDataset, GridLoader
 from .nn import GridNet, Node2GridsNet
 from .selection import NeighborTable, select_neighbors
-from .tables.forecast import Forecast
 from .tables.frames import from_pandas
-from .tables.linked import from_tables
-from .tables.reading import read_tables
 from .transform import Node2GridsTransform, to_grid
 
 pickles.register()

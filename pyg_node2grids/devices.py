@@ -1,9 +1,12 @@
 """Which device does the work, how much memory it has left, and whether its fast paths work."""
 
+import functools
+import math
 import os
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 import psutil
 import torch
@@ -13,6 +16,11 @@ from torch import Tensor
 from .checks import check_choice, warn
 
 CPU = torch.device('cpu')
+CURE = 'Ask for fewer nodes at a time, or drop columns or tables.'
+SWITCH = 'NODE2GRIDS_FAST_PATHS'  # As '0', this variable of the environment turns them off.
+
+P = ParamSpec('P')
+T = TypeVar('T')
 
 fallbacks: dict[tuple[str, torch.device], str] = {}  # The cause, for each path that was given up.
 _passed: set[Hashable] = set()
@@ -61,6 +69,14 @@ def resolve(device: torch.device | str | None) -> torch.device:
     return torch.device('cuda', index % torch.cuda.device_count())
 
 
+def if_present(device: torch.device | str | None) -> torch.device | str | None:
+    """Returns a device that a pickle names, or `None` for the default if this machine lacks it."""
+    if device is None or torch.device(device).type != 'cuda':
+        return device
+    count = torch.cuda.device_count() if has_cuda() else 0
+    return device if (torch.device(device).index or 0) < count else None
+
+
 def current(device: torch.device) -> torch.cuda.device:
     """Makes a GPU the one that streams, graphs and kernels use. Does nothing for the CPU."""
     return torch.cuda.device(device if device.type == 'cuda' else -1)
@@ -83,17 +99,48 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == 'cuda')
 
 
+def may_try(name: str, device: torch.device) -> bool:
+    """Whether fast paths are on, and the one called `name` has not failed on `device`."""
+    return os.environ.get(SWITCH) != '0' and (name, device) not in fallbacks
+
+
 def works(
     name: str, device: torch.device, check: Callable[[], object], case: Hashable = ()
 ) -> bool:
     """Whether the fast path `name` passes `check`, which runs once for each device and `case`."""
-    if (name, device, case) not in _passed and (name, device) not in fallbacks:
+    if (name, device, case) not in _passed and may_try(name, device):
         try:
             check()
             _passed.add((name, device, case))
         except Exception as error:  # Compilers and drivers raise many kinds.
             give_up(name, device, error)
-    return (name, device, case) in _passed
+    return may_try(name, device)
+
+
+@contextmanager
+def blaming(name: str, device: torch.device) -> Iterator[None]:
+    """Gives up the fast path `name` if it raises an error, which goes on to `retrying`."""
+    try:
+        yield
+    except Exception as error:
+        give_up(name, device, error)
+        raise
+
+
+def retrying(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes `function` start again whenever it fails because a fast path was given up."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        num_given_up = len(fallbacks)
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            if len(fallbacks) == num_given_up or isinstance(error, Warning):
+                raise
+        return call(*args, **kwargs)
+
+    return call
 
 
 def give_up(name: str, device: torch.device, error: Exception) -> None:
@@ -152,3 +199,10 @@ def check_memory(what: str, num_bytes: int, device: torch.device, cure: str) -> 
             f'{what} needs {num_bytes / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB '
             f"are free on '{device}'. {cure}"
         )
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Returns zeros on the CPU, if there is room for a second copy, as most blocks are joined."""
+    what = f'A block of shape {list(shape)}'
+    check_memory(what, 2 * math.prod(shape) * dtype.itemsize, CPU, CURE)
+    return torch.zeros(shape, dtype=dtype)

@@ -5,12 +5,12 @@ import os
 import stat
 import uuid
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import torch
@@ -20,10 +20,27 @@ from torch import Tensor
 from .typing import Stored
 
 FORMAT = 'pyg_node2grids'
-VERSION = 4  # `compat/formats.py` has the earlier ones.
+VERSION = 5  # `compat/` has the earlier ones.
+TAG = ('class',)  # The key of a stored object's tag. No name of a user's is such a tuple.
 ZIP_FOLDER = 0x10
 
 PathLike = str | os.PathLike[str]
+Kind = TypeVar('Kind', bound=type)
+
+_tags: dict[type, str] = {}
+
+
+def stored_as(tag: str) -> Callable[[Kind], Kind]:
+    """Lets files hold a dataclass. They name it by `tag`, so the class may be renamed or moved.
+
+    The tag and the names of the fields are part of the format.
+    """
+
+    def register(kind: Kind) -> Kind:
+        _tags[kind] = tag
+        return kind
+
+    return register
 
 
 def checksum(content: Any) -> str:
@@ -46,16 +63,16 @@ def checksum(content: Any) -> str:
 
 
 def plain(item: Any) -> Any:
-    """The same content in tensors and Python's own types, which load with `weights_only`.
+    """Returns the same content in CPU tensors and Python's own types, for `weights_only`.
 
-    A dataclass becomes a dict of its fields and its 'class'. So those names are part of the format.
+    A dataclass becomes a dict of its fields and its tag.
     """
-    if item is None or isinstance(item, (bool, Tensor)):
+    if item is None or isinstance(item, bool):
         return item
-    if is_dataclass(item):
-        item = {'class': type(item).__name__} | {
-            f.name: getattr(item, f.name) for f in fields(item)
-        }
+    if isinstance(item, Tensor):
+        return item.cpu()
+    if type(item) in _tags:
+        item = {TAG: _tags[type(item)]} | {f.name: getattr(item, f.name) for f in fields(item)}
     if isinstance(item, dict):
         return {plain(key): plain(value) for key, value in item.items()}
     if isinstance(item, (list, tuple)):
@@ -71,16 +88,17 @@ def plain(item: Any) -> Any:
     raise TypeError(f'{item!r:.60} cannot be saved: pass a number or a string in its place')
 
 
-def restored(item: Any, classes: Sequence[type]) -> Any:
-    """The inverse of `plain`, which makes no other dataclasses than `classes`."""
+def restored(item: Any) -> Any:
+    """Undoes `plain`. It makes no other objects than those of the classes that have a tag."""
     if isinstance(item, (list, tuple)):
-        return type(item)(restored(part, classes) for part in item)
+        return type(item)(map(restored, item))
     if not isinstance(item, dict):
         return item.to('cpu', copy=True) if isinstance(item, Tensor) else item
-    values = {key: restored(value, classes) for key, value in item.items()}
-    if not isinstance(values.get('class'), str):
+    values = {key: restored(value) for key, value in item.items()}
+    if TAG not in values:
         return values
-    return {kind.__name__: kind for kind in classes}[values.pop('class')](**values)
+    classes = {tag: kind for kind, tag in _tags.items()}
+    return classes[values.pop(TAG)](**values)
 
 
 def as_bytes(tensor: Tensor) -> Any:

@@ -15,15 +15,17 @@ from .checks import (
     check_ids,
     check_int,
 )
+from .compat.states import upgrade_transform
+from .devices import if_present
 from .encoding import Fusion, Grids
-from .encoding.grids import FILLS, check_grid_memory, note_theta
+from .encoding.grids import FILLS, check_grid_memory
 from .encoding.storage import store_grid, store_table
 from .features import as_features
 from .graph import check_graph, read_graph
 from .graph.edges import FLOWS, check_for_weights
 from .selection import Selection, select_slots
 from .selection.select import BACKENDS, RANKS, selection_device
-from .typing import Matrix, NodeSet
+from .typing import Matrix, NodeSet, Stored
 
 
 @functional_transform('node2grids')
@@ -62,8 +64,6 @@ class Node2GridsTransform(BaseTransform):
         torch.Size([3, 4, 5])
     """
 
-    rank = 'degree'  # For a transform that was pickled before it had one.
-
     def __init__(
         self,
         k: int = 16,
@@ -90,11 +90,10 @@ class Node2GridsTransform(BaseTransform):
         self.device = None if device is None else torch.device(device)
         self.backend = backend
         self.rank = rank
-        note_theta(self.theta, self)
 
     def forward(self, data: Data) -> Data:
         graph = read_graph(check_graph(data))
-        x = graph.table.parts[0].features()
+        x = graph.raw.parts[0].features()
         edges = graph.edges(self.flow)
         if self.rank == 'walk':
             check_for_weights(graph.stores(None)[0], edges)
@@ -110,8 +109,10 @@ class Node2GridsTransform(BaseTransform):
             store_grid(data, to_grid(x, slots.ids, self.theta, fill=self.fill))
         else:
             store_table(data, slots.ids.to(x.device), Fusion(self.theta, self.fill))
-            note_theta(self.theta, data.grid_offset)
         return data
+
+    def __setstate__(self, state: Stored) -> None:
+        self.__dict__.update(upgrade_transform(state), device=if_present(state['device']))
 
     def __repr__(self) -> str:
         # PyG compares this text to spot a stale cache: it names what changes the result, only.
@@ -170,6 +171,4 @@ def to_grid(
     check_ids('neighbors', neighbors, features.num_rows, low=-1)
     fusion = Fusion(theta, fill).weights(features.dtype, features.device)
     slots = neighbors.to(features.device, torch.int32)
-    grid = Grids(features, nodes.to(features.device), slots, fusion).dense()
-    note_theta(theta, grid)
-    return grid
+    return Grids(features, nodes.to(features.device), slots, fusion).dense()

@@ -3,9 +3,9 @@
 import torch
 from helpers import classifier
 
+from pyg_node2grids.databases.streams.fitting import fit_database
+from pyg_node2grids.databases.streams.history import RowsAsOf
 from pyg_node2grids.encoding import PLAIN
-from pyg_node2grids.encoding.streams.history import Rows
-from pyg_node2grids.encoding.streams.source import _fitted_database
 from pyg_node2grids.estimators.fit import prepare, read_training
 from pyg_node2grids.tasks import classification
 from pyg_node2grids.training.group import Group
@@ -35,8 +35,8 @@ def columns_of(encoder, data, columns):
     graph = encoder.read(data)
     request = encoder.request(graph, torch.arange(graph.num_nodes))
     training = request.nodes.numpy()
-    db = _fitted_database(request, training, graph.times.asked.at.max())
-    return dict(Rows(db, db.target, training, db.asked, asks=True).make(columns))
+    db = fit_database(request, training, graph.times.asked.at.max())
+    return dict(RowsAsOf(db, db.target, training, db.asked, asks=True).make(columns))
 
 
 def kept_names(estimator):

@@ -1,6 +1,7 @@
 """A 'cuda:0' on a machine without one: real numbers, and CUDA's rule that devices do not mix.
 
-A tensor is on it if its storage is marked. No kernel, autocast or CUDA graph runs.
+A tensor is on it if its storage is marked, also an empty one or the parts of a sparse one. No
+kernel, autocast or CUDA graph runs.
 """
 
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -19,9 +20,15 @@ LENIENT |= {'_has_compatible_shallow_copy_type', '__deepcopy__'}
 INDEXING = {'__getitem__', '__setitem__', 'index_put_'}
 
 
-def is_marked(tensor):
+def storage_of(tensor):
     with torch._C.DisableTorchFunction():
-        return tensor.layout == torch.strided and hasattr(tensor.untyped_storage(), 'is_marked')
+        if tensor.layout != torch.strided:
+            tensor = tensor._values() if tensor.is_sparse else tensor.values()
+        return tensor.untyped_storage()
+
+
+def is_marked(tensor):
+    return hasattr(storage_of(tensor), 'is_marked')
 
 
 def tensors_in(*values):
@@ -31,8 +38,8 @@ def tensors_in(*values):
 
 def marked(result):
     for tensor in tensors_in(result):
-        if tensor.layout == torch.strided and not tensor.is_meta:
-            tensor.untyped_storage().is_marked = True
+        if not tensor.is_meta:
+            storage_of(tensor).is_marked = True
     return result
 
 
@@ -75,11 +82,16 @@ class Devices(TorchFunctionMode):
             return args[0] if name == 'pin_memory' else function(*args, **kwargs)
 
         tensors = tensors_in(args, kwargs)
-        places = {is_marked(t) for t in tensors if t.dim() > 0 and t.numel() > 0 and not t.is_meta}
+        places = {is_marked(t) for t in tensors if t.dim() > 0 and not t.is_meta}
         is_on_gpu = any(map(is_marked, tensors))
         if name in INDEXING or name in LENIENT:
             is_on_gpu = is_marked(tensors[0])
             assert name in LENIENT or is_on_gpu or True not in places, 'A GPU index on the host'
+            if name in ('__setitem__', 'index_put_') and isinstance(args[2], Tensor):
+                is_gathered = any(t.dim() > 0 for t in tensors_in(args[1])) and args[2].dim() > 0
+                assert not is_gathered or is_marked(args[2]) == is_on_gpu, f'{name} mixes devices'
+        elif name == 'equal':
+            assert len(set(map(is_marked, tensors))) == 1, 'equal mixes devices'
         elif name != 'grad' and not name.startswith('_fused'):
             assert len(places) < 2, f'{name} mixes devices'
         assert not (is_on_gpu and name in ('numpy', '__array__')), 'NumPy cannot read a GPU'

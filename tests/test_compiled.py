@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 from pyg_node2grids import GridEncoder, GridLoader, Node2GridsClassifier, compiled
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.encoding import hops
 from pyg_node2grids.encoding.grids import Grids
+from pyg_node2grids.encoding.neighborhood import hops
 from pyg_node2grids.features import as_features, weighted_sums
 from pyg_node2grids.features.scaling import column_statistics
 from pyg_node2grids.graph.edges import as_edges

@@ -115,7 +115,7 @@ def test_tools_that_change_submodules():
         return torch.func.functional_call(model, parameters, table(data)).square().sum()
 
     grads = torch.func.grad(loss)(dict(model.named_parameters()))
-    assert_close(2 * grads['conv.weight'], model.conv.weight.grad)
+    assert_close(2 * grads['slot_conv.weight'], model.conv.weight.grad)
 
 
 def test_to_hetero_fails(model):

@@ -1,15 +1,50 @@
-"""Brings the state of an encoder of format 3 to the current form, a list of sources."""
+"""Brings the state of an encoder of format 3 or 4 to the current form."""
 
+import re
 from typing import Any
 
-from ..encoding import PLAIN
+from ..encoding.blocks import PLAIN
+from ..features.tokens import Vocabulary
+from ..files import TAG, stored_as
 from ..graph import LOW
 from ..typing import Stored
 
 
-def upgrade_encoder(old: Stored) -> Stored:
-    if old['version'] > 3:
-        return old
+@stored_as('vocabulary_of_runs')
+class VocabularyOfRuns(Vocabulary):
+    """Before format 4, a word was any run of letters and digits."""
+
+    def split(self, text: str) -> list[str]:
+        return re.findall(r'\w+', text.lower()) if self.kind == 'text' else super().split(text)
+
+
+def upgrade_encoder(state: Stored) -> Stored:
+    if state['version'] == 3:
+        state = _from_3_to_4(state)
+    if state['version'] == 4:
+        state = _with_tags(state) | {'version': 5}
+        question = state['needs'].pop('forecast', None)
+        if state['sources'][0][TAG] == 'streams':
+            state['sources'][0]['question'] = question
+    return state
+
+
+def _with_tags(item: Any) -> Any:
+    """Format 4 had a class's name under the key 'class', which a user's column may have too."""
+    if isinstance(item, (list, tuple)):
+        return type(item)(map(_with_tags, item))
+    if not isinstance(item, dict):
+        return item
+    if not isinstance(name := item.get('class'), str):
+        return {key: _with_tags(value) for key, value in item.items()}
+    fields = {key: value for key, value in item.items() if key != 'class'}
+    if name == 'Vocabulary' and not fields.pop('knows_scripts', False):
+        name = 'VocabularyOfRuns'
+    columns = {'names': fields.pop('names')} if name == 'Schema' else {}
+    return {TAG: re.sub(r'\B([A-Z])', r'_\1', name).lower()} | _with_tags(fields) | columns
+
+
+def _from_3_to_4(old: Stored) -> Stored:
     options, typed, task = dict(old['options']), old['typed'], old['task']
     fusion = options.pop('fusion')
     options |= {key: None if typed is None else typed[key] for key in ('node_type', 'time_attr')}

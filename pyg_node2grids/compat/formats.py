@@ -1,31 +1,19 @@
 """Brings the content of a model or checkpoint of an earlier format to the current format."""
 
 import json
-import re
 import zlib
 from importlib import resources
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from ..features import ScaledFeatures
 from ..graph import Split
 from ..typing import Stored
 from .calls import RETIRED, upgrade_call
 from .encoders import upgrade_encoder
+from .nets import grid_net_weights, paper_names, renamed, reshaped
 
-# From the weights of release 0.2.0's context net and mean net to those of `GridNet`.
-RENAMED = {
-    r'conv\.': 'slots.conv.',
-    r'notes$': 'slots.cards',
-    r'mix$': 'slots.mix',
-    r'center\.(?=weight|bias)': 'center.conv.',
-    r'center_degree$': 'center.columns',
-    r'(labels|summaries)\.': r'means.\1.lin.',
-    r'blocks\.(\d+)\.0\.': r'residuals.\1.norm.',
-    r'blocks\.(\d+)\.(\d)\.': r'residuals.\1.lin\2.',
-}
 BUFFERS = ('shift', 'scale', 'running_mean', 'running_var', 'num_batches_tracked')
 # What the encoder's settings were before they had a name.
 ENCODER_OPTIONS = {
@@ -53,13 +41,16 @@ def upgrade(saved: Stored) -> Stored:
         saved = _from_2_to_3(saved)
     if saved['version'] == 3:
         saved = _from_3_to_4(saved)
+    if saved['version'] == 4:
+        saved = _from_4_to_5(saved)
     return saved
 
 
 def _from_1_to_2(saved: Stored) -> Stored:
     weights = saved['weights']
+    width = paper_names(weights)['slot_conv.weight'].size(1)
     encoder = dict.fromkeys(['schema', 'gaps', 'describer', 'profile'])
-    encoder |= {'scaler': saved['scaler'], 'width': weights['conv.weight'].size(1), 'labels': 0}
+    encoder |= {'scaler': saved['scaler'], 'width': width, 'labels': 0}
     encoder['is_weighted'] = False
     task = {
         'kind': 'MultiLabel' if saved['multi_label'] else 'Classes',
@@ -134,37 +125,6 @@ def _block_scales(saved: Stored) -> Stored:
     return scales
 
 
-def grid_net_weights(weights: dict[str, Tensor], labels: int) -> dict[str, Tensor]:
-    """Of a net whose means had `labels` label columns. Current names pass unchanged."""
-    found = {}
-    for name, value in weights.items():
-        if name not in ('shift', 'scale'):
-            found[_renamed(name)] = _reshaped(name, value)
-            continue
-        for block, part in (('labels', value[:, :labels]), ('summaries', value[:, labels:])):
-            if part.numel() > 0:
-                found[f'means.{block}.standardize.{name}'] = part.clone()
-    return found
-
-
-def rename_weights(weights: dict[str, Tensor], prefix: str, labels: int) -> None:
-    """`grid_net_weights`, in place, for the keys of a `state_dict` that start with `prefix`."""
-    names = [name for name in weights if name.startswith(prefix)]
-    own = {name.removeprefix(prefix): weights.pop(name) for name in names}
-    weights.update({prefix + name: t for name, t in grid_net_weights(own, labels).items()})
-
-
-def _renamed(name: str) -> str:
-    for old, new in RENAMED.items():
-        if re.match(old, name):
-            return re.sub(old, new, name, count=1)
-    return name
-
-
-def _reshaped(name: str, value: Tensor) -> Tensor:
-    return value[:, None] if name == 'center_degree' and value.dim() == 1 else value
-
-
 def _training(saved: Stored) -> Stored:
     old, members = saved['training'], saved['members']
     has_blocks = _has_blocks(members[-1]['settings'])
@@ -175,8 +135,8 @@ def _training(saved: Stored) -> Stored:
     moments = {}
     for position, state in old['optimizer']['state'].items():
         name = names[position]
-        new_name = _renamed(name) if has_blocks else name
-        moments[new_name] = {key: _reshaped(name, value) for key, value in state.items()}
+        new_name = renamed(name) if has_blocks else name
+        moments[new_name] = {key: reshaped(name, value) for key, value in state.items()}
 
     step = {'moments': moments, 'class_shares': old.get('shares')}
     for key in ('model', 'averaged'):
@@ -220,7 +180,7 @@ def _from_3_to_4(saved: Stored) -> Stored:
         'members': [
             member | {'settings': explicit(member['settings'])} for member in saved['members']
         ],
-        'encoder': upgrade_encoder(saved['encoder'] | {'version': 3}),
+        'encoder': saved['encoder'] | {'version': 3},
         'params': upgrade_call(saved.get('params', {})),
     }
     if (training := saved.get('training')) is not None:
@@ -235,6 +195,14 @@ def _from_3_to_4(saved: Stored) -> Stored:
             'call': call,
             'recipes': list(map(explicit, training['recipes'])),
         }
+    return content
+
+
+def _from_4_to_5(saved: Stored) -> Stored:
+    content = saved | {'version': 5, 'encoder': upgrade_encoder(saved['encoder']), 'seed': None}
+    if (training := saved.get('training')) is not None:
+        step = training['step'] | {'moments': paper_names(training['step']['moments'])}
+        content |= {'training': training | {'step': step}, 'seed': training['seed']}
     return content
 
 

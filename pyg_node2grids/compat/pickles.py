@@ -1,4 +1,4 @@
-"""Puts a class under each internal name that the pickles of earlier releases hold.
+"""Finds a class under each internal name that the pickles of earlier releases hold.
 
 `old_names.json` lists them. A class that only moved stands for itself. One that is gone gets a
 stand-in, which takes its fields, and turns into today's class if users ever hold one.
@@ -8,7 +8,10 @@ import json
 import pkgutil
 import sys
 from dataclasses import replace
+from functools import partial
 from importlib import resources
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -23,8 +26,10 @@ from ..features.matrix import LazyFeatures, map_rows
 from ..graph.ids import restore_index
 from ..nn import GridNet
 from .encoders import plain_channels
-from .formats import grid_net_weights
+from .nets import grid_net_weights
 
+PACKAGE = 'pyg_node2grids'
+OLD_NAMES = json.loads(resources.files(__package__).joinpath('old_names.json').read_text())
 OLD_RESTORE_INDEX = 'pyg_node2grids.data.names.restore_index'  # `weights_only` must allow it.
 
 
@@ -119,11 +124,29 @@ class OldFeatures(LazyFeatures):
             _become(self, map_rows(state['x'], state['function'], state['width']))
 
 
+class OldModules(MetaPathFinder, Loader):
+    """Makes a module that is gone, or the folder of one, when a pickle asks for it."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        is_old = any(f'{PACKAGE}.{old}.'.startswith(f'{name}.') for old in OLD_NAMES)
+        return ModuleSpec(name, self, is_package=True) if is_old else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)['__getattr__'] = partial(_find, module.__name__)
+
+
+def _find(module: str, name: str) -> Any:
+    place = OLD_NAMES.get(module.removeprefix(f'{PACKAGE}.'), {}).get(name)
+    if place is None:
+        raise AttributeError(f'module {module!r} has no attribute {name!r}')
+    return pkgutil.resolve_name(f'{PACKAGE}.{place}')
+
+
 def register() -> None:
-    table = json.loads(resources.files(__package__).joinpath('old_names.json').read_text())
-    for old_module, names in table.items():
-        path = f'pyg_node2grids.{old_module}'
-        module = sys.modules.setdefault(path, ModuleType(path))
-        for name, place in names.items():
-            setattr(module, name, pkgutil.resolve_name(f'pyg_node2grids.{place}'))
+    """Lets pickles find the old names, also in modules that still exist."""
+    finder = OldModules()
+    sys.meta_path.append(finder)  # It comes last, so it is asked only for what is gone.
+    for name in OLD_NAMES:
+        if (module := sys.modules.get(f'{PACKAGE}.{name}')) is not None:
+            finder.exec_module(module)
     torch.serialization.add_safe_globals([(restore_index, OLD_RESTORE_INDEX)])

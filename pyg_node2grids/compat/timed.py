@@ -13,15 +13,21 @@ import torch
 from torch import Tensor
 from torch_geometric.utils import cumsum
 
+from ..databases.streams.baselines import past_labels
+from ..databases.streams.questions import check_question
+from ..devices import allocate
 from ..encoding import Block, Grids
+from ..encoding.effects import Gradients, Named
 from ..encoding.relations.blocks import BlockMaker
-from ..encoding.relations.hops import Hop, SortedLinks, allocate, column_groups, joined, take
+from ..encoding.relations.hops import Hop, SortedLinks, column_groups, joined, take
 from ..encoding.relations.labels import LabelMeans
-from ..encoding.relations.paths import Path
+from ..encoding.relations.paths import Metapath
 from ..encoding.relations.reader import Reader
 from ..encoding.relations.source import Relations
-from ..encoding.source import Request, with_center
+from ..encoding.request import Request
+from ..encoding.source import Source, with_center
 from ..features import distinct, ranges
+from ..files import stored_as
 from ..graph import Edges, Graph, Relation, known_labels
 from ..graph.dates import SECONDS_PER_DAY, nanoseconds
 from ..graph.relations import distinct_links, edges_along
@@ -35,6 +41,7 @@ LATEST = (1, 4, 16)  # Windows of so many links,
 SPANS = (3, 5)  # and of these of the relation's spans. The last window has all links.
 
 
+@stored_as('timed_relations')
 @dataclass(frozen=True)
 class TimedRelations(Relations):
     """The source, with what it learned of the times.
@@ -54,6 +61,7 @@ class TimedRelations(Relations):
     has_input_time: bool
 
     def blocks(self, request: Request, grids: Grids) -> Grids:
+        check_question(request.graph, None)
         reader = TimedReader(self, request.graph, request.settings)
         nodes = request.graph.in_whole(request.nodes)
         labels = None
@@ -61,6 +69,18 @@ class TimedRelations(Relations):
             labels = TimedLabels(reader, request.task, nodes)
         with request.bar('Encoding', len(self.paths), 'path') as bar:
             return with_center(grids, TimedMaker(reader, labels, bar).make(nodes))
+
+    def named_effects(
+        self, request: Request, found: Gradients, left: dict[str, Tensor]
+    ) -> Iterator[Named]:
+        """Its blocks stand under their own names."""
+        return Source.named_effects(self, request, found, left)
+
+    def baselines(self, request: Request) -> dict[str, Tensor]:
+        """Beside dates, it has stored its delay as a number of seconds."""
+        delay = request.settings.label_delay
+        are_seconds = self.are_dates and isinstance(delay, float)
+        return past_labels(request, f'{delay:f}s' if are_seconds else delay)
 
     def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
         graph, reader = request.graph, TimedReader(self, request.graph, request.settings)
@@ -131,7 +151,7 @@ class Latest(At):
         )
 
 
-class History(At):
+class PastLinks(At):
     """The links of each node up to its time. Their ends are read as of the links' own times."""
 
     def __init__(self, index: Index, start: At) -> None:
@@ -241,17 +261,17 @@ class TimedReader(Reader):
             return distinct_links(links, relation.is_flipped)
         return links._replace(weight=torch.stack(found).amax(0) if found else None)
 
-    def index(self, path: Path) -> Index:
+    def index(self, path: Metapath) -> Index:
         relation = self.relation(path)
         has_features = relation.store in self.state.edges
         return self.graph.once(relation, lambda: Index(self.links(relation, has_features)))
 
-    def hop(self, path: Path, before: Any) -> At:
+    def hop(self, path: Metapath, before: Any) -> At:
         state, relation, index = self.state, self.relation(path), self.index(path)
         if relation.is_join:
             return Latest(index, before, 1)
         if state.spans[path[-1]]:
-            return History(index, before)
+            return PastLinks(index, before)
         is_first = all(state.relations[i].is_join for i in path[:-1])
         leads_on = any(state.spans[p[-1]] for p in state.paths if p[: len(path)] == path)
         if is_first and (leads_on or self.settings.label_delay or relation.source in state.dates):
@@ -300,22 +320,22 @@ class TimedLabels(LabelMeans):
         ids, at = distinct(nodes, len(target))
         return known_labels(target, ids, self.task, None)[at]
 
-    def _history(self, path: Path, start: Any) -> History:
+    def _history(self, path: Metapath, start: Any) -> PastLinks:
         """The last hop of `path`, on which a link appears once its source's label is known."""
         links, delay = self.reader.index(path).links, self.reader.settings.label_delay
         links = links.take(self._known(links.source)[:, -1] > 0)
         length = delay if isinstance(delay, float) else (nanoseconds(delay) or 0) / 1e9
         time = torch.from_numpy(later(self.reader.examples[links.source].numpy(), length))
         time = time if links.weight is None else time.maximum(links.weight)
-        return History(Index(links._replace(weight=time)), start)
+        return PastLinks(Index(links._replace(weight=time)), start)
 
-    def _beyond(self, path: Path, done: int, before: Hop) -> tuple[Tensor, Tensor]:
+    def _beyond(self, path: Metapath, done: int, before: Hop) -> tuple[Tensor, Tensor]:
         if done + 1 != len(path):
             return super()._beyond(path, done, before)
         hop = self._history(path, before)
         return hop.mean(self._versions(hop.ends)), hop.count
 
-    def in_windows(self, path: Path, start: At) -> Tensor:
+    def in_windows(self, path: Metapath, start: At) -> Tensor:
         hop = self._history(path, start)
         sizes = [*map(hop.latest, LATEST), hop.count]
         return self._shares(hop.means(self._known(hop.ends), sizes), torch.stack(sizes, dim=1))
@@ -325,6 +345,7 @@ class TimedMaker(BlockMaker):
     _reader: TimedReader
     _state: TimedRelations
     _labels: TimedLabels | None
+    has_labels_on_cards = False
 
     def make(self, nodes: Tensor) -> dict[str, Any]:
         reader, target = self._reader, self._reader.graph.target_type
@@ -338,12 +359,12 @@ class TimedMaker(BlockMaker):
         self._add_around((), At(nodes, times))
         return self.blocks | self.slots
 
-    def _has_columns(self, path: Path) -> bool:
+    def _has_columns(self, path: Metapath) -> bool:
         """A table of examples gives its labels, and nothing else."""
         is_example = self._reader.relation(path).source == self._reader.graph.target_type
         return not (self._state.has_examples and is_example)
 
-    def _add_around(self, joins: Path, start: At) -> None:
+    def _add_around(self, joins: Metapath, start: At) -> None:
         """Adds the blocks of the nodes that `joins` lead to, each as if it were the centre."""
         reader, times = self._reader, start.times
         for path in self._state.after(joins):
@@ -371,19 +392,19 @@ class TimedMaker(BlockMaker):
                 self._add(f'{name}: columns', joined(parts, len(parents)))
                 self._add_around(path, At(parents, times))
 
-    def _pairs(self, path: Path, hop: Hop, entries: Tensor, edges: Tensor | None) -> Tensor:
+    def _pairs(self, path: Metapath, hop: Hop, entries: Tensor, edges: Tensor | None) -> Tensor:
         nodes = take(hop.ends, hop.slots(entries.size(1))[1], -1)
         parts = [self._reader.ages(self._reader.relation(path).source, nodes, self._times)]
         parts.append(super()._pairs(path, hop, entries, edges))
-        if isinstance(hop, History):
+        if isinstance(hop, PastLinks):
             parts.append(hop.log_ages(entries, self._state.spans[path[-1]])[..., None])
         return torch.cat(parts, dim=2)
 
     def _add_means(
-        self, path: Path, hop: Hop, edges: Tensor | None, on_cards: Tensor
+        self, path: Metapath, hop: Hop, edges: Tensor | None, on_cards: Tensor
     ) -> list[Tensor]:
         """Over windows, with one block for all that is joined to a link and one for the rest."""
-        if not isinstance(hop, History):
+        if not isinstance(hop, PastLinks):
             return super()._add_means(path, hop, edges, on_cards)
         spans, name = self._state.spans[path[-1]], self._state.name(path)
         sizes = [*map(hop.latest, LATEST), *(hop.within(spans[i]) for i in SPANS), hop.count]
@@ -405,7 +426,7 @@ class TimedMaker(BlockMaker):
         self._add(f'{name}: activity', torch.cat([each.activity(spans) for each in histories], 1))
         return cards
 
-    def _of_dates(self, path: Path, start: At) -> Iterator[History]:
+    def _of_dates(self, path: Metapath, start: At) -> Iterator[PastLinks]:
         """For each column of dates, the links that have one, at that date."""
         source, links = self._reader.relation(path).source, self._reader.index(path).links
         if source not in self._state.dates:
@@ -415,28 +436,23 @@ class TimedMaker(BlockMaker):
             if dated.weight is not None:
                 dates = dates if dated.weight.is_floating_point() else dates.ceil().long()
                 dated = dated._replace(weight=dated.weight.maximum(dates))
-            yield History(Index(dated), start)
+            yield PastLinks(Index(dated), start)
 
     def _beyond(
-        self, path: Path, hop: Hop, width: int | None = None
-    ) -> Iterator[tuple[Path, Tensor]]:
+        self, path: Metapath, hop: Hop, width: int | None = None
+    ) -> Iterator[tuple[Metapath, Tensor]]:
         reader = self._reader
         yield path, reader.columns(reader.relation(path).source, hop.ends)[:, :width]
         for longer in filter(self._has_columns, self._state.after(path)):
             inner = reader.hop(longer, hop)
-            width = max(self._narrow, 1) if isinstance(inner, History) else width
+            width = max(self._narrow, 1) if isinstance(inner, PastLinks) else width
             edges = reader.edge_columns(reader.relation(longer), inner)
             for other, values in self._beyond(longer, inner, width):
                 parts = self._lead(longer, inner, edges) if other == longer else []
                 yield other, joined([*parts, inner.mean(values)], len(inner.count))
 
-    def _lead(self, path: Path, hop: Hop, edges: Tensor | None) -> list[Tensor]:
+    def _lead(self, path: Metapath, hop: Hop, edges: Tensor | None) -> list[Tensor]:
         parts = super()._lead(path, hop, edges)
-        if isinstance(hop, History):
+        if isinstance(hop, PastLinks):
             parts.insert(1, hop.log_ages(hop.slots(1)[0], self._state.spans[path[-1]]))
         return parts
-
-    def _add_labels_beyond(
-        self, path: Path, hop: Hop, slots: Tensor, are_on_cards: bool = False
-    ) -> Tensor | None:
-        return super()._add_labels_beyond(path, hop, slots, are_on_cards)

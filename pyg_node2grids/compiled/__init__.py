@@ -21,6 +21,7 @@ T = TypeVar('T')
 
 MIN_ELEMENTS = 2**15  # In the tensor that a loop writes or reads in each training step.
 ONCE = 2**6  # Work that is done once must be this many times as large.
+NUMBA = 'A compiled loop'
 
 
 def load(num_elements: int, *tensors: Tensor) -> ModuleType | None:
@@ -32,7 +33,12 @@ def load(num_elements: int, *tensors: Tensor) -> ModuleType | None:
             return None
         if tensor.is_floating_point() and tensor.dtype != torch.float32:
             return None
-    return _module() if has_numba() else None
+    return _module() if is_usable() else None
+
+
+def is_usable() -> bool:
+    """Whether numba may stand in for plain torch."""
+    return devices.may_try(NUMBA, devices.CPU) and has_numba()
 
 
 def is_traced() -> bool:
@@ -65,13 +71,11 @@ def over_rows(num_rows: int, size: int, task: Callable[[slice], object]) -> None
 
 @functools.cache
 def _module() -> ModuleType:
-    return importlib.import_module(f'{__name__}.loops')
-
-
-def stream_loops() -> ModuleType:
-    """The loops of streams, which have no plain form."""
-    require_numba()
-    return importlib.import_module(f'{__name__}.streams')
+    """Returns the loops, of which any that fails gives all of them up."""
+    guarded, guard = ModuleType('loops'), devices.blaming(NUMBA, devices.CPU)
+    loops = vars(importlib.import_module(f'{__name__}.loops'))
+    vars(guarded).update({name: guard(each) for name, each in loops.items() if callable(each)})
+    return guarded
 
 
 def require_numba() -> None:

@@ -3,6 +3,6 @@
 from .blocks import PLAIN, Block, Channels
 from .encoder import GridEncoder
 from .grids import Fusion, Grids
-from .source import EncoderSettings
+from .request import EncoderSettings
 
 __all__ = ['PLAIN', 'Block', 'Channels', 'EncoderSettings', 'Fusion', 'GridEncoder', 'Grids']

@@ -10,17 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import compiled
+from ..files import stored_as
 
 CARD_COST = 8  # A card takes as long as so many elements of other work.
 WEIGHT_BITS = 11  # A label takes 13 bits, so the sums of a card fit the 24 of float32 exactly.
 HOPS = 2
 PLAIN = ('center', 'slots', 'labels', 'summaries')  # The names of a plain graph's blocks.
-STREAMS, LEVEL = 'streams', 'level'  # Those of a graph with times.
 
 Self = TypeVar('Self', bound='Tensors')
 Shortcuts = tuple[tuple[int, float], ...]
 
 
+@stored_as('channels')
 @dataclass(frozen=True)
 class Channels:
     """All that a net knows of a block.

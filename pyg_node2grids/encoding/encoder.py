@@ -15,83 +15,33 @@ from torch_geometric.transforms import BaseTransform
 from .. import devices, files
 from ..checks import check_choice
 from ..compat.encoders import encoder_arguments, upgrade_encoder
-from ..features import Columns, ScaledFeatures, Scaler, Schema, cost
-from ..features.tails import Gaps, Tails
-from ..features.tokens import Vocabulary
-from ..graph import Graph, Relation, read_graph, read_split
+from ..features import Columns, ScaledFeatures, cost
+from ..graph import Graph, read_graph, read_split
 from ..graph.graph import as_graphs, check_for_unread, read_later_graph, target_store
 from ..graph.labels import warn_of_copied_target
 from ..selection import NeighborTable
-from ..tasks import Classes, MultiLabel, Regression, Task
-from ..tasks.classes import OneHot
-from ..tasks.quantities import TASK_FINDERS, Counts
+from ..tasks import Task
+from ..tasks.quantities import TASK_FINDERS
 from ..typing import Graphs, Stored
 from .blocks import Channels
 from .grids import Fusion, Grids
 from .needs import Needs
-from .neighborhood import Neighborhood
-from .relations.columns import Identities
-from .relations.source import Relations
-from .source import EncoderSettings, PaperGrid, Request, SlotSource, Source
+from .registry import choose_sources
+from .request import EncoderSettings, Request
+from .source import Source
 from .storage import storable_features, store_encoded
-from .streams.checks import Extent
-from .streams.columns import Field, Key, Pair, Stream, Window
-from .streams.database import Rules
-from .streams.layout import EdgeTable, Link
-from .streams.level import Level
-from .streams.ranks import Ranks
-from .streams.source import Streams
 
 MAX_LABEL_OUTPUTS = 256  # Each takes four numbers a node.
 FIT_NODES = 2**16  # The most training nodes that `GridEncoder.fit` encodes.
-# The classes of a `state_dict`. Their names and fields are part of the file format.
-STORED = (
-    *(
-        EncoderSettings,
-        Needs,
-        OneHot,
-        Fusion,
-        PaperGrid,
-        Neighborhood,
-        Relations,
-        Relation,
-        Identities,
-        Channels,
-    ),
-    *(Columns, Schema, Vocabulary, Gaps, Tails, Scaler, Classes, MultiLabel, Regression, Counts),
-    *(Streams, Rules, Link, EdgeTable, Extent, Ranks, Level, Field, Key, Stream, Window, Pair),
-)
 
 
-def choose_sources(graph: Graph, settings: EncoderSettings, is_papers: bool) -> list[type[Source]]:
-    """The one place that asks what kind of graph it is."""
-    if settings.label_delay is not None and graph.time_attr is None:
-        raise ValueError("'label_delay' needs times: name their attribute with 'time_attr'")
-    is_plain = graph.node_type is None and graph.time_attr is None
-    if is_papers and not is_plain:
-        raise TypeError(
-            "The paper's grid has no types and no times, so it cannot read 'HeteroData' or "
-            "'time_attr'. Use the preset 'default' or 'best', or a 'GridEncoder'. To read the "
-            'whole graph, its future too, pass time_attr=None'
-        )
-    if is_papers:
-        return [PaperGrid]
-    if not is_plain:
-        return [Relations if graph.time_attr is None else Streams]
-    has_relations = settings.flow == 'both' or len(settings.attributes_of(graph)) > 0
-    return [Neighborhood, Relations] if has_relations else [Neighborhood]
-
-
-def decided(settings: EncoderSettings, graph: Graph, task: Task | None) -> dict[str, Any]:
-    """The settings that the training graph decides: the ranking, and which labels are input."""
-    found: dict[str, Any] = {'label_delay': settings.label_delay or graph.label_delay}
-    if graph.forecast is not None:
-        if settings.include_cutoff or graph.time_attr is None:
-            raise ValueError(
-                "A 'Forecast' counts the rows from an example's own time on, so with "
-                "'include_cutoff=True' or 'time_attr=None' an example would read its label"
-            )
-        found['include_cutoff'] = False
+def decided(
+    settings: EncoderSettings, graph: Graph, task: Task | None, sources: list[type[Source]]
+) -> dict[str, Any]:
+    """Returns the settings that the training graph decides, such as which labels are input."""
+    found: dict[str, Any] = {'label_delay': settings.label_delay}
+    for kind in sources:
+        found |= kind.decide(graph, settings)
     rank = graph.suitable_rank(settings.flow) if settings.rank == 'auto' else settings.rank
     are_few = task is not None and task.out_channels <= MAX_LABEL_OUTPUTS
     are_known = (
@@ -159,15 +109,47 @@ class GridEncoder(BaseTransform):
         self,
         k: int = 16,
         *,
+        rank: str = 'auto',
+        second_hop: bool = True,
+        flow: str = 'source_to_target',
+        backend: str = 'auto',
+        scaling: str = 'auto',
+        missing: str = 'auto',
+        use_labels: bool = True,
+        summaries: bool = True,
+        card_channels: int = 8,
+        split: int = 0,
+        node_type: str | None = None,
+        use_edge_attr: bool = True,
+        use_edge_type: bool = True,
+        time_attr: str | None = 'auto',
+        label_delay: Any = None,
+        include_cutoff: bool | None = None,
         task: str = 'auto',
         device: torch.device | str | None = None,
-        **settings: Any,
     ) -> None:
         self.task_name = check_choice('task', task, TASK_FINDERS)
         self.device = devices.resolve(device)
-        self.given = self.settings = EncoderSettings(
-            k=k, **settings
-        )  # The second as `fit` decides.
+        self.given = EncoderSettings(
+            k=k,
+            rank=rank,
+            second_hop=second_hop,
+            flow=flow,
+            backend=backend,
+            scaling=scaling,
+            missing=missing,
+            use_labels=use_labels,
+            summaries=summaries,
+            card_channels=card_channels,
+            split=split,
+            node_type=node_type,
+            use_edge_attr=use_edge_attr,
+            use_edge_type=use_edge_type,
+            time_attr=time_attr,
+            label_delay=label_delay,
+            include_cutoff=include_cutoff,
+        )
+        self.settings = self.given  # Until `fit` has decided the open ones.
         self.fusion: Fusion | None = None  # An estimator sets one, for the paper's grid.
         self.task: Task | None = None
         self.sources: list[Source] = []
@@ -182,7 +164,8 @@ class GridEncoder(BaseTransform):
         settings = self.given
         graph = read_graph(data, settings.node_type, settings.time_attr)
         nodes, task, y = torch.arange(graph.num_nodes), None, None
-        learns = settings.use_labels or choose_sources(graph, settings, False) != [Neighborhood]
+        are_slots = all(kind.has_slots for kind in choose_sources(graph, settings, False))
+        learns = settings.use_labels or not are_slots  # Other blocks are scaled by the labels.
         if learns and graph.target.has('train_mask'):
             nodes = graph.target.select('train_mask', settings.split)
             if graph.target.has('y'):
@@ -203,7 +186,7 @@ class GridEncoder(BaseTransform):
         if not isinstance(data, (Data, HeteroData)):
             return [self(part) for part in as_graphs(data, typed=True)]
         graph = self.read(data)
-        self.columns.check_finite(graph.table)
+        self.columns.check_finite(graph.raw)
         grids = self.encode(graph, torch.arange(graph.num_nodes))
         store = target_store(data, graph.node_type)
         x = storable_features(grids.x)
@@ -236,9 +219,7 @@ class GridEncoder(BaseTransform):
                 "Expected the 'state_dict' of a 'GridEncoder' of format version 3 to "
                 f'{files.VERSION} (got version {state.get("version")})'
             )
-        from ..compat.timed import TimedRelations
-
-        saved = files.restored(upgrade_encoder(state), (*STORED, TimedRelations))
+        saved = files.restored(upgrade_encoder(state))
         columns = saved['sources'][0].columns
         width = len(columns.names())
         for vector in (columns.scaler.shift, columns.scaler.scale):
@@ -255,8 +236,7 @@ class GridEncoder(BaseTransform):
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         arguments = encoder_arguments(saved)
-        if not devices.has_cuda():
-            arguments['device'] = 'cpu'
+        arguments['device'] = devices.if_present(arguments['device'])
         GridEncoder.__init__(self, **arguments)
         if saved['state'] is not None:
             given = self.given
@@ -284,7 +264,7 @@ class GridEncoder(BaseTransform):
     def read(self, data: Graphs, table: NeighborTable | None = None) -> Graph:
         """A later graph, with the type and the times that the encoder was fitted on."""
         settings = self.settings
-        takes_table = isinstance(self._fitted[0], SlotSource) and settings.flow != 'both'
+        takes_table = self._fitted[0].has_slots and settings.flow != 'both'
         if table is not None and not takes_table:
             raise ValueError(
                 "A 'NeighborTable' has no types, times or directions, so this model cannot use "
@@ -298,28 +278,28 @@ class GridEncoder(BaseTransform):
         more.setdefault('k', self.settings.k)
         return Request(graph, nodes, self.settings, self.fusion, self.task, self.device, **more)
 
+    @devices.retrying
     def fit_on(self, graph: Graph, nodes: Tensor, task: Task | None, **more: Any) -> Grids:
         """Fits, and returns the grids of `nodes`. `more` are as for `request`."""
         check_for_unread(graph, self.given.time_attr, self.fusion is None)
         found: Stored = {'node_type': graph.node_type, 'time_attr': graph.time_attr}
-        settings = replace(self.given, **found, **decided(self.given, graph, task))
-        request = replace(
-            self.request(graph, nodes, is_training=True, **more), settings=settings, task=task
-        )
+        kinds = choose_sources(graph, self.given, self.fusion is not None)
+        settings = replace(self.given, **found, **decided(self.given, graph, task, kinds))
+        request = self.request(graph, nodes, is_training=True, **more)
+        request = replace(request, settings=settings, task=task)
 
-        sources = [
-            kind.fit(request) for kind in choose_sources(graph, settings, self.fusion is not None)
-        ]
-        sources[0].columns.check_finite(graph.table)
+        sources = [kind.fit(request) for kind in kinds]
+        sources[0].columns.check_finite(graph.raw)
         if task is not None and request.y is not None:
             labelled = nodes[: request.num_training]
-            warn_of_copied_target(graph.table, sources[0].columns.schema, labelled, request.y, task)
+            warn_of_copied_target(graph.raw, sources[0].columns.schema, labelled, request.y, task)
         grids = _encode(sources, request)
         self.sources = [each.measured(request, grids[: request.num_training]) for each in sources]
         self.needs = reduce(or_, (each.needs(graph) for each in sources))
         self.settings, self.task = settings, task
         return grids
 
+    @devices.retrying
     def encode(self, graph: Graph, nodes: Tensor, **more: Any) -> Grids:
         """The grids of `nodes`. `more` are as for `request`."""
         request = self.request(graph, nodes, **more)
@@ -331,7 +311,7 @@ class GridEncoder(BaseTransform):
         if not self.settings.use_labels or graph.time_attr is not None:
             return {}
         known = graph.target.are_training(torch.arange(graph.num_nodes), self.settings.split)
-        return {'grid_known': known.to(graph.table.read(self.columns.schema)[0].device)}
+        return {'grid_known': known.to(graph.raw.read(self.columns.schema)[0].device)}
 
     def exact_inputs(self, graph: Graph, grids: Grids) -> list[Any]:
         """The values that `grids` follow from, for a fingerprint."""
@@ -343,7 +323,7 @@ class GridEncoder(BaseTransform):
 
 def _encode(sources: list[Source], request: Request) -> Grids:
     """Starts with the centres' features, and lets each source add to them."""
-    columns, table, nodes = sources[0].columns, request.graph.table, request.nodes
+    columns, table, nodes = sources[0].columns, request.graph.raw, request.nodes
     reads_few = cost.reads_few(table.num_rows, len(nodes) * (request.k + 1))
     x = columns.features(table, may_convert=request.is_training or not reads_few)
     grids = Grids(

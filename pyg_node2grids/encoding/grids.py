@@ -5,32 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..compiled import is_traced
 from ..devices import check_memory
 from ..features import Features, cost, distinct, weighted_sums
+from ..files import stored_as
 
 FILLS = ('fuse', 'zero', 'center')
 CHUNK_ELEMENTS = 2**22
-# The transforms and grids that are alive, by their `theta` and their id. A batch of dense grids
-# cannot say how it was fused, so this is how a net learns that its own `theta` is another.
-_fused: 'WeakValueDictionary[tuple[float, int], object]' = WeakValueDictionary()
 
 
-def note_theta(theta: float, owner: object) -> None:
-    if not is_traced():
-        _fused[theta, id(owner)] = owner
-
-
-def thetas_in_use() -> tuple[float, ...]:
-    return tuple(sorted({theta for theta, _ in list(_fused)}))
-
-
+@stored_as('fusion')
 @dataclass(frozen=True)
 class Fusion:
     """How the paper's grid mixes the centre into each slot."""

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_geometric.typing import EdgeType
 
 from ..checks import naming
-from ..files import checksum
+from ..files import checksum, stored_as
 from ..graph import LOW, Graph
 from ..graph.edges import connectivity_key
 from ..graph.relations import attribute
@@ -19,6 +19,7 @@ PairsOfNodes = tuple[
 ]  # Packed links, and a digest of the features at their ends.
 
 
+@stored_as('needs')
 @dataclass(frozen=True)
 class Needs:
     """What the sources have read of the training graph.
@@ -27,13 +28,11 @@ class Needs:
         attributes: For each type of edge that is read, those that are read with it.
         edge_types: The values of `edge_type` on a `Data`.
         known_links: A sample of each type of edge that leads to nodes which are known by their row.
-        forecast: The question that the model answers, if a `Forecast` put it.
     """
 
     attributes: dict[EdgeType | None, tuple[str, ...]] = field(default_factory=dict)
     edge_types: tuple[int, ...] = ()
     known_links: dict[EdgeType, PairsOfNodes] = field(default_factory=dict)
-    forecast: str | None = None
 
     def __or__(self, other: 'Needs') -> 'Needs':
         """Those of a source of slots, and of the `other` that follows it."""
@@ -44,12 +43,6 @@ class Needs:
 
     def check(self, graph: Graph, has_table: bool) -> None:
         """With a table, the graph need not have edges."""
-        if graph.forecast not in (None, self.forecast):
-            trained = "no 'Forecast'" if self.forecast is None else f'Forecast({self.forecast})'
-            raise ValueError(
-                f'The model was trained with {trained}, but this graph was made with '
-                f"Forecast({graph.forecast}). Only 'at' may differ"
-            )
         of_edges = [key for key in self.attributes.get(None, ()) if key != 'edge_weight']
         if has_table and of_edges:
             raise ValueError(
@@ -96,7 +89,7 @@ def _packed_links(graph: Graph, edge_type: EdgeType) -> Tensor:
 
 def _features_at(graph: Graph, edge_type: EdgeType, sample: Tensor) -> str | None:
     for name, rows in zip(edge_type[::2], (sample >> 32, sample & LOW), strict=True):
-        x = graph.of_type(name).table.parts[0].x
+        x = graph.of_type(name).raw.parts[0].x
         if x is not None:
             return checksum(x.take(rows[rows < x.num_rows]).dense().float())
     return None

@@ -1,131 +1,92 @@
-"""What an encoder is told, what each of its sources of blocks does, and the paper's own."""
+"""`Source`: all that the encoder, the nets and the estimators ask of one way to make blocks."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
+from torch.nn import Module
 
-from ..checks import Checked, as_node_ids, check_bool, check_choice, check_int, setting
-from ..features import Columns, Features, Scaler, Schema, SparseFeatures
-from ..features.scaling import SCALINGS, digest
-from ..graph import Graph
-from ..graph.dates import check_duration
-from ..graph.edges import FLOWS
-from ..graph.relations import varies
-from ..selection import NeighborTable, Selection, Slots
-from ..selection.select import BACKENDS, RANKS
-from ..selection.topology import OfEdges, OfTable, Topology, check_table
+from ..features import Columns
+from ..graph import Graph, Split
 from ..tasks import Task
+from ..typing import Metric, Stored
 from .blocks import Block, Channels, StoredBlock
-from .grids import Fusion, Grids
+from .effects import Gradients, Named, of_features, own_place
+from .grids import Grids
 from .needs import Needs
+from .request import EncoderSettings, Request
 
-PROGRESS_DELAY = 1  # Seconds. A quicker preparation shows no bar.
-SAMPLE_ROWS, SAMPLE_ELEMENTS = 1024, 2**20
-
-
-def _check_name(name: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"'{name}' must be a name or None (got {value!r:.60})")
-    return value
+# From a net's `[n, c]` outputs, a block and its channels, to the corrected outputs.
+OutputLayer = Callable[[Tensor, Block, Channels], Tensor]
 
 
-def _check_delay(name: str, value: object) -> float | str | None:
-    if (delay := check_duration(name, value)) in (0, '0.0s'):
-        raise ValueError(f"'{name}' must be positive, as no label is known at its own time")
-    return delay
+class BlockLayer(Module, ABC):
+    """A source's own layer for one kind of block. It is made from the block's `Channels`."""
 
+    @abstractmethod
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """Sets all parameters and buffers, which may have no values yet."""
 
-@dataclass(frozen=True)
-class EncoderSettings(Checked):
-    """The arguments of `GridEncoder`, which explains them."""
-
-    k: int = setting(16, check_int, 1, is_fixed=True)
-    rank: str = setting('auto', check_choice, ('auto', *RANKS))
-    second_hop: bool = setting(True, check_bool)
-    flow: str = setting('source_to_target', check_choice, (*FLOWS, 'both'))
-    backend: str = setting('auto', check_choice, BACKENDS)
-    scaling: str = setting('auto', check_choice, SCALINGS, is_fixed=True)
-    missing: str = setting('auto', check_choice, ('auto', 'mean', 'error'))
-    use_labels: bool = setting(True, check_bool, is_fixed=True)
-    summaries: bool = setting(True, check_bool, is_fixed=True)
-    card_channels: int = setting(8, check_int, 0, is_fixed=True)
-    split: int = setting(0, check_int, 0)
-    node_type: str | None = setting(None, _check_name, also=[None], is_fixed=True)
-    use_edge_attr: bool = setting(True, check_bool, is_fixed=True)
-    use_edge_type: bool = setting(True, check_bool, is_fixed=True)
-    time_attr: str | None = setting('auto', _check_name, also=[None], is_fixed=True)
-    label_delay: float | str | None = setting(None, _check_delay, also=[None], is_fixed=True)
-    include_cutoff: bool | None = setting(None, check_bool, also=[None], is_fixed=True)
-
-    @property
-    def selection(self) -> Selection:
-        return Selection(self.k, self.second_hop, self.flow, self.backend, self.rank)
-
-    def attributes_of(self, graph: Graph) -> list[str]:
-        """Those of 'edge_attr', 'edge_type' and 'node_type' that are read on a `Data`."""
-        wanted = ['edge_attr'] * self.use_edge_attr + [
-            'edge_type',
-            'node_type',
-        ] * self.use_edge_type
-        present = [key for key in wanted if all(key in store for store in graph.stores(None))]
-        return [key for key in present if graph.once(('tells', key), partial(varies, graph, key))]
-
-
-@dataclass(frozen=True)
-class Request:
-    """The nodes whose grids are wanted, and all that a source needs to know to make them.
-
-    Attributes:
-        fusion: That of the paper's grid, if that is the one to make.
-        k: The slots to fill. Training may want spare ones.
-        table: Supplies the edges, in place of the graph.
-        num_training: How many of the first `nodes` a source may learn from.
-        y: The labels of those.
-        may_tie: Whether a source may know the nodes of this graph by their identity.
-    """
-
-    graph: Graph
-    nodes: Tensor
-    settings: EncoderSettings
-    fusion: Fusion | None
-    task: Task | None
-    device: torch.device
-    k: int
-    table: NeighborTable | None = None
-    is_training: bool = False
-    progress: bool = False
-    num_training: int = 0
-    y: Tensor | None = None
-    may_tie: bool = True
-
-    def bar(self, work: str, total: int | None, unit: str) -> tqdm:
-        hides = not self.progress
-        return tqdm(None, work, total, False, unit=unit, delay=PROGRESS_DELAY, disable=hides)
-
-    def topology(self, expects_weights: bool = False) -> Topology:
-        """The edges of a `Data`, or those of the `table`."""
-        graph, how = self.graph, self.settings.selection
-        if self.table is not None:
-            return OfTable(self.table, how, graph.num_nodes, expects_weights)
-        return graph.once(how, lambda: OfEdges(graph.edges(how.flow), how, self.device))
+    @abstractmethod
+    def forward(self, block: Block) -> Tensor:
+        """Returns `[n, width]`, a value for each of the block's columns."""
 
 
 @dataclass(frozen=True)
 class Source(ABC):
     """One way to make blocks, with what it has learned. It holds no label.
 
+    A new source needs a tag from `stored_as`, and a line in `registry.py`.
+
     Attributes:
         columns: How it reads the features of the nodes to predict.
-        channels: Those of its blocks, once it is `measured`.
+        channels: The widths of its blocks, once it is `measured`.
+        has_slots: Whether it fills slots with nodes of a `Data`, whose features the net reads.
+        nets: The nets that can read its blocks.
+        presets: For a preset, further lists of recipes by their names, as in `presets.json`.
+        layers: A layer for each kind of block that `GridNet` does not know.
+        output_layers: Likewise, for each kind that corrects the net's outputs.
     """
 
     columns: Columns
     channels: dict[str, Channels]
+
+    has_slots: ClassVar[bool] = False
+    nets: ClassVar[tuple[str, ...]] = ('context',)
+    presets: ClassVar[Mapping[str, Stored]] = {}
+    layers: ClassVar[Mapping[str, Callable[[Channels], BlockLayer]]] = {}
+    output_layers: ClassVar[Mapping[str, OutputLayer]] = {}
+
+    # Before it is fitted.
+
+    @classmethod
+    @abstractmethod
+    def reads(cls, graph: Graph, settings: EncoderSettings) -> bool:
+        """Whether a new model of this graph gets this source."""
+
+    @classmethod
+    def recipe(cls, task: Task) -> str:
+        """The name of the recipes that suit it best. The last of a model's sources is asked."""
+        return 'context'
+
+    @classmethod
+    def metric(cls, graph: Graph, task: Task) -> Metric:
+        """What `metric='auto'` means, unless that is left to the task."""
+        return 'auto'
+
+    @classmethod
+    def decide(cls, graph: Graph, settings: EncoderSettings) -> dict[str, Any]:
+        """Returns those of the encoder's settings that the graph decides."""
+        return {}
+
+    @classmethod  # noqa: B027
+    def check_split(cls, split: Split, settings: EncoderSettings) -> None:
+        """Refuses a split whose scores would be too high."""
+
+    # Fitting and encoding.
 
     @classmethod
     @abstractmethod
@@ -133,126 +94,72 @@ class Source(ABC):
         """Learns all that `blocks` needs."""
 
     @abstractmethod
-    def needs(self, graph: Graph) -> Needs:
-        """What it has read of the training graph, and a later one must have."""
-
-    @abstractmethod
     def blocks(self, request: Request, grids: Grids) -> Grids:
         """Adds its slots and its blocks to `grids`."""
 
     @abstractmethod
     def measured(self, request: Request, training: Grids) -> 'Source':
-        """With its `channels`, from the grids of the training nodes."""
+        """Returns a copy with its `channels`, from the grids of the training nodes."""
+
+    @abstractmethod
+    def needs(self, graph: Graph) -> Needs:
+        """Returns what it has read of the training graph, which a later one must have too."""
 
     @abstractmethod
     def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
-        """The values that its blocks follow from, with those of the `later` sources.
+        """Returns the values that its blocks follow from, with those of the `later` sources.
 
         Checkpoints hold a hash of them, so they must not change. The blocks' own sums would differ
         between devices.
         """
 
-    def bare_center(self, training: Grids) -> Channels:
-        """Those of the centre of `with_center`."""
-        return Channels('center', 1, training.x.width, 1, is_bag=self.columns.scaler.norm > 0)
+    @property
+    def scale_check(self) -> tuple[Any, ...] | None:
+        """The values of a `ScaleCheck`, for a net that users may call on a graph's own `x`."""
+        return None
+
+    # Explaining.
+
+    def neutral(self, name: str, columns: Tensor) -> Tensor:
+        """Returns the baseline of `explain` for the `[1, rows, d]` columns of one of its blocks."""
+        channels = self.channels[name]
+        if not channels.shift:
+            return torch.zeros_like(columns)
+        typical = columns.new_tensor(channels.shift).view(-1, channels.width)
+        return typical[:, channels.labels :].expand_as(columns)
+
+    def block_effects(self, request: Request, found: Gradients) -> list[tuple[str, float]]:
+        """Returns the effect of each of its blocks on one prediction."""
+        return [(name, float(found.effects(name).sum())) for name in self.channels]
+
+    def masks(self, request: Request, grids: Grids, found: Gradients) -> dict[str, Any]:
+        """Returns the masks of one node's `Explanation`. Only the first source is asked."""
+        return {}
+
+    def named_effects(
+        self, request: Request, found: Gradients, left: dict[str, Tensor]
+    ) -> Iterator[Named]:
+        """Hands the effects of its blocks on to columns that a user can read.
+
+        Args:
+            left: The effects of the blocks that have no columns yet. It takes its own out.
+        """
+        if 'center' in self.channels:
+            del left['center']
+            own = own_place(request.nodes, request.graph.num_nodes)
+            yield of_features('{}', self.columns, request.graph.raw, own, found.of_rows[:, 0])
+
+    def baselines(self, request: Request) -> dict[str, Tensor]:
+        """Returns the `[n, c]` outputs of simple rules for `report`, with NaN for no answer."""
+        return {}
+
+
+def bare_center(source: Source, training: Grids) -> Channels:
+    """Returns the channels of the centre that `with_center` adds."""
+    return Channels('center', 1, training.x.width, 1, is_bag=source.columns.scaler.norm > 0)
 
 
 def with_center(grids: Grids, blocks: dict[str, StoredBlock]) -> Grids:
     """Adds `blocks`, and unless there is one, a centre that has only its features."""
     center = Block(torch.zeros(len(grids), 1, 1), weights=torch.ones(len(grids), 1, 1))
     return replace(grids, blocks={'center': center} | grids.blocks | blocks)
-
-
-@dataclass(frozen=True)
-class SlotSource(Source):
-    """One that selects slots along the edges of a `Data`."""
-
-    is_weighted: bool  # Whether training read edge weights.
-
-    def needs(self, graph: Graph) -> Needs:
-        return Needs({None: ('edge_weight',)} if self.is_weighted else {})
-
-    def select(self, request: Request) -> tuple[Topology, Slots]:
-        nodes, table, settings = request.nodes, request.table, request.settings
-        topology = request.topology(self.is_weighted)
-        if table is not None:
-            as_node_ids('nodes', nodes[nodes >= table.num_nodes], table.num_nodes)
-            check_table(table, request.graph, settings.flow, settings.rank == 'walk')
-        return topology, topology.slots(nodes, request.k)
-
-    def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
-        return [digest(self.columns.features(request.graph.table)), grids.slots, *later]
-
-
-class ScaleCheck(NamedTuple):
-    """Tells raw features from scaled ones, for a net that expects the scaled.
-
-    It has the lengths of the mean row, and of a row's distance from it, in training.
-    """
-
-    raw: tuple[float, float]
-    scaled: tuple[float, float]
-
-    @classmethod
-    def fit(cls, x: Features, scaler: Scaler) -> 'ScaleCheck':
-        sample = _sample(x)
-        return cls(_lengths(sample), _lengths(scaler.to(x.device)(sample)))
-
-    def __call__(self, x: Features) -> None:
-        """Masks, as an explainer's, shrink rows. So only a close match or long rows are refused."""
-        if x.num_rows == 0 or torch._C._are_functorch_transforms_active():
-            return
-        found, raw, scaled = (complex(*pair) for pair in (_lengths(_sample(x)), *self))
-        if abs(raw - scaled) < 0.05 * abs(scaled):
-            return
-        ratio = abs(found - raw) / max(abs(found - scaled), 1e-30)
-        is_long = min(abs(found), abs(raw)) > 1.5 * abs(scaled)
-        is_masked = x.stored is not None and x.stored.requires_grad
-        if ratio < 0.1 or (is_long and (ratio < 1 or is_masked)):
-            raise ValueError(
-                "'x' is not scaled as the net was trained. Pass the graph through 'clf.transform' "
-                "first, or call 'clf.predict'"
-            )
-
-
-def _sample(x: Features) -> Features:
-    size = min(SAMPLE_ROWS, max(SAMPLE_ELEMENTS // x.width, 64))
-    if x.num_rows <= size:
-        return x.take(torch.arange(x.num_rows))
-    return x.take(torch.randint(x.num_rows, (size,), generator=torch.Generator().manual_seed(0)))
-
-
-@torch.no_grad()
-def _lengths(x: Features) -> tuple[float, float]:
-    if isinstance(x, SparseFeatures):
-        values = x.value.double()
-        mean = x.col.bincount(values).double().norm() / x.num_rows
-    else:
-        values = x.dense().double()
-        mean = values.mean(0).norm()
-    return float(mean), float((values.square().sum() / x.num_rows - mean**2).clamp(min=0).sqrt())
-
-
-@dataclass(frozen=True)
-class PaperGrid(SlotSource):
-    """The paper's grid: slots that are fused with their centre, and no blocks."""
-
-    lengths: tuple[tuple[float, float], ...] | None  # Those of a `ScaleCheck`.
-
-    @classmethod
-    def fit(cls, request: Request) -> Source:
-        table, settings, topology = request.graph.table, request.settings, request.topology()
-        if not (schema := Schema.fit(table)).has_features:
-            table.parts[0].features()  # It raises the error.
-        how = settings.scaling, settings.missing, False, topology.device
-        columns = Columns.fit(table, schema, *how)
-        lengths = ScaleCheck.fit(columns.features(table), columns.scaler)
-        return cls(columns, {}, topology.is_weighted, tuple(lengths))
-
-    def blocks(self, request: Request, grids: Grids) -> Grids:
-        assert request.fusion is not None
-        fusion = request.fusion.weights(torch.float, grids.x.device)
-        return replace(grids, slots=self.select(request)[1].ids, fusion=fusion)
-
-    def measured(self, request: Request, training: Grids) -> Source:
-        return self

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_geometric.utils import index_to_mask
 
 from ..checks import as_array, as_tensor, is_missing
+from ..compat.states import upgrade_bound
 from ..graph import Nodes, read_graph
 from ..graph.graph import AnyGraph, target_store
 from ..graph.labels import read_weights, relative
@@ -39,13 +40,13 @@ def bind(estimator: Any, data: AnyGraph) -> 'Bound':
 class Bound:
     """Its parameters are those of the estimator. Its clones share the graph."""
 
-    node_type: str | None = None  # Earlier pickles have none,
-    nodes_ = torch.arange(0)  # nor the nodes that they were fitted on.
-
     def __init__(self, estimator: Any, graph: AnyGraph, node_type: str | None = None) -> None:
         self.estimator = estimator
         self.graph = graph
         self.node_type = node_type
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade_bound(state))
 
     @property
     def _samples(self) -> Nodes:

@@ -27,13 +27,14 @@ from ..tasks import Regression, classification, evaluate, regression
 from ..tasks.metrics import check_metric
 from ..training.group import Group, current_rank
 from ..typing import Graphs, Metric, NodeSet
-from .explaining.masks import explain
-from .explaining.reasons import reasons
+from .explanation import explain
 from .fit import Run, prepare, read_training
+from .holdout import learned, with_held_out
 from .model import Checkpoint, Model, read_model
-from .rehearsal import learned, with_held_out
+from .params import Params
+from .reasons import reasons
 from .report import report
-from .settings import Params, Settings
+from .settings import Settings
 
 Self = TypeVar('Self', bound='Estimator')
 ATTRIBUTES = ('_params', '_call', '_chosen', '_result', 'seed', 'device', 'progress')
@@ -137,8 +138,8 @@ class Estimator(Params, ABC):
                 return run
 
             recipes = None
-            if fitted is None and (rehearsal := with_held_out(split, self._call, seed)) is not None:
-                recipes = learned(self._train(run_of(rehearsal, None), None, None))
+            if fitted is None and (trial := with_held_out(split, self._call, seed)) is not None:
+                recipes = learned(self._train(run_of(trial, None), None, None))
             run = run_of(split, recipes)
             if start is not None and run.is_done:
                 raise ValueError(
@@ -363,7 +364,7 @@ class Estimator(Params, ABC):
         return bind(self, check_graph(data, typed=True))
 
     def _content(self, model: Model) -> dict[str, Any]:
-        return model.to_dict() | {'params': self._call.stored()}
+        return model.to_dict() | {'params': self._call.stored(), 'seed': self.seed}
 
     def save(self, path: files.PathLike) -> None:
         r"""Writes weights, settings and scaling, atomically. Among several ranks, 0 writes."""
@@ -381,7 +382,7 @@ class Estimator(Params, ABC):
             other = 'Classifier' if cls._is_regressor else 'Regressor'
             raise ValueError(f"'{path}' holds a 'Node2Grids{other}', not a '{cls.__name__}'")
         params = {key: value for key, value in saved['params'].items() if key != 'backend'}
-        estimator = cls(device=device, **params)
+        estimator = cls(seed=saved['seed'], device=device, **params)  # type: ignore[call-arg]
         estimator._keep(fitted)
         return estimator
 
@@ -404,7 +405,8 @@ class Estimator(Params, ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = upgrade_state(state)
-        Params.__init__(self, **state['params'])
+        device = devices.if_present(state['params'].get('device'))
+        Params.__init__(self, state['params'] | {'device': device})
         if state['model'] is not None:
             self._keep(Model.from_dict(upgrade(state['model']), self.device, **state['live']))
         if state['is_changed']:

@@ -12,11 +12,9 @@ from .. import files
 from ..checks import warn
 from ..compat.formats import is_same_data
 from ..encoding import GridEncoder
-from ..encoding.blocks import LEVEL
-from ..encoding.streams.source import Streams
+from ..encoding.registry import choose_sources
 from ..graph import Graph, Split, read_graph, read_split
 from ..graph.graph import read_later_graph
-from ..graph.splitting import check_order
 from ..nn import Net
 from ..tasks import Classes, Labels, Task
 from ..tasks.metrics import sign_of
@@ -25,8 +23,9 @@ from ..training.loop import Trainer, derive_seed
 from ..training.step import Examples
 from ..typing import Graphs, Stored
 from .model import Checkpoint, Member, Model
+from .presets import Call
 from .recipes import choose, continued, edges_look_random, without_edges
-from .settings import Call, Settings, storable
+from .settings import Settings, storable
 
 MAX_POOL = 2**15  # Blocks or a walk for every node would cost more than training does.
 
@@ -225,21 +224,18 @@ def read_training(
         graph = read_graph(data, settings.node_type, settings.time_attr)
     else:
         graph = fitted.encoder.read(data)
-        graph.table.read(fitted.encoder.columns.schema)  # It raises the errors about features.
+        graph.raw.read(fitted.encoder.columns.schema)  # It raises the errors about features.
     val_graph = graph if val_data is data else None
     if val_data is not None and val_data is not data:
         val_graph = read_later_graph(val_data, graph.node_type, graph.time_attr)
     task = find_task if fitted is None else fitted.task
     split = read_split(graph, val_graph, settings.split, task, sample_weight)
-    if graph.times is not None and (
-        fitted is None or isinstance(fitted.encoder.sources[0], Streams)
-    ):
-        graph.times.check()
-        if split.val.graph is graph:
-            check_order(graph, split.train.nodes, split.val.nodes, "'val_mask'")
-        if graph.target.has('test_mask'):
-            test = graph.target.under('test_mask', settings.split)
-            check_order(graph, split.train.nodes, test, "'test_mask'")
+    if fitted is None:
+        kinds = choose_sources(graph, settings, settings.net == 'paper')
+    else:
+        kinds = [type(source) for source in fitted.encoder.sources]
+    for kind in kinds:
+        kind.check_split(split, settings)
     return split
 
 
@@ -263,7 +259,7 @@ def _encode(
     nodes = torch.cat([labelled, pool, val.nodes] if val.graph is graph else [labelled, pool])
     how: dict[str, Any] = {'k': lead.training_slots, 'progress': progress}
     if encoder.sources:
-        encoder.columns.check_finite(graph.table)
+        encoder.columns.check_finite(graph.raw)
         grids = encoder.encode(graph, nodes, is_training=True, **how)
     else:
         how |= {'num_training': len(labelled), 'y': train.y, 'may_tie': val.graph is train.graph}
@@ -272,7 +268,7 @@ def _encode(
 
     val_grids = grids[num_train:].narrow(lead.k)
     if len(val.nodes) > 0 and val.graph is not graph:
-        encoder.columns.check_finite(val.graph.table)
+        encoder.columns.check_finite(val.graph.raw)
         val_grids = encoder.encode(val.graph, val.nodes, is_training=True, progress=progress)
         encoded.append((val.graph, val_grids))
 
@@ -316,7 +312,7 @@ def new_net(encoder: GridEncoder, settings: Settings, seed: int) -> Net:
             else:
                 ours.zero_()[:, live] = theirs
 
-    if settings.net == 'context' and LEVEL not in encoder.channels:  # It starts at the prior.
+    if settings.net == 'context' and not net.has_output_layer:  # It starts at the prior.
         bias = task.logits(torch.tensor(task.prior)).clamp(-8, 8)
         if settings.class_weight is not None:
             bias = bias + task.class_weights(settings.class_weight).log().clamp(-8, 8)

@@ -3,12 +3,15 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from ..graph.dates import Duration
 from ..selection import NeighborTable
 from ..tasks import MultiLabel
-from ..typing import Graphs, NodeSet
+from ..typing import ClassWeight, Graphs, Metric, NodeSet
 from .estimator import Estimator
+from .params import named_arguments
 
 
 class Node2GridsClassifier(Estimator):
@@ -22,13 +25,30 @@ class Node2GridsClassifier(Estimator):
             (default: drawn from torch's generator)
         device: Where to train and predict. (default: the GPU, if there is one)
         progress: Whether to show a progress bar.
-        use_labels: Whether the labels under :obj:`train_mask` may be part of the input.
-        summaries: Whether means over all neighbours may be part of the input.
-        rank: :obj:`'degree'` or :obj:`'walk'`, in place of the preset's choice.
+        net: :obj:`'context'`, :obj:`'mean'` or :obj:`'paper'`. As for the settings down to
+            :obj:`lr`, :obj:`'auto'` leaves it to the preset.
+        k: The number of slots.
+        theta: The weight of the centre in each slot.
+        rank: How slots are chosen: by :obj:`'degree'`, or by a random :obj:`'walk'`.
+        flow: The edges that a node reads: :obj:`'source_to_target'`, :obj:`'target_to_source'`
+            or :obj:`'both'`.
+        epochs: The most epochs.
+        patience: Training stops after so many epochs without progress, or with :obj:`None` never.
+        batch_size: The labelled nodes in a step.
+        hidden_channels: The width of the dense layers.
+        dropout: The dropout rate after the dense layers.
+        lr: The learning rate.
+        weight_decay: That of the optimiser. (default: the preset's)
+        scaling: :obj:`'auto'`, :obj:`'none'`, :obj:`'l1'`, :obj:`'l2'` or :obj:`'standard'`.
+            (default: the preset's)
         metric: What chooses the epoch: a name of scikit-learn's, or a callable.
         class_weight: :obj:`'balanced'`, or a mapping from classes to weights.
         missing: :obj:`'mean'` fills NaN in :obj:`x`, and :obj:`'error'` refuses it.
             :obj:`'auto'` fills the gaps of :func:`from_pandas` only.
+        use_labels: Whether the labels under :obj:`train_mask` may be part of the input.
+        summaries: Whether means over all neighbours may be part of the input.
+        inductive: Whether training reads only the subgraph of the training nodes.
+        split: The column to take from masks of shape :obj:`[N, splits]`.
         node_type: The type of a :obj:`HeteroData` to predict. (default: the one with :obj:`y`)
         use_edge_attr: Whether :obj:`edge_attr` may be read.
         use_edge_type: Whether :obj:`edge_type` and :obj:`node_type` of a :obj:`Data` may be.
@@ -38,8 +58,8 @@ class Node2GridsClassifier(Estimator):
             graph of :func:`from_tables`, but in any other)
         label_delay: With times, how long a label takes to be known, as a number or a
             :obj:`timedelta`. Without it, no label is input.
-        **settings: Those above, and others that replace the preset's, such as :obj:`k`,
-            :obj:`hidden_channels`, :obj:`epochs` or :obj:`inductive`.
+        **settings: Advanced settings, such as :obj:`depth` or :obj:`optimizer`. The manual's page
+            on the API lists them.
 
     Example:
         >>> from pyg_node2grids import Node2GridsClassifier
@@ -51,6 +71,43 @@ class Node2GridsClassifier(Estimator):
         >>> clf.score(data, 'test_mask') > 0.7
         True
     """
+
+    def __init__(
+        self,
+        preset: str = 'default',
+        *,
+        seed: int | None = None,
+        device: torch.device | str | None = None,
+        progress: bool = True,
+        net: str = 'auto',
+        k: int | str = 'auto',
+        theta: float | str = 'auto',
+        rank: str = 'auto',
+        flow: str = 'auto',
+        epochs: int | str = 'auto',
+        patience: int | str | None = 'auto',
+        batch_size: int | str = 'auto',
+        hidden_channels: int | str = 'auto',
+        dropout: float | str = 'auto',
+        lr: float | str = 'auto',
+        weight_decay: float | str | None = None,
+        scaling: str | None = None,
+        metric: Metric = 'auto',
+        class_weight: ClassWeight | None = None,
+        missing: str = 'auto',
+        use_labels: bool = True,
+        summaries: bool = True,
+        inductive: bool | str = 'auto',
+        split: int = 0,
+        node_type: str | None = None,
+        use_edge_attr: bool = True,
+        use_edge_type: bool = True,
+        time_attr: str | None = 'auto',
+        label_delay: Duration | None = None,
+        include_cutoff: bool | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(named_arguments(locals()) | settings)
 
     @property
     def classes_(self) -> np.ndarray:
@@ -96,6 +153,43 @@ class Node2GridsRegressor(Estimator):
     """
 
     _is_regressor = True
+
+    def __init__(
+        self,
+        preset: str = 'default',
+        *,
+        seed: int | None = None,
+        device: torch.device | str | None = None,
+        progress: bool = True,
+        net: str = 'auto',
+        k: int | str = 'auto',
+        theta: float | str = 'auto',
+        rank: str = 'auto',
+        flow: str = 'auto',
+        epochs: int | str = 'auto',
+        patience: int | str | None = 'auto',
+        batch_size: int | str = 'auto',
+        hidden_channels: int | str = 'auto',
+        dropout: float | str = 'auto',
+        lr: float | str = 'auto',
+        weight_decay: float | str | None = None,
+        scaling: str | None = None,
+        metric: Metric = 'auto',
+        loss: str = 'squared_error',
+        missing: str = 'auto',
+        use_labels: bool = True,
+        summaries: bool = True,
+        inductive: bool | str = 'auto',
+        split: int = 0,
+        node_type: str | None = None,
+        use_edge_attr: bool = True,
+        use_edge_type: bool = True,
+        time_attr: str | None = 'auto',
+        label_delay: Duration | None = None,
+        include_cutoff: bool | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(named_arguments(locals()) | settings)
 
     def _columns(self, logits: Tensor) -> dict[Any, Any]:
         task = self._fitted.task

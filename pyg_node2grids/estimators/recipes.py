@@ -8,19 +8,16 @@ import torch
 from torch import Tensor
 
 from ..encoding import Grids
-from ..encoding.encoder import choose_sources, decided
-from ..encoding.neighborhood import Neighborhood
-from ..encoding.relations.source import Relations
-from ..encoding.streams.source import Streams
+from ..encoding.encoder import decided
+from ..encoding.registry import choose_sources
 from ..features import Features, subset
 from ..graph import Split
-from ..tasks import Classes, Regression
+from ..tasks import Classes
 from ..training.loop import rounds_of
 from .settings import WITHOUT_CONTEXT, Settings
 
-# For each net: its batch size, the most epochs or rounds, and its patience in epochs.
-BUDGETS = {'context': (384, 400, 18), 'mean': (256, 200, 12), 'paper': (256, 400, 20)}
-CLASSES_PATIENCE = 10  # Of that recipe. Values and relations go on improving for longer.
+# For each net: its batch size, and the most epochs or rounds.
+BUDGETS = {'context': (384, 400), 'mean': (256, 200), 'paper': (256, 400)}
 MIN_PATIENCE, MIN_LONG_PATIENCE = 5, 3  # Epochs.
 PATIENCE_STEPS, STEPS_WITHOUT_VALIDATION = 150, 600
 STEPS_PER_EPOCH, MAX_BATCH_SIZE = 100, 4096
@@ -32,43 +29,33 @@ CHANCE = 5.0  # Standard errors that may be luck. It is so high as most pairs ar
 
 def choose(candidates: dict[str, list[Settings]], split: Split) -> list[Settings]:
     """The settings of each net of a new fit."""
-    graph = split.train.graph
-    recipes = next(iter(candidates.values()))
-    sources = choose_sources(graph, recipes[0], recipes[0].net == 'paper')
-    if sources[0] is Streams and 'streams' in candidates:
-        recipes = candidates['streams']
-    elif sources[0] in (Relations, Streams):  # Only the context net has a layer for each block.
-        recipes = [s for s in candidates.get('context', recipes) if s.net == 'context']
-        if not recipes:
-            raise ValueError("The mean net cannot read 'HeteroData' or times: use net='context'")
-    elif 'mean' in candidates and 'context' in candidates:
-        edges = graph.edges(recipes[0].flow)
-        is_mean = _has_few_labels(split) and not _edges_mislead(split, edges.source, edges.target)
-        recipes = candidates['mean' if is_mean else 'context']
-        if Relations in sources and all(recipe.net == 'mean' for recipe in recipes):
+    graph, task = split.train.graph, split.task
+    first = next(iter(candidates.values()))
+    sources = choose_sources(graph, first[0], first[0].net == 'paper')
+    recipes = candidates.get(sources[-1].recipe(task), candidates.get('context', first))
+    recipes = [recipe for recipe in recipes if recipe.net in sources[0].nets]
+    if not recipes:
+        raise ValueError("The mean net cannot read 'HeteroData' or times: use net='context'")
+
+    mean_reads_all = all('mean' in source.nets for source in sources)
+    may_average = 'mean' in sources[0].nets and {'mean', 'context'} <= candidates.keys()
+    if may_average and _has_few_labels(split) and not _edges_mislead(split, first[0].flow):
+        recipes = candidates['mean']
+        if not mean_reads_all and all(recipe.net == 'mean' for recipe in recipes):
             # The mean net suits few labels, but reads no relation. Validation chooses, if it can.
             context = candidates['context'][0]
-            recipes = (
-                [recipes[0], replace(context, **recipes[0].shared)]
-                if len(split.val.nodes)
-                else [context]
-            )
+            rivals = [recipes[0], replace(context, **recipes[0].shared)]
+            recipes = rivals if len(split.val.nodes) > 0 else [context]
 
-    is_quick = recipes is candidates.get('context') and 'classes' in candidates
-    is_quick &= sources == [Neighborhood] and not isinstance(split.task, Regression)
-    recipes = candidates['classes'] if is_quick else recipes
-
-    chosen = decided(recipes[0], graph, split.task)
-    if graph.forecast is not None and isinstance(split.task, Classes):
-        if graph.target.stores[0]['y'].is_floating_point():
-            raise ValueError("This 'Forecast' asks for a quantity: use 'Node2GridsRegressor'")
-        chosen |= {'metric': 'roc_auc'} if recipes[0].metric == 'auto' else {}
+    chosen = decided(recipes[0], graph, task, sources)
+    if recipes[0].metric == 'auto':
+        chosen['metric'] = sources[-1].metric(graph, task)
     if all(recipe.net != 'context' for recipe in recipes):
         chosen |= WITHOUT_CONTEXT
     # Nothing could choose between two nets, or the edges may matter by their attributes.
-    if len(split.val.nodes) == 0 or sources != [Neighborhood]:
+    if len(split.val.nodes) == 0 or not mean_reads_all:
         chosen['try_without_edges'] = False
-    return [replace(recipe, **chosen, **_lengths(recipe, split, is_quick)) for recipe in recipes]
+    return [replace(recipe, **chosen, **_lengths(recipe, split)) for recipe in recipes]
 
 
 def continued(settings: Settings, overrides: dict[str, Any]) -> Settings:
@@ -94,25 +81,24 @@ def without_edges(lead: Settings, candidates: dict[str, list[Settings]], split: 
     return replace(lead, net='mean', theta=1.0, batch_norm=normalizes)
 
 
-def _lengths(recipe: Settings, split: Split, is_quick: bool) -> dict[str, Any]:
+def _lengths(recipe: Settings, split: Split) -> dict[str, Any]:
     """Replaces 'auto'. Our nets learn in a number of steps, however many of them make an epoch."""
     count = len(split.train.nodes)
-    size, epochs, patience = BUDGETS[recipe.net]
-    patience = CLASSES_PATIENCE if is_quick else patience
+    size, most_rounds = BUDGETS[recipe.net]
     size = min(max(size, count // STEPS_PER_EPOCH), MAX_BATCH_SIZE)
     size = size if recipe.batch_size == 'auto' else recipe.batch_size
     rounds = rounds_of(recipe.epoch_steps, count, size)
     steps = rounds * math.ceil(count / size)
     if recipe.epoch_steps > 1:  # Its patience is in epochs of that length.
-        patience = max(math.ceil(patience * recipe.epoch_steps / steps), MIN_LONG_PATIENCE)
+        patience = max(
+            math.ceil(recipe.auto_patience * recipe.epoch_steps / steps), MIN_LONG_PATIENCE
+        )
     else:
         patience = max(math.ceil(PATIENCE_STEPS / steps), MIN_PATIENCE)
-    if recipe.net == 'mean':  # Consistency training seldom runs out of patience.
-        epochs = math.ceil(epochs / rounds)
+    # The mean net's consistency training seldom runs out of patience.
+    epochs = math.ceil(most_rounds / rounds) if recipe.net == 'mean' else most_rounds
     if len(split.val.nodes) == 0:
-        epochs = min(
-            max(STEPS_WITHOUT_VALIDATION // steps, 20), math.ceil(BUDGETS[recipe.net][1] / rounds)
-        )
+        epochs = min(max(STEPS_WITHOUT_VALIDATION // steps, 20), math.ceil(most_rounds / rounds))
     found = {'batch_size': size, 'patience': patience, 'epochs': epochs}
     return {key: value for key, value in found.items() if getattr(recipe, key) == 'auto'}
 
@@ -122,18 +108,17 @@ def _has_few_labels(split: Split) -> bool:
     graph = split.train.graph
     count = len(split.train.nodes)
     if not isinstance(split.task, Classes) or not any(
-        part.x or part.strings for part in graph.table.parts
+        part.x or part.strings for part in graph.raw.parts
     ):
         return False
     per_class, rate = count / len(split.train.y.unique()), count / graph.num_nodes
     return per_class < 50 and rate < 0.2
 
 
-def _edges_mislead(split: Split, source: Tensor, target: Tensor) -> bool:
+def _edges_mislead(split: Split, flow: str) -> bool:
     """Whether enough edges join training nodes to show that they seldom share a class."""
-    y = torch.full((split.train.graph.num_nodes,), -1).index_put_(
-        (split.train.nodes,), split.train.y
-    )
+    source, target, num_nodes, *_ = split.train.graph.edges(flow)
+    y = torch.full((num_nodes,), -1).index_put_((split.train.nodes,), split.train.y)
     is_labelled = (y >= 0).to(source.device)
     y = y.to(source.device)
     both = is_labelled[source] & is_labelled[target] & (source != target)

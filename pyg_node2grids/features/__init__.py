@@ -3,18 +3,18 @@
 from .columns import Columns
 from .matrix import DenseFeatures, Features, SparseFeatures, as_features, concatenate, subset
 from .scaling import ScaledFeatures, Scaler
-from .schema import Schema, Table
+from .schema import RawFeatures, Schema
 from .sums import distinct, ranges, weighted_sums
 
 __all__ = [
     'Columns',
     'DenseFeatures',
     'Features',
+    'RawFeatures',
     'ScaledFeatures',
     'Scaler',
     'Schema',
     'SparseFeatures',
-    'Table',
     'as_features',
     'concatenate',
     'distinct',

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..devices import CPU
+from ..files import stored_as
 from . import cost
 from .matrix import DenseFeatures, Features, LazyFeatures, SparseFeatures, concatenate, map_rows
 from .scaling import (
@@ -18,7 +19,7 @@ from .scaling import (
     first_row_not_finite,
     is_bag,
 )
-from .schema import MISSING, Schema, Table
+from .schema import MISSING, RawFeatures, Schema
 from .tails import Gaps, Tails
 from .tokens import with_tokens
 
@@ -27,6 +28,7 @@ SAMPLE_ROWS, SAMPLE_ELEMENTS = 2**14, 2**24
 POWER_STEPS = 3
 
 
+@stored_as('columns')
 @dataclass(frozen=True)
 class Columns:
     """The steps from a table to scaled features, in order. Each appends to those before it.
@@ -48,7 +50,7 @@ class Columns:
     @classmethod
     def fit(
         cls,
-        table: Table,
+        table: RawFeatures,
         schema: Schema,
         scaling: str,
         missing: str,
@@ -87,7 +89,7 @@ class Columns:
         center = (statistics.mean * is_number)[: columns.narrow(table).width]
         return replace(columns, center=center, scaler=replace(scaler, shift=None))
 
-    def narrow(self, table: Table) -> Features:
+    def narrow(self, table: RawFeatures) -> Features:
         """The unscaled features, but for the tokens."""
         x = table.read(self.schema)[0]
         if self.gaps is not None:
@@ -98,7 +100,7 @@ class Columns:
             x = map_rows(x, partial(_subtract, self.center.to(x.device)), x.width)
         return x
 
-    def features(self, table: Table, may_convert: bool = True) -> Features:
+    def features(self, table: RawFeatures, may_convert: bool = True) -> Features:
         """The unscaled features, and if it `may_convert`, sparse or dense as is cheaper."""
         x = self.narrow(table)
         if tokens := table.read(self.schema)[1]:
@@ -110,7 +112,7 @@ class Columns:
             table.memo[key] = cheaper_form(x)
         return table.memo[key]
 
-    def check_finite(self, table: Table) -> None:
+    def check_finite(self, table: RawFeatures) -> None:
         if (row := first_row_not_finite(self.features(table))) is not None:
             table.refuse_row(row)
 

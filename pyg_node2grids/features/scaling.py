@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_geometric.utils import scatter
 
 from .. import compiled
-from ..files import as_bytes
+from ..files import as_bytes, stored_as
 from .matrix import DenseFeatures, Features, LazyFeatures, SparseFeatures
 
 STATISTICS_SAVING = 8 * compiled.ONCE  # torch's own passes are quick too.
@@ -139,6 +139,7 @@ def first_row_not_finite(x: Features) -> int | None:
     return None
 
 
+@stored_as('scaler')
 @dataclass(frozen=True)
 class Scaler:
     """`(x - shift) * scale`, then rows of length one in the p-norm `norm`, unless that is 0."""

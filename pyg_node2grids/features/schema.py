@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..checks import naming
 from ..devices import CPU, check_memory
+from ..files import stored_as
 from .matrix import NO_FEATURES, DenseFeatures, Features, concatenate, map_rows, subset
 from .tokens import TOKEN_KINDS, Strings, Tokens, Vocabulary, kind_of
 
@@ -56,7 +57,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class RawFeatures:
     """The features of one type of node or edge, in each of the graphs that were given.
 
     Attributes:
@@ -73,7 +74,7 @@ class Table:
     def num_rows(self) -> int:
         return sum(part.size for part in self.parts) if self.origin is None else len(self.origin)
 
-    def take(self, rows: Tensor) -> 'Table':
+    def take(self, rows: Tensor) -> 'RawFeatures':
         return self if len(rows) == self.num_rows else replace(self, origin=rows, memo={})
 
     def read(self, schema: 'Schema') -> tuple[Features, list[Tokens]]:
@@ -98,6 +99,7 @@ class Table:
             )
 
 
+@stored_as('schema')
 @dataclass(frozen=True, eq=False)
 class Schema:
     """The features that a model was trained on.
@@ -116,7 +118,7 @@ class Schema:
     exact: tuple[str, ...] = ()
 
     @classmethod
-    def fit(cls, table: Table, has_times: bool = False) -> 'Schema':
+    def fit(cls, table: RawFeatures, has_times: bool = False) -> 'Schema':
         """All features of any of the graphs, with the tokens of the rows that count.
 
         If it `has_times`, dates are left out. And all strings are tokens, whose kind is that of

@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..files import stored_as
 from .matrix import Features, map_rows
 from .scaling import ColumnStatistics
 
@@ -24,6 +25,7 @@ WILD_SHARE = 0.03  # At most so many values are wild,
 WILD_JUMP = 10  # and they lie so many times as far from the median as any other.
 
 
+@stored_as('gaps')
 @dataclass(frozen=True, eq=False)
 class Gaps:
     """Fills NaN with the column's mean. Columns that had gaps in training get an indicator."""
@@ -53,6 +55,7 @@ def _fill(mean: Tensor, flagged: Tensor, rows: Tensor) -> Tensor:
     return torch.cat([torch.where(is_gap, mean.to(rows.dtype), rows), is_gap[:, flagged]], dim=1)
 
 
+@stored_as('tails')
 @dataclass(frozen=True, eq=False)
 class Tails:
     """Maps each of `columns` to normal scores, linearly between knots and flat beyond them."""
@@ -133,7 +136,16 @@ def _fit_column(sample: Tensor, extremes: Tensor) -> tuple[Tensor, Tensor, Tenso
         reach = WILD_JUMP * far[:-1][is_jump][0]
 
     values = values[(values - median).abs() <= reach]
-    levels = torch.special.ndtr(torch.linspace(-LARGEST_SCORE, LARGEST_SCORE, KNOTS).double())
+    return *rank_knots(values, KNOTS), reach
+
+
+def rank_knots(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Fits the rank-based inverse normal transform of the sorted `values`.
+
+    Returns:
+        `count` of the values, whose normal scores are about evenly spaced, and those scores.
+    """
+    levels = torch.special.ndtr(torch.linspace(-LARGEST_SCORE, LARGEST_SCORE, count).double())
     knots = values[(levels * len(values)).long()]
     ranks = torch.searchsorted(values, knots) + torch.searchsorted(values, knots, right=True)
-    return knots, torch.special.ndtri(ranks.double() / (2 * len(values))), reach
+    return knots, torch.special.ndtri(ranks.double() / (2 * len(values)))

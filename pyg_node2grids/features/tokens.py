@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..files import stored_as
 from .matrix import Features, LazyFeatures, SparseFeatures
 
 TOKEN_KINDS = ('large category', 'text', 'tags')
@@ -60,12 +61,12 @@ def as_text(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
+@stored_as('vocabulary')
 @dataclass(frozen=True)
 class Vocabulary:
     column: str
     kind: str
     tokens: tuple[str, ...]
-    knows_scripts: bool = False  # Before format 4, a word was any run of letters and digits.
 
     @classmethod
     def fit(cls, column: str, kind: str, strings: Strings) -> 'Vocabulary':
@@ -78,17 +79,21 @@ class Vocabulary:
         for i in used[:: max(stride, 1)]:
             counts.update(dict.fromkeys(split(strings.distinct[i]), int(uses[i])))
         ranked = sorted((-count, token) for token, count in counts.items() if count > 1)
-        return cls(column, kind, tuple(sorted(token for _, token in ranked[:MAX_TOKENS])), True)
+        return cls(column, kind, tuple(sorted(token for _, token in ranked[:MAX_TOKENS])))
+
+    def split(self, text: str) -> list[str]:
+        """Returns the tokens of one value, whether they are known or not."""
+        return splitter(self.kind)(text)
 
     def names(self) -> list[str]:
         joint = '=' if self.kind.endswith('category') else ' has '
         return [f'{self.column}{joint}{token}' for token in self.tokens]
 
 
-def splitter(kind: str, knows_scripts: bool = True) -> Callable[[str], list[str]]:
+def splitter(kind: str) -> Callable[[str], list[str]]:
     """The function from a value of a column to its tokens."""
     if kind == 'text':
-        return _words if knows_scripts else lambda text: re.findall(r'\w+', text.lower())
+        return _words
     if kind == 'tags':
         return lambda text: text.split(TAG_SEPARATOR) if text else []
     return lambda text: [text]
@@ -140,7 +145,7 @@ class Tokens:
         self.codes = strings.codes + 1
         self._distinct = np.concatenate([np.array([''], object), strings.distinct])  # '' is none.
         self._counter = CountVectorizer(
-            analyzer=splitter(vocabulary.kind, vocabulary.knows_scripts),
+            analyzer=vocabulary.split,
             vocabulary=vocabulary.tokens,
             binary=True,
             dtype=np.float32,

@@ -1,4 +1,4 @@
-"""`read_graph`, the door: the user's graphs become one `Graph`, and only this folder reads them."""
+"""`read_graph` turns the user's graph, or list of graphs, into one `Graph`."""
 
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.typing import EdgeType
 
 from ..checks import HETERO, MAX_NODES, as_array, as_tensor, naming
-from ..features import Table, as_features
+from ..features import RawFeatures, as_features
 from ..typing import Graphs, Store
 from .edges import Edges, check_for_weights, edges_of, join_edges, typed_edges
 from .nodes import SPLIT_KEY, Nodes, node_attributes
@@ -75,9 +75,9 @@ class Graph:
         return len(self.target if self.origin is None else self.origin)
 
     @cached_property
-    def table(self) -> Table:
+    def raw(self) -> RawFeatures:
         """The features of the nodes to predict."""
-        return self.target.table if self.origin is None else self.target.table.take(self.origin)
+        return self.target.raw if self.origin is None else self.target.raw.take(self.origin)
 
     @cached_property
     def times(self) -> Times | None:
@@ -101,17 +101,9 @@ class Graph:
         return bool(store.get('are_examples', is_bare and is_leaf))
 
     @property
-    def forecast(self) -> str | None:
-        """The question that made the examples, if a `Forecast` did."""
-        found = {store.get('forecast') for store in self.target.stores} if self.unit else {None}
-        if len(found) > 1:
-            raise ValueError("The graphs were made with different 'Forecast's")
-        return found.pop()
-
-    @property
     def label_delay(self) -> float | str | None:
-        """The horizon of its `forecast`."""
-        return None if self.forecast is None else self.target.stores[0]['label_delay']
+        """How long a label takes to be known, if a graph of `from_tables` says so."""
+        return None if self.unit is None else self.target.stores[0].get('label_delay')
 
     def has_attribute(self, keys: Collection[str]) -> bool:
         """Whether any type of node or edge has one of `keys`."""
@@ -317,7 +309,7 @@ def as_graphs(data: Any, typed: bool = False) -> list[Data]:
 def check_for_unread(graph: Graph, time_attr: str | None, reads_weights: bool) -> None:
     """Refuses features, weights and times that a training graph seems to have by other names."""
     for nodes in graph.nodes.values():
-        part, store = nodes.table.parts[0], nodes.stores[0]
+        part, store = nodes.raw.parts[0], nodes.stores[0]
         others = [
             key
             for key in node_attributes(store, part.size)

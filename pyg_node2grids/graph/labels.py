@@ -15,7 +15,7 @@ from torch import Tensor
 from torch_geometric.utils import index_to_mask
 
 from ..checks import as_tensor, warn
-from ..features import Schema, Table
+from ..features import RawFeatures, Schema
 from ..tasks import Classes, Labels, Regression, Task
 from .graph import Graph
 from .ids import aligned
@@ -203,7 +203,7 @@ def relative(weights: Tensor) -> Tensor | None:
 
 @torch.no_grad()
 def warn_of_copied_target(
-    table: Table, schema: Schema, nodes: Tensor, y: Tensor, task: Task
+    table: RawFeatures, schema: Schema, nodes: Tensor, y: Tensor, task: Task
 ) -> None:
     """Of a feature that is the target in another form, as every score would then be perfect."""
     x = table.read(schema)[0]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_geometric.utils import index_to_mask
 
 from ..checks import as_array, as_tensor, is_frame, is_missing, naming
-from ..features import Table, as_features
+from ..features import RawFeatures, as_features
 from ..features.schema import Part
 from ..features.tokens import Strings
 from ..tasks import UNKNOWN, Labels, plain_names
@@ -60,10 +60,12 @@ class Nodes:
         return zip(self.stores, self.sizes, self.starts, strict=True)
 
     @cached_property
-    def table(self) -> Table:
+    def raw(self) -> RawFeatures:
         """The features."""
         with naming(self.name):
-            return Table([features_in(store, size) for store, size, _ in self._each()], self.name)
+            return RawFeatures(
+                [features_in(store, size) for store, size, _ in self._each()], self.name
+            )
 
     def has(self, key: str) -> bool:
         """Whether the graphs have the attribute `key`. Either all must, or none."""
@@ -135,7 +137,7 @@ class Nodes:
     def dates(self, column: str) -> list[Dates]:
         """Those of one column, in each graph."""
         found = []
-        for store, part in zip(self.stores, self.table.parts, strict=True):
+        for store, part in zip(self.stores, self.raw.parts, strict=True):
             stored = [name for name, kind in part.kinds.items() if kind == 'date']
             seconds, detail = torch.full((part.size,), torch.nan, dtype=torch.double), None
             if column in stored and 'column_dates' in store:

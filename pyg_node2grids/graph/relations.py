@@ -9,8 +9,9 @@ from torch_geometric.utils import index_to_mask
 
 from ..checks import as_tensor, naming
 from ..devices import CPU
-from ..features import Table, as_features
+from ..features import RawFeatures, as_features
 from ..features.schema import Part
+from ..files import stored_as
 from ..typing import Store
 from .edges import LOW, Edges
 from .graph import NODE, Graph
@@ -20,6 +21,7 @@ MAX_EDGE_TYPES = 16  # Of a `Data`. The rarest ones share the last relation.
 PAIR_KEYS = ('edge_attr', 'edge_weight')
 
 
+@stored_as('relation')
 @dataclass(frozen=True)
 class Relation:
     """Links along which the nodes of the type `target` read those of the type `source`."""
@@ -79,10 +81,10 @@ def _of_types(graph: Graph) -> list[Relation]:
     while remaining:
         key = remaining.pop(0)
         at = len(found)
-        if _are_mirrors(graph, key, key):
+        if share_mirrored(graph, key, key) == 1:
             found.append(Relation(key[1], key[0], key[2], key, mirror=at))
             continue
-        back = next((other for other in remaining if _are_mirrors(graph, key, other)), None)
+        back = next((each for each in remaining if share_mirrored(graph, key, each) == 1), None)
         forward = Relation(key[1], key[0], key[2], key, mirror=at + 1)
         backward = Relation(f'reverse of {key[1]}', key[2], key[0], key, True, mirror=at)
         if back is not None:
@@ -103,14 +105,17 @@ def _of_types(graph: Graph) -> list[Relation]:
     ]
 
 
-def _are_mirrors(graph: Graph, key: EdgeType, other: EdgeType) -> bool:
-    """Whether the edges of `other` are those of `key`, turned around."""
-    if (key[0], key[2]) != (other[2], other[0]):
-        return False
+def share_mirrored(graph: Graph, key: EdgeType, other: EdgeType) -> float:
+    """Returns the edges that both types have, one in reverse, as a share of the larger type."""
+    if key[::2] != other[::-2]:
+        return 0.0
     one, two = graph.stored_edges(key), graph.stored_edges(other)
-    pairs = one.source.long() << 32 | one.target.long()
-    turned = two.target.long() << 32 | two.source.long()
-    return torch.equal(pairs, turned) or torch.equal(pairs.unique(), turned.unique())
+    pairs = (one.source.long() << 32 | one.target.long()).cpu()
+    turned = (two.target.long() << 32 | two.source.long()).cpu()
+    if torch.equal(pairs, turned):
+        return 1.0
+    pairs, turned = pairs.unique(), turned.unique()
+    return int(torch.isin(pairs, turned).sum()) / max(len(pairs), len(turned))
 
 
 def links_of(graph: Graph, relation: Relation, has_features: bool = False) -> Edges:
@@ -149,7 +154,9 @@ def distinct_links(links: Edges, is_flipped: bool) -> Edges:
     return links.flipped() if is_flipped else links
 
 
-def edge_table(graph: Graph, edge_type: EdgeType | None, keys: tuple[str, ...]) -> Table | None:
+def edge_features(
+    graph: Graph, edge_type: EdgeType | None, keys: tuple[str, ...]
+) -> RawFeatures | None:
     """The attributes `keys` of one type of edge, as features. `None` if one is missing."""
     parts = []
     for store, edges in zip(graph.stores(edge_type), graph.edges_in_each(edge_type), strict=True):
@@ -162,7 +169,7 @@ def edge_table(graph: Graph, edge_type: EdgeType | None, keys: tuple[str, ...]) 
         names = [*store.get('link_columns', ()), *keys[1:]] if keys[0] == 'edge_attr' else []
         is_named = 'link_columns' in store and len(names) == x.size(1)
         parts.append(Part(size, as_features(x), [(n, n) for n in names] if is_named else None))
-    return Table(parts, edge_type or keys[0]) if parts else None
+    return RawFeatures(parts, edge_type or keys[0]) if parts else None
 
 
 def attribute(graph: Graph, key: str) -> Tensor:

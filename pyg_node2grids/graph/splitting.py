@@ -20,7 +20,6 @@ VALIDATION_SHARE = 0.2
 MAX_STRATA = 1000
 RARE = 5  # A value with fewer nodes cannot be split in the shares. So many of those are grouped.
 GROUP_SIZE = 50
-MAX_EXAMPLES = 250_000  # Of a `Forecast`, to train on and to validate on.
 
 
 def split_nodes(
@@ -88,9 +87,9 @@ def split_nodes(
     store = target_store(data, node_type)
     for name, part in zip(('train', 'val', 'test'), parts, strict=True):
         taken = nodes[part]
-        if graph.forecast is not None and name != 'test':  # The others' labels are still read.
+        if 'split_limit' in store and name != 'test':  # The others' labels are still read.
             generator = torch.Generator().manual_seed(seed or 0)
-            taken = taken[torch.randperm(len(taken), generator=generator)[:MAX_EXAMPLES]]
+            taken = taken[torch.randperm(len(taken), generator=generator)[: store.split_limit]]
         store[f'{name}_mask'] = index_to_mask(taken, size)
     store.split_gap = gap
     store.split_by = 'class' if by == 'class' else None

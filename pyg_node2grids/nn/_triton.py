@@ -28,7 +28,7 @@ MAX_SLOTS = 256  # A tile holds a whole grid.
 CHECKED_TILES, CHECKED_ROWS = 3, 29
 
 
-class Call(NamedTuple):
+class Launch(NamedTuple):
     """The arguments of `_launch.forward`."""
 
     x: Tensor
@@ -50,7 +50,7 @@ class Call(NamedTuple):
 
 
 LEARNED = ('weight', 'bias', 'gain', 'cards_weight')  # In the order of `_launch.backward`.
-NUM_TENSORS = Call._fields.index('act')
+NUM_TENSORS = Launch._fields.index('act')
 
 
 def try_gather_conv(
@@ -88,12 +88,16 @@ def try_gather_conv(
         *(weight, bias.view(-1, len(weight)), *(joined or (None, None)), inside.gain, seed),
     )
     tensors = [None if t is None else t.contiguous() for t in tensors]
-    call = Call._make((*tensors, act, inside.dropout, inside.pool, dtype, _precision()))
+    call = Launch._make((*tensors, act, inside.dropout, inside.pool, dtype, _precision()))
 
     with torch.cuda.device_of(x):
         if not _is_sound(call):
             return None
-        out = _launch.forward(*call)
+        try:
+            out = _launch.forward(*call)
+        except Exception as error:  # Compilers and drivers raise many kinds.
+            devices.give_up(KERNEL, x.device, error)
+            return None
     return out if after is None else after(out, grids.generator)
 
 
@@ -116,27 +120,28 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     out, *tensors = ctx.saved_tensors
-    call = Call._make((*tensors, *ctx.options))
+    call = Launch._make((*tensors, *ctx.options))
     if torch.is_grad_enabled():  # A gradient that will be differentiated in its turn.
         learned = _learned(call)
         grads = torch.autograd.grad(twin(call), list(learned.values()), grad, create_graph=True)
         found = dict(zip(learned, grads, strict=True))
     else:
         options = call.act, call.p, call.pool, call.precision
-        computed = _launch.backward(grad.contiguous(), out, *tensors, *options)
+        with devices.blaming(KERNEL, grad.device):
+            computed = _launch.backward(grad.contiguous(), out, *tensors, *options)
         found = dict(zip(LEARNED, computed, strict=False))
-    return tuple(found.get(name) for name in Call._fields)
+    return tuple(found.get(name) for name in Launch._fields)
 
 
 _launch.forward.register_autograd(_backward, setup_context=_save)
 
 
-def _learned(call: Call) -> dict[str, Tensor]:
+def _learned(call: Launch) -> dict[str, Tensor]:
     tensors = {name: getattr(call, name) for name in LEARNED}
     return {name: t for name, t in tensors.items() if t is not None and t.requires_grad}
 
 
-def twin(call: Call) -> Tensor:
+def twin(call: Launch) -> Tensor:
     """The same call in plain torch and float64. Only the dropout mask is the kernel's."""
     x = as_features(call.x[:, : call.weight.size(1)])
     grids = Grids(x, call.centers, call.slots, call.fusion, call.keep).compact(False)
@@ -151,7 +156,7 @@ def twin(call: Call) -> Tensor:
 
 
 @torch.no_grad()
-def kept(call: Call) -> Tensor:
+def kept(call: Launch) -> Tensor:
     """The dropout mask of a call: its output if every value before dropout is one."""
     ones = call._replace(
         weight=torch.zeros_like(call.weight),
@@ -166,7 +171,7 @@ def kept(call: Call) -> Tensor:
 
 
 @torch.compiler.disable
-def _is_sound(call: Call) -> bool:
+def _is_sound(call: Launch) -> bool:
     """Each shape is checked on its own. Its gradient is compiled only once one is needed."""
     learns = torch.is_grad_enabled() and len(_learned(call)) > 0
     shapes = tuple(
@@ -179,7 +184,7 @@ def _is_sound(call: Call) -> bool:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _check(like: Call, with_gradient: bool) -> None:
+def _check(like: Launch, with_gradient: bool) -> None:
     call = _small_call(like)
     with devices.autocast(call.x.device, torch.float32):
         results = [_launch.forward(*call), twin(call)]
@@ -197,7 +202,7 @@ def _check(like: Call, with_gradient: bool) -> None:
             raise ArithmeticError(f'Dropout keeps the wrong share at a rate of {call.p}')
 
 
-def _small_call(like: Call) -> Call:
+def _small_call(like: Launch) -> Launch:
     """A few grids of the same shapes. Their sums are exact in any type, and never at a kink."""
     generator = torch.Generator().manual_seed(0)
     unit = 2.0 ** -math.ceil(math.log2(like.weight[0].numel()) / 2)

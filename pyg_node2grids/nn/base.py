@@ -14,6 +14,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn.resolver import activation_resolver
 
 from ..checks import Checked, check_bool, check_choice, check_float, check_int, setting
+from ..compat.nets import upgrade_pickled_net, upgrade_weights
 from ..encoding import Grids
 from ..encoding.storage import check_known_labels, encoded_nodes, read_grids
 from ..graph import check_graph
@@ -51,28 +52,27 @@ class Net(Module, ABC):
     """A net over grids. A subclass turns them into the embeddings that `lin2` reads."""
 
     k: int
-    theta: float
-    hidden_channels: int
-    conv_channels: int
-    heads: int
-    dropout: float
-    conv_dropout: float
     attention: Parameter
-    conv: GridConv  # The layer that reads the slots' features.
     norm: Module | None
     lin2: Linear
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        """Checks `out_channels` and the `NetSettings` among a net's `arguments`, and keeps them."""
+    def __init__(self, settings: NetSettings, out_channels: int) -> None:
         super().__init__()
-        self.out_channels = check_int('out_channels', arguments['out_channels'], 1)
-        for name in arguments.keys() & NetSettings.__dataclass_fields__:
-            setattr(
-                self,
-                '_act_name' if name == 'act' else name,
-                NetSettings.check(name, arguments[name]),
-            )
-        self.act = activation(arguments['act'])
+        self.hidden_channels = settings.hidden_channels
+        self.out_channels = check_int('out_channels', out_channels, 1)
+        self.conv_channels = settings.conv_channels
+        self.theta = settings.theta
+        self.heads = settings.heads
+        self.dropout = settings.dropout
+        self.conv_dropout = settings.conv_dropout
+        self.batch_norm = settings.batch_norm
+        self._act_name = settings.act
+        self.act = activation(settings.act)
+
+    @property
+    @abstractmethod
+    def conv(self) -> GridConv:
+        """The layer that reads the slots' features."""
 
     @abstractmethod
     def reset_parameters(self, generator: torch.Generator | None = None) -> None: ...
@@ -108,16 +108,23 @@ class Net(Module, ABC):
         return self._embed(self._grids(x, edge_index, edge_weight))
 
     def _grids(self, x: Any, edge_index: Matrix | None, edge_weight: Matrix | None) -> Any:
-        """Those that the arguments of `forward` stand for."""
+        """Returns the grids that the arguments of `forward` stand for, on the net's device."""
         if edge_index is not None:
             if torch.jit.is_tracing():  # It would keep this graph's neighbours for every other.
                 raise RuntimeError("Selection cannot be traced: use 'torch.export' on grids")
-            return self._grids_of_graph(x, edge_index, edge_weight)
-        if isinstance(x, (Tensor, Grids)) or (isinstance(x, dict) and 'center' in x):
-            return x
-        if isinstance(x, Data):
-            return self._grids_of_data(x)
-        return self._grids_of_data(encoded_nodes(check_graph(x, typed=True)).stores[0])
+            x = self._grids_of_graph(x, edge_index, edge_weight)
+        elif isinstance(x, Data):
+            x = self._grids_of_data(x)
+        elif not (isinstance(x, (Tensor, Grids)) or (isinstance(x, dict) and 'center' in x)):
+            x = self._grids_of_data(encoded_nodes(check_graph(x, typed=True)).stores[0])
+        return self._on_device(x)
+
+    def _on_device(self, grids: Any) -> Any:
+        """An estimator takes a GPU unasked, so its net must move the graphs that it is given."""
+        if isinstance(grids, dict):
+            return {name: self._on_device(block) for name, block in grids.items()}
+        place = grids.x.device if isinstance(grids, Grids) else grids.device
+        return grids if place == self.attention.device else grids.to(self.attention.device)
 
     def attention_penalty(self) -> Tensor:
         r"""Returns the sum of the squared attention weights, to add to the loss (Eq. 3)."""
@@ -162,21 +169,25 @@ class Net(Module, ABC):
         grids = data['grid'] if 'grid' in data else read_grids([dict(data)])
         return grids.batch() if isinstance(grids, Grids) else grids
 
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        upgrade_weights(self, state_dict, prefix, metadata=args[0])
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the arguments and the weights, so that it outlives changes of the layers.
 
         Only a net that its user has altered, as by pruning or by hooks, is pickled whole.
         """
         state = super().__getstate__() | {'_cache': None}
-        if '_act_name' not in state or not type(self).__module__.startswith(__package__):
+        is_ours = type(self).__module__.startswith(__package__)
+        if not is_ours or '_act_name' not in state or self.in_channels < 1:
             return state
         names = inspect.signature(type(self)).parameters
         arguments = {name: getattr(self, '_act_name' if name == 'act' else name) for name in names}
         with torch.device('meta'):
-            if self.in_channels < 1 or _outline(
-                type(self)(**arguments).train(self.training)
-            ) != _outline(self):
-                return state
+            fresh = type(self)(**arguments).train(self.training)
+        if _outline(fresh) != _outline(self):
+            return state
         del state['_modules'], state['_parameters']
         return state | {'arguments': arguments, 'weights': self.state_dict(keep_vars=True)}
 
@@ -185,10 +196,12 @@ class Net(Module, ABC):
             with torch.device('meta'):
                 type(self).__init__(self, **state.pop('arguments'))
             weights = state.pop('weights')
+            upgrade_weights(self, weights, '', metadata={'version': 1})
             for name, parameter in self.named_parameters():
                 parameter.requires_grad_(weights[name].requires_grad)
             self.train(state['training']).load_state_dict(weights, assign=True)
         super().__setstate__(state)
+        upgrade_pickled_net(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> 'Net':
         twin = memo[id(self)] = type(self).__new__(type(self))

@@ -10,22 +10,21 @@ from torch import Tensor
 from torch.nn import BatchNorm1d, LayerNorm, Linear, ModuleDict, ModuleList, Parameter
 
 from ..checks import check_bool, check_float
-from ..compat.formats import rename_weights
 from ..encoding import PLAIN, Block, Channels, Grids
-from ..encoding.blocks import LEVEL, STREAMS
 from ..encoding.dense import Layout, unpack
+from ..encoding.registry import block_layers, output_layers
+from ..encoding.source import BlockLayer
 from ..features import as_features
 from ..typing import Matrix
-from .base import Net
+from .base import Net, NetSettings
 from .conv import GridConv
 from .layers import (
-    BrokenLines,
     CardLayer,
     CenterLayer,
+    GridFeatures,
     MeansLayer,
     PoolLayer,
     Residual,
-    Rows,
     ShortcutLayer,
     SlotLayer,
     reset_linear,
@@ -104,7 +103,19 @@ class GridNet(Net):
         node_dropout: float = 0.0,
         label_dropout: float = 0.25,
     ) -> None:
-        super().__init__(locals())
+        settings = NetSettings(
+            theta=theta,
+            depth=depth,
+            hidden_channels=hidden_channels,
+            conv_channels=conv_channels,
+            heads=heads,
+            act=act,
+            dropout=dropout,
+            conv_dropout=conv_dropout,
+            batch_norm=batch_norm,
+        )
+        super().__init__(settings, out_channels)
+        self.depth = settings.depth
         if not isinstance(channels, Mapping) or 'center' not in channels:
             raise TypeError(
                 f"'channels' must be those of a fitted 'GridEncoder' (got {channels!r:.60}). "
@@ -119,7 +130,7 @@ class GridNet(Net):
         self.node_dropout = check_float('node_dropout', node_dropout, 1)
         self.label_dropout = check_float('label_dropout', label_dropout, 1)
 
-        hidden, width = self.hidden_channels, self.conv_channels
+        hidden = self.hidden_channels
         self.attention = Parameter(torch.empty(self.heads, self.k), requires_grad=self.heads > 0)
         self.norm = BatchNorm1d(hidden) if batch_norm else None
         self.means = ModuleDict()
@@ -132,24 +143,7 @@ class GridNet(Net):
                 raise ValueError("The mean net cannot read 'HeteroData' or times")
             self.slots = PoolLayer(channels['slots'], hidden, self.theta)
         else:
-            self.center = CenterLayer(channels['center'], width)
-            num_inputs = len(channels) * width
-            for name, block in channels.items():
-                if block.kind == 'slots':
-                    self.slots = SlotLayer(block, width, self.theta)
-                    num_inputs += (POOLS - 1) * width
-                elif block.kind == 'ranks':
-                    self.typed.append(BrokenLines(block))
-                    num_inputs += block.width - width
-                elif block.kind == 'level':
-                    num_inputs -= width
-                elif block.kind == 'cards':
-                    self.typed.append(CardLayer(block, width, self.theta))
-                elif name not in PLAIN:
-                    self.typed.append(MeansLayer(block, width))
-                elif name != 'center':
-                    self.means[name] = MeansLayer(block, width)
-            self.lin1 = Linear(num_inputs, hidden)
+            self.lin1 = Linear(self._add_block_layers(), hidden)
             if any(block.shortcuts for block in channels.values()):
                 self.shortcut = ShortcutLayer(self.channels, hidden)
             if self.norm is None:
@@ -158,8 +152,35 @@ class GridNet(Net):
         self.lin2 = Linear(hidden, self.out_channels)
         self.reset_parameters()
 
+    def _add_block_layers(self) -> int:
+        """Gives each block a layer by its kind, and returns the width of all their outputs."""
+        width = self.conv_channels
+        self.center = CenterLayer(self.channels['center'], width)
+        widths, own_layers = [width], block_layers()
+        for name, block in self.channels.items():
+            if name == 'center' or block.kind in output_layers():
+                continue
+            if block.kind in own_layers:
+                self.typed.append(own_layers[block.kind](block))
+            elif block.kind == 'slots':
+                self.slots = SlotLayer(block, width, self.theta)
+            elif block.kind == 'cards':
+                self.typed.append(CardLayer(block, width, self.theta))
+            elif name in PLAIN:
+                self.means[name] = MeansLayer(block, width)
+            else:
+                self.typed.append(MeansLayer(block, width))
+            pools = POOLS if block.kind == 'slots' else 1
+            widths.append(block.width if block.kind in own_layers else pools * width)
+        return sum(widths)
+
     @property
-    def conv(self) -> GridConv:  # type: ignore[override]
+    def has_output_layer(self) -> bool:
+        """Whether a block corrects the outputs, so the last layer need not learn their mean."""
+        return any(block.kind in output_layers() for block in self.channels.values())
+
+    @property
+    def conv(self) -> GridConv:
         return self.center.conv if self.slots is None else self.slots.conv
 
     @property
@@ -185,28 +206,21 @@ class GridNet(Net):
         reset_linear(self.lin1, generator)
         reset_linear(self.lin2, generator)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        if f'{prefix}conv.weight' in state_dict:  # As release 0.2.0 named them.
-            rename_weights(state_dict, prefix, self._layout.labels)
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
     def forward(
         self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
     ) -> Tensor:
         r"""Returns the logits, of shape :obj:`[n, out_channels]`."""
-        out = super().forward(x, edge_index, edge_weight)
-        if LEVEL not in self.channels or self.channels[LEVEL].columns != self.out_channels:
-            return out
         grids = self._grids(x, edge_index, edge_weight)
-        blocks = (
-            unpack(grids.blocks, self.channels)
-            if isinstance(grids, Grids)
-            else self._read_dense(grids)[1]
-        )
-        level = blocks[LEVEL].values[:, 0]
-        if self.channels[LEVEL].widens:
-            out = out * (1 + level.square()).sqrt()
-        return out + level
+        out = super().forward(grids)
+        for name, block in self.channels.items():
+            if (layer := output_layers().get(block.kind)) is not None:
+                out = layer(out, self._blocks_of(grids)[name], block)
+        return out
+
+    def _blocks_of(self, grids: Any) -> dict[str, Block]:
+        if isinstance(grids, Grids):
+            return unpack(grids.blocks, self.channels)
+        return self._read_dense(grids)[1]
 
     def _embed(self, grids: Any) -> Tensor:
         rows, blocks = self._read(grids)
@@ -221,10 +235,7 @@ class GridNet(Net):
             parts.append(self.slots(rows, blocks['slots'], center, gain, self.act))
         drop = partial(self._drop, p=self.conv_dropout / 3, grids=rows)
         parts += [self.act(layer(blocks[name], drop)) for name, layer in self.means.items()]
-        if STREAMS in self.channels:
-            parts.append(self.typed[0](blocks[STREAMS]))
-        elif not self.channels.keys() <= set(PLAIN):
-            parts.append(self._embed_typed(rows, blocks, center, gain))
+        parts += self._embed_typed(rows, blocks, center, gain)
 
         h = self.lin1(self._drop(torch.cat(parts, dim=1), self.conv_dropout, rows))
         if self.shortcut is not None:
@@ -235,24 +246,28 @@ class GridNet(Net):
         return self.act(h)
 
     def _embed_typed(
-        self, rows: Rows, blocks: dict[str, Block], center: Tensor, gain: Tensor
-    ) -> Tensor:
-        """`[n, blocks * conv_channels]`."""
+        self, rows: GridFeatures, blocks: dict[str, Block], center: Tensor, gain: Tensor
+    ) -> list[Tensor]:
+        """Returns the outputs of the layers in `typed`, each of shape `[n, channels]`."""
         drop = partial(self._drop, p=self.conv_dropout, grids=rows)
-        names = [name for name in self.channels if name not in PLAIN]
-        parts = []
+        others = {name: c for name, c in self.channels.items() if name not in PLAIN}
+        names = [name for name, block in others.items() if block.kind not in output_layers()]
+        pooled, columns = [], []
         for name, layer in zip(names, self.typed, strict=True):
-            if isinstance(layer, CardLayer):
-                parts.append(layer(blocks[name], center, gain, self.act))
+            if isinstance(layer, BlockLayer):
+                columns.append(layer(blocks[name]))
+            elif isinstance(layer, CardLayer):
+                pooled.append(layer(blocks[name], center, gain, self.act))
             else:
-                parts.append(self.act(layer(blocks[name], drop)))
-        h = torch.stack(parts, dim=1)
-        keep = self._drop(
-            torch.ones_like(h[..., :1]), min(BLOCK_DROPOUT * self.conv_dropout, 0.5), rows
-        )
-        return (h * keep).flatten(1)
+                pooled.append(self.act(layer(blocks[name], drop)))
+        if not pooled:
+            return columns
+        h = torch.stack(pooled, dim=1)
+        rate = min(BLOCK_DROPOUT * self.conv_dropout, 0.5)
+        keep = self._drop(torch.ones_like(h[..., :1]), rate, rows)
+        return [(h * keep).flatten(1), *columns]
 
-    def _read(self, grids: Any) -> tuple[Rows, dict[str, Block]]:
+    def _read(self, grids: Any) -> tuple[GridFeatures, dict[str, Block]]:
         """The features and the blocks, checked, and in training under noise."""
         noise = Noise(0.0, self.node_dropout, self.feature_dropout, self.label_dropout)
         is_noisy = self.training and any(noise)

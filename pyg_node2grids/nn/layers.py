@@ -11,11 +11,10 @@ from torch_geometric.nn.inits import reset
 from ..encoding import Block, Channels, Grids
 from .conv import CardTerm, GridConv, Readout
 
-Rows = Tensor | Grids  # The features of centres and slots. A tensor is `[n, 1 + k, f]`.
+GridFeatures = Tensor | Grids  # The features of centres and slots. A tensor is `[n, 1 + k, f]`.
 Drop = Callable[[Tensor], Tensor]  # Dropout, at the net's rate and with its generator.
 
 LIMIT = 4.0  # In spreads. Later times can have values that training hardly saw.
-BENDS = (-1.5, -0.5, 0.5, 1.5)  # Where a broken line may bend.
 
 
 class Standardize(Module):
@@ -62,7 +61,7 @@ class CenterLayer(Module):
         reset(self.standardize)
         torch.nn.init.normal_(self.columns, 0, 0.1, generator)
 
-    def forward(self, rows: Rows, block: Block) -> Tensor:
+    def forward(self, rows: GridFeatures, block: Block) -> Tensor:
         columns = self.standardize(block.values).squeeze(1).to(self.columns.dtype)
         return self.conv.of_centers(rows) + F.linear(columns, self.columns)
 
@@ -89,7 +88,7 @@ class SlotLayer(Module):
         torch.nn.init.constant_(self.mix, self.theta)
 
     def forward(
-        self, rows: Rows, block: Block, center: Tensor, gain: Tensor, act: Module
+        self, rows: GridFeatures, block: Block, center: Tensor, gain: Tensor, act: Module
     ) -> Tensor:
         """`center` is `[n, out_channels]` and `gain` `[k]`. Returns `[n, pools * out_channels]`."""
         assert block.weights is not None
@@ -131,7 +130,7 @@ class PoolLayer(Module):
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         self.conv.reset_parameters(generator)
 
-    def forward(self, rows: Rows, center: Block, slots: Block, gain: Tensor) -> Tensor:
+    def forward(self, rows: GridFeatures, center: Block, slots: Block, gain: Tensor) -> Tensor:
         """`gain` is `[k]`. Returns `[n, out_channels]`."""
         assert center.weights is not None and slots.weights is not None
         if self.theta == 1:  # The slots have no share, so they need not be read.
@@ -169,29 +168,6 @@ class MeansLayer(Module):
         shares = values[..., :-1]
         log_count = raw[..., -1:].to(values.dtype)
         return self.lin(torch.cat([values, shares * log_count / 2], dim=2).flatten(1))
-
-
-class BrokenLines(Module):
-    """A learned broken line for each column of normal scores, times its relevance."""
-
-    relevance: Tensor
-
-    def __init__(self, channels: Channels) -> None:
-        super().__init__()
-        self.bends = Parameter(torch.empty(len(BENDS), channels.width))
-        self._relevance = channels.relevance or (1.0,)
-        self.register_buffer('relevance', torch.empty(len(self._relevance)))
-
-    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
-        torch.nn.init.zeros_(self.bends)
-        self.relevance.copy_(self.relevance.new_tensor(self._relevance))
-
-    def forward(self, block: Block) -> Tensor:
-        """`[n, columns]`."""
-        scores = values = block.values.flatten(1).to(self.bends.dtype)
-        for knot, bend in zip(BENDS, self.bends, strict=True):
-            values = values.addcmul((scores - knot).relu_(), bend)
-        return values * self.relevance
 
 
 class CardLayer(Module):

@@ -7,16 +7,15 @@ from torch import Tensor
 from torch.nn import Linear, Parameter
 
 from ..checks import check_bool, check_float, check_int
-from ..compiled import is_traced
+from ..compat.nets import set_form
 from ..encoding import Fusion, Grids
-from ..encoding.grids import thetas_in_use
-from ..encoding.source import ScaleCheck
 from ..features import as_features
+from ..features.scale_check import ScaleCheck
 from ..graph import as_edges
 from ..selection import Selection, Slots, select_slots
 from ..selection.adjacency import scramble
 from ..typing import Matrix, Store
-from .base import Net, activation
+from .base import Net, NetSettings
 from .conv import GridConv, LazyGridConv, Readout
 from .noise import drop_features
 
@@ -48,7 +47,7 @@ class Node2GridsNet(Net):
         hidden_channels: The width of the first dense layer.
         out_channels: The number of classes or labels.
         k: The number of slots.
-        theta: The weight of the centre in :obj:`model(x, edge_index)`.
+        theta: The weight of the centre in :obj:`model(x, edge_index)`. Grids have their own.
         conv_channels: The width of the convolution.
         kernel_size: The number of slots that the convolution spans.
         heads: The number of attention heads; :obj:`0` turns attention off.
@@ -75,17 +74,12 @@ class Node2GridsNet(Net):
         torch.Size([3, 3])
     """
 
-    share_slots: bool
-    feature_dropout: Any = 0.0  # Earlier pickles have none.
-    _act_name: str | None
-
     # An estimator sets these, so that `model(x, edge_index)` follows its settings.
     _fill = 'fuse'
     _selection: tuple[Any, ...] | None = None  # The values of a `Selection`,
     _check_scaled: tuple[Any, ...] | None = None  # and of a `ScaleCheck`.
 
     _cache: tuple[Slots, int] | None = None  # With the signature of its edges.
-    _thetas: tuple[float, ...] | None = None  # Those in use when it first read a transform's grids.
 
     def __init__(
         self,
@@ -106,11 +100,22 @@ class Node2GridsNet(Net):
         batch_norm: bool = False,
         share_slots: bool = False,
     ) -> None:
-        super().__init__(locals() | {'act': 'tanh' if act == 'auto' else act})
+        settings = NetSettings(
+            theta=theta,
+            hidden_channels=hidden_channels,
+            conv_channels=conv_channels,
+            heads=heads,
+            act='tanh' if act == 'auto' else act,
+            dropout=dropout,
+            conv_dropout=conv_dropout,
+            batch_norm=batch_norm,
+        )
+        super().__init__(settings, out_channels)
+        self.share_slots = check_bool('share_slots', share_slots)
         self._act_name = act
         if feature_dropout != 'auto':
             feature_dropout = check_float('feature_dropout', feature_dropout, 1)
-        self.feature_dropout = feature_dropout
+        self.feature_dropout: Any = feature_dropout
         if in_channels != -1:
             in_channels = check_int('in_channels', in_channels, 1)
         self.k = check_int('k', k, 1)
@@ -119,21 +124,25 @@ class Node2GridsNet(Net):
         positions = self.k - self.kernel_size + 1
 
         conv = LazyGridConv if in_channels == -1 else GridConv
-        self.conv = conv(in_channels, self.conv_channels, self.kernel_size)
+        self.slot_conv = conv(in_channels, self.conv_channels, self.kernel_size)
         self.attention = Parameter(torch.empty(self.heads, positions), requires_grad=self.heads > 0)
-        self.lin1 = Linear(
-            self.conv_channels * (1 if share_slots else positions), self.hidden_channels
-        )
+        width = self.conv_channels * (1 if share_slots else positions)
+        self.lin1 = Linear(width, self.hidden_channels)
         self.norm = torch.nn.BatchNorm1d(self.hidden_channels) if batch_norm else None
         self.lin2 = Linear(self.hidden_channels, self.out_channels)
         self.register_buffer('positions', torch.tensor(positions))
+        self._divisor = positions  # The dense layer reads the mean over the positions.
         self.reset_parameters()
+
+    @property
+    def conv(self) -> GridConv:
+        return self.slot_conv
 
     @torch.no_grad()
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         r"""Draws all parameters anew, and forgets the cached neighbours."""
         self.conv.reset_parameters(generator)
-        self._set_averaging(True)
+        set_form(self, sums=False)
         position = torch.arange(1, self.attention.size(1) + 1, device=self.attention.device)
         torch.nn.init.uniform_(self.attention, -0.1, 0.1, generator)
         self.attention.add_(position**-FADING - 1)
@@ -145,40 +154,16 @@ class Node2GridsNet(Net):
                 torch.nn.init.zeros_(lin.bias)
         if self.norm is not None:
             self.norm.reset_parameters()  # type: ignore[operator]
-        self._cache = self._thetas = None
-
-    @property
-    def _averages(self) -> bool:
-        return self._buffers.get('positions') is not None
-
-    def _set_averaging(self, averages: bool) -> None:
-        """Weights without the buffer `positions` were trained on the sum over those, with ELU."""
-        if averages != self._averages and getattr(self, '_act_name', None) == 'auto':
-            self.act = activation('tanh' if averages else 'elu')
-        count = torch.tensor(self.attention.size(1), device=self.attention.device)
-        self.register_buffer('positions', count if averages else None)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        if any(key.startswith(f'{prefix}lin1.') for key in state_dict):
-            self._set_averaging(f'{prefix}positions' in state_dict)
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def _grids(self, x: Any, edge_index: Matrix | None, edge_weight: Matrix | None) -> Any:
-        if edge_index is None and not is_traced() and self._thetas is None:
-            self._thetas = thetas_in_use()
-        return super()._grids(x, edge_index, edge_weight)
+        self._cache = None
 
     def _embed(self, grids: Tensor | Grids) -> Tensor:
         self._check_grids(grids)
-        gain = self._gain()
-        if self.share_slots or self._averages:
-            gain = gain / len(gain)
+        gain = self._gain() / self._divisor
         if self.training:
             grids = self._drop_features(grids)
         rate = self.conv_dropout if self.training else 0.0
-        h = self.conv.read_out(
-            grids, Readout(self.act, rate, gain.view(1, 1, -1), self.share_slots)
-        )
+        readout = Readout(self.act, rate, gain.view(1, 1, -1), self.share_slots)
+        h = self.conv.read_out(grids, readout)
         return self._normalize(self.lin1(h.flatten(1))).relu()
 
     def _drop_features(self, grids: Tensor | Grids) -> Tensor | Grids:
@@ -213,11 +198,6 @@ class Node2GridsNet(Net):
         x = as_features(x)
         if self._check_scaled is not None:
             ScaleCheck(*self._check_scaled)(x)
-        elif self._thetas and self.theta not in self._thetas:
-            raise ValueError(
-                f'The net has read grids of theta={self._thetas[0]}, but would fuse these with its '
-                f"own theta={self.theta}. Give the transform and the net the same 'theta'"
-            )
         slots = self._select(x.num_rows, edge_index, edge_weight)
         nodes = torch.arange(x.num_rows, device=x.device)
         fusion = Fusion(self.theta, self._fill).weights(x.dtype, x.device)

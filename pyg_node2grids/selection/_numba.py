@@ -8,7 +8,7 @@ from torch import Tensor
 from ..compiled import in_threads, over_rows
 from ..graph import Edges
 from . import _kernels as kernels
-from .adjacency import Rows, Slots
+from .adjacency import Csr, Slots
 
 ROWS_PER_TASK = 2**14
 
@@ -41,7 +41,7 @@ def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor |
     return Slots(torch.from_numpy(table), torch.from_numpy(degree[centers]).clamp_(max=k))
 
 
-def walk(rows: Rows, degree: Tensor, centers: Tensor, width: int, steps: int) -> Tensor:
+def walk(rows: Csr, degree: Tensor, centers: Tensor, width: int, steps: int) -> Tensor:
     arrays = [None if t is None else t.numpy() for t in (*rows, degree)]
     keys, nodes = np.zeros((len(centers), width), np.int64), centers.contiguous().numpy()
     size = min(ROWS_PER_TASK, max(-(-len(nodes) // torch.get_num_threads()), 1))

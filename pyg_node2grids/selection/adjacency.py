@@ -49,7 +49,7 @@ def sort(keys: Tensor) -> Tensor:
     return keys
 
 
-class Rows(NamedTuple):
+class Csr(NamedTuple):
     """A sparse matrix in CSR."""
 
     ptr: Tensor
@@ -57,17 +57,17 @@ class Rows(NamedTuple):
     share: Tensor | None = None  # Of the row's weight. Without it, all are equal.
 
     @classmethod
-    def of_pairs(cls, keys: Tensor, num_rows: int) -> 'Rows':
+    def of_pairs(cls, keys: Tensor, num_rows: int) -> 'Csr':
         """Of sorted keys `row << 32 | col`, which it overwrites."""
         ptr = torch.searchsorted(keys, torch.arange(num_rows + 1, device=keys.device) << 32)
         return cls(ptr, keys.bitwise_and_(LOW))
 
-    def take(self, rows: Tensor, limit: int = CAP) -> 'Rows':
+    def take(self, rows: Tensor, limit: int = CAP) -> 'Csr':
         begin = self.ptr[rows]
         count = (self.ptr[rows + 1] - begin).clamp_(max=limit)
         if len(rows) * limit <= CHUNK_SIZE:
             ptr, index = ranges(begin, count)
-            return Rows(ptr, *(t.index_select(0, index) for t in self[1:] if t is not None))
+            return Csr(ptr, *(t.index_select(0, index) for t in self[1:] if t is not None))
 
         ptr = cumsum(count)
         values = [t for t in self[1:] if t is not None]
@@ -76,7 +76,7 @@ class Rows(NamedTuple):
             index, at = ranges(begin[part], count[part])[1], slice(ptr[part.start], ptr[part.stop])
             for old, new in zip(values, out, strict=True):
                 torch.index_select(old, 0, index, out=new[at])
-        return Rows(ptr, *out)
+        return Csr(ptr, *out)
 
 
 def chunks(ptr: Tensor) -> list[slice]:
@@ -94,14 +94,14 @@ def row_of_entries(ptr: Tensor, part: slice) -> tuple[slice, Tensor]:
 
 class Neighbors(ABC):
     degree: Tensor  # [N], without the cap.
-    whole: Rows | None = None  # All rows, if they are at hand.
+    whole: Csr | None = None  # All rows, if they are at hand.
 
     @abstractmethod
-    def rows(self, nodes: Tensor, limit: int = CAP) -> Rows: ...
+    def rows(self, nodes: Tensor, limit: int = CAP) -> Csr: ...
 
     def around(
         self, nodes: Tensor, slots: Tensor, with_rows: Tensor | None = None
-    ) -> tuple[Tensor | None, Rows]:
+    ) -> tuple[Tensor | None, Csr]:
         """Sorted ids of `slots` and of all within two hops of `nodes`, and the edges among them.
 
         A -1 in `slots` is ignored. The rows past the first hop are empty, but for the nodes
@@ -118,13 +118,13 @@ class Neighbors(ABC):
         ptr, col, share = self.rows(inner)
         ids, at = distinct(torch.cat([inner, col, slots[slots >= 0]]), len(self.degree))
         count = ptr.new_zeros(len(ids)).index_put_((at[: len(inner)],), ptr.diff())
-        return ids, Rows(cumsum(count), at[len(inner) :][: len(col)].int(), share)
+        return ids, Csr(cumsum(count), at[len(inner) :][: len(col)].int(), share)
 
 
 class Adjacency(Neighbors):
     """Of a whole graph. Loops and edges of weight 0 are dropped, and duplicates add up."""
 
-    whole: Rows
+    whole: Csr
 
     def __init__(self, edges: Edges) -> None:
         loops = compiled.load(len(edges.source) // compiled.ONCE, edges.source)
@@ -133,22 +133,22 @@ class Adjacency(Neighbors):
             return
 
         keys, share = _sorted_keys(edges) if edges.weight is None else _weighted_keys(edges)
-        found = Rows.of_pairs(keys, edges.num_nodes)
+        found = Csr.of_pairs(keys, edges.num_nodes)
         self.degree = found.ptr.diff().int()
         source = torch.empty_like(keys, dtype=torch.int32)
         for part in chunks(found.ptr):
             entries, target = row_of_entries(found.ptr, part)
             source[entries] = unscramble(found.col[entries], target)
-        self.whole = Rows(found.ptr, source, share)
+        self.whole = Csr(found.ptr, source, share)
         del keys, found
         if (self.degree > CAP).any():
             self.whole = self.rows(torch.arange(edges.num_nodes, device=source.device))
 
-    def rows(self, nodes: Tensor, limit: int = CAP) -> Rows:
+    def rows(self, nodes: Tensor, limit: int = CAP) -> Csr:
         return self.whole.take(nodes.long(), limit)
 
 
-def _compiled_rows(loops: ModuleType, edges: Edges) -> tuple[Tensor, Rows]:
+def _compiled_rows(loops: ModuleType, edges: Edges) -> tuple[Tensor, Csr]:
     """The degrees, and the rows up to `CAP`, of edges without weights."""
     source, target = compiled.arrays(edges.source, edges.target)
     keys = np.empty(len(source), np.int64)
@@ -159,7 +159,7 @@ def _compiled_rows(loops: ModuleType, edges: Edges) -> tuple[Tensor, Rows]:
     degree = torch.zeros(edges.num_nodes, dtype=torch.int32, device='cpu')
     col = np.empty(len(keys), np.int32)
     size = loops.read_keys(keys, UNMIX, CAP, degree.numpy(), col)
-    return degree, Rows(cumsum(degree.clamp(max=CAP).long()), torch.from_numpy(col[:size]))
+    return degree, Csr(cumsum(degree.clamp(max=CAP).long()), torch.from_numpy(col[:size]))
 
 
 def _keys(edges: Edges) -> Tensor:

@@ -16,7 +16,7 @@ DEAD_SHARE = 1 / 8  # A run with more removed keys than this is written anew wit
 SAMPLE = 256
 
 
-class Run(NamedTuple):
+class SortedRun(NamedTuple):
     keys: ndarray  # Sorted.
     is_live: ndarray  # A removed key keeps its place for a while.
     weights: ndarray | None
@@ -36,13 +36,13 @@ class EdgeSet:
     with it only through `write`. It takes sorted keys without duplicates.
     """
 
-    def __init__(self, runs: list[Run], has_weights: bool) -> None:
+    def __init__(self, runs: list[SortedRun], has_weights: bool) -> None:
         self.runs = [run for run in runs if len(run.keys) > 0]
         self.has_weights = has_weights
 
     @classmethod
     def of(cls, keys: ndarray, weights: ndarray | None = None) -> 'EdgeSet':
-        return cls([Run(keys, np.ones(len(keys), bool), weights)], weights is not None)
+        return cls([SortedRun(keys, np.ones(len(keys), bool), weights)], weights is not None)
 
     def with_weights(self) -> 'EdgeSet':
         """Keys that had no weight get 1."""
@@ -90,7 +90,7 @@ class EdgeSet:
                 weights = weights[~is_found]
             keys = keys[~is_found]
 
-        last = Run(keys, np.ones(len(keys), bool), weights)
+        last = SortedRun(keys, np.ones(len(keys), bool), weights)
         while runs and len(runs[-1].keys) <= GROWTH * len(last.keys):
             last = self._merged([runs.pop(), last])  # Each key is merged O(log E) times.
         return EdgeSet([*runs, last], self.has_weights)
@@ -105,16 +105,16 @@ class EdgeSet:
             runs.append(self._merged([run]) if run.num_dead > DEAD_SHARE * len(run.keys) else run)
         return EdgeSet(runs, self.has_weights)
 
-    def _merged(self, runs: list[Run]) -> Run:
+    def _merged(self, runs: list[SortedRun]) -> SortedRun:
         """One run of the live keys."""
         keys = np.concatenate([np.zeros(0, np.int64), *(run.keys[run.is_live] for run in runs)])
         is_live = np.ones(len(keys), bool)
         if not self.has_weights:
             keys.sort(kind='stable')
-            return Run(keys, is_live, None)
+            return SortedRun(keys, is_live, None)
         parts = [run.weights[run.is_live] for run in runs if run.weights is not None]
         order = keys.argsort(kind='stable')
-        return Run(keys[order], is_live, np.concatenate([np.zeros(0), *parts])[order])
+        return SortedRun(keys[order], is_live, np.concatenate([np.zeros(0), *parts])[order])
 
     def columns_of(self, rows: ndarray, limit: ndarray | int = LOW) -> tuple[ndarray, ndarray]:
         """For each key in `rows`: the position of its row there, and its column.
@@ -140,7 +140,7 @@ class EdgeSet:
 
     def _entries(
         self, rows: ndarray, limit: ndarray | int
-    ) -> Iterator[tuple[Run, ndarray, ndarray]]:
+    ) -> Iterator[tuple[SortedRun, ndarray, ndarray]]:
         for run in self.runs:
             begin, count = _bounds(run, rows)
             count = np.minimum(count, limit)
@@ -152,7 +152,7 @@ class EdgeSet:
             yield run, index, at
 
 
-def _bounds(run: Run, rows: ndarray) -> tuple[ndarray, ndarray]:
+def _bounds(run: SortedRun, rows: ndarray) -> tuple[ndarray, ndarray]:
     """Where each of `rows` begins, and its length."""
     begin = run.keys.searchsorted(rows << 32)
     return begin, run.keys.searchsorted(rows + 1 << 32) - begin

@@ -10,9 +10,8 @@ import torch
 import torch_geometric.typing
 from torch import Tensor
 
-from .. import devices
+from .. import compiled, devices
 from ..checks import as_node_ids, as_tensor, check_bool, check_choice, check_int
-from ..compiled import has_numba
 from ..devices import CPU, check_memory, free_memory
 from ..graph import Edges, as_edges
 from ..typing import Matrix, NodeSet
@@ -27,7 +26,6 @@ BACKENDS = ('auto', 'torch_sparse', 'triton', 'numba', 'torch')
 LARGE_GRAPH_EDGES = 500_000
 MAX_TRITON_SLOTS = 256
 TRITON_BYTES_PER_EDGE = 32
-TORCH_SPARSE = 'Selection with torch_sparse'
 
 Select = Callable[[Edges, int, Tensor, bool, Tensor | None], Slots]
 
@@ -116,6 +114,7 @@ def select_neighbors(
     return slots.ids.to(edges.source.device, torch.long)
 
 
+@devices.retrying
 def select_slots(
     edges: Edges,
     how: Selection,
@@ -157,8 +156,12 @@ def selection_device(edges: Edges, gpu: torch.device | None = None) -> torch.dev
 def load_backend(backend: str, device: torch.device, num_edges: int, k: int) -> Select:
     if backend == 'auto':
         backend = choose_backend(device, num_edges, k)
-        if backend == 'torch_sparse':
-            return _torch_sparse_or_plain
+        select = load_backend(backend, device, num_edges, k)
+        if select is _torch.select:
+            return select
+        # It can fail on a large graph, though it passed the check on a small one.
+        name = compiled.NUMBA if backend == 'numba' else f'Selection with {backend}'
+        return devices.blaming(name, device)(select)
     if backend == 'numba':
         return import_numba_backend().select
     if backend == 'torch_sparse':
@@ -185,24 +188,12 @@ def load_backend(backend: str, device: torch.device, num_edges: int, k: int) -> 
 
 def choose_backend(device: torch.device, num_edges: int, k: int) -> str:
     if not devices.is_gpu(device):
-        return 'numba' if num_edges >= LARGE_GRAPH_EDGES and has_numba() else 'torch'
-    has_failed = (TORCH_SPARSE, device) in devices.fallbacks
-    if _has_torch_sparse() and not has_failed and _works('torch_sparse', device, k):
+        return 'numba' if num_edges >= LARGE_GRAPH_EDGES and compiled.is_usable() else 'torch'
+    if _has_torch_sparse() and _works('torch_sparse', device, k):
         return 'torch_sparse'
     # It sorts all edges at once, where plain torch takes them in parts.
     fits = num_edges < 2**31 and TRITON_BYTES_PER_EDGE * num_edges < free_memory(device)
     return 'triton' if fits and devices.runs_kernels(device) and _has_triton() else 'torch'
-
-
-def _torch_sparse_or_plain(
-    edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor | None
-) -> Slots:
-    """A product can fail on a large graph, though it passed the check on a small one."""
-    try:
-        return _torch_sparse.select(edges, k, nodes, second_hop, rank)
-    except RuntimeError as error:
-        devices.give_up(TORCH_SPARSE, nodes.device, error)
-    return _torch.select(edges, k, nodes, second_hop, rank)
 
 
 def _works(backend: str, device: torch.device, k: int) -> bool:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .. import files
 from ..checks import as_node_ids, check_int
-from ..devices import CPU
+from ..compat.states import upgrade_table
+from ..devices import CPU, if_present
 from ..graph import LOW, Edges, as_edges
-from ..graph.edges import FLOWS
 from ..typing import Matrix, NodeSet, Stored
 from .adjacency import Slots
 from .live_graph import LiveGraph
@@ -57,7 +57,7 @@ class NeighborTable:
         flow: str = 'source_to_target',
     ) -> None:
         check_int('k', k, 1)
-        self._flow: str | None = flow  # A table of an earlier release does not know it.
+        self._flows = (flow,)  # Those of the models that may read it. It reads edges by the first.
         edges = self._read(edge_index, num_nodes, edge_weight)
         self._is_weighed = edges.weight is not None  # Else its weights count repeated edges.
         self._device = edges.source.device
@@ -125,7 +125,7 @@ class NeighborTable:
             The sorted ids of the rows that changed.
         """
         graph = self._graph
-        pairs, _ = _pairs(as_edges(edge_index, flow=self._flow or FLOWS[0])._replace(weight=None))
+        pairs, _ = _pairs(as_edges(edge_index, flow=self._flows[0])._replace(weight=None))
         if len(lacking := pairs[~graph.outgoing.contains(pairs)]) > 0:
             raise ValueError(
                 f'The table lacks {len(lacking):,} of the edges to remove, such as '
@@ -147,7 +147,7 @@ class NeighborTable:
         return table
 
     def _read(self, edge_index: Matrix, num_nodes: int | None, weight: Matrix | None) -> Edges:
-        edges = as_edges(edge_index, num_nodes, self._flow or FLOWS[0], weight)
+        edges = as_edges(edge_index, num_nodes, self._flows[0], weight)
         edges.check_weights()
         return edges
 
@@ -160,19 +160,18 @@ class NeighborTable:
             'weights': None if weights is None else torch.from_numpy(weights),
             'given_weights': self._graph.given,
             'is_weighed': self._is_weighed,
-            'flow': self._flow,
+            'flows': self._flows,
         }
 
     def _restore(self, saved: Stored, device: torch.device) -> None:
-        """Before format 3, tables had no weights, and their keys were in no order."""
-        pairs, weights = saved['keys'].cpu().numpy(), saved.get('weights')
-        if weights is None:
-            self._graph = LiveGraph(np.sort(pairs), None, saved['k'], saved['num_nodes'])
-        else:
-            self._graph = LiveGraph(pairs, weights.cpu().numpy(), saved['k'], saved['num_nodes'])
-        self._graph.given = saved.get('given_weights', (1.0, 1.0))
-        self._is_weighed = saved.get('is_weighed', weights is not None)
-        self._flow = saved.get('flow')
+        saved = upgrade_table(saved)
+        weights = None if saved['weights'] is None else saved['weights'].cpu().numpy()
+        self._graph = LiveGraph(
+            saved['keys'].cpu().numpy(), weights, saved['k'], saved['num_nodes']
+        )
+        self._graph.given = saved['given_weights']
+        self._is_weighed = saved['is_weighed']
+        self._flows = saved['flows']
         self._device = device
         self._revision = 0
 
@@ -181,9 +180,7 @@ class NeighborTable:
         return self._content() | {'_device': self._device}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if 'keys' not in state:  # As releases 0.1.0 and 0.2.0 pickled it.
-            state = state | {'keys': torch.from_numpy(np.concatenate(state['_edges'].runs))}
-        self._restore(state, state['_device'])
+        self._restore(state, state['_device'] if if_present(state['_device']) else CPU)
 
     def __repr__(self) -> str:
         return f'{self.__class__.__name__}(num_nodes={self.num_nodes}, k={self.k})'

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..devices import CPU
 from ..graph import LOW, Edges, Graph
 from ..graph.edges import connectivity, connectivity_key, warn_of_unread_weights
-from .adjacency import CAP, Adjacency, Neighbors, Rows, Slots, by_share, unscramble
+from .adjacency import CAP, Adjacency, Csr, Neighbors, Slots, by_share, unscramble
 from .live_graph import LiveGraph
 from .select import Selection, select_slots, selection_device
 from .table import NeighborTable
@@ -74,7 +74,7 @@ class OfTable(Topology):
             raise ValueError("A table fills its slots from two hops, so it needs 'second_hop=True'")
         if how.rank != 'walk' and table.k < how.k:
             raise ValueError(f"{table} must have at least the estimator's k={how.k}")
-        if table._flow not in (None, how.flow):
+        if how.flow not in table._flows:
             raise ValueError(f"{table} must be built with the estimator's flow={how.flow!r}")
         if expects_weights and not table._is_weighed and table._graph.degree.any():
             raise ValueError("The model was trained with 'edge_weight': give it to the table too")
@@ -103,7 +103,7 @@ class PlainRows(Neighbors):
         self.degree = torch.from_numpy(graph.degree[: graph.num_nodes])
         self.edges = graph.incoming
 
-    def rows(self, nodes: Tensor, limit: int = CAP) -> Rows:
+    def rows(self, nodes: Tensor, limit: int = CAP) -> Csr:
         targets = nodes.long().numpy()
         reach: ndarray | int = limit
         if any(run.num_dead for run in self.edges.runs):
@@ -124,7 +124,7 @@ class WeightedRows(Neighbors):
             self.degree = self.degree - torch.from_numpy(graph.num_zeros[: graph.num_nodes])
         self.edges = graph.incoming
 
-    def rows(self, nodes: Tensor, limit: int = CAP) -> Rows:
+    def rows(self, nodes: Tensor, limit: int = CAP) -> Csr:
         targets, at = np.unique(nodes.long().numpy(), return_inverse=True)
         index, scrambled = self.edges.columns_of(targets)
         keys, weights = index << 32 | scrambled, self.edges.weights_in(targets)
@@ -135,12 +135,12 @@ class WeightedRows(Neighbors):
         return whole.take(torch.from_numpy(at), limit)
 
 
-def _rows(keys: ndarray, targets: ndarray) -> Rows:
+def _rows(keys: ndarray, targets: ndarray) -> Csr:
     """Of keys `position in targets << 32 | scrambled source`, grouped by their position."""
     index = keys >> 32
     ptr = index.searchsorted(np.arange(len(targets) + 1))
     sources = unscramble(keys & LOW, targets[index]).astype(np.int32)
-    return Rows(torch.from_numpy(ptr), torch.from_numpy(sources))
+    return Csr(torch.from_numpy(ptr), torch.from_numpy(sources))
 
 
 def check_table(table: NeighborTable, graph: Graph, flow: str, reads_weights: bool) -> None:

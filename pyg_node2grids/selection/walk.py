@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.index import ptr2index
 
-from ..compiled import has_numba, require_numba
+from .. import compiled
+from ..devices import CPU, blaming
 from ..graph import LOW
-from .adjacency import CAP, CHUNK_SIZE, ONE, Neighbors, Rows, Slots
+from .adjacency import CAP, CHUNK_SIZE, ONE, Csr, Neighbors, Slots
 
 STEPS = 4
 RESTART = 5  # One part in this many returns to the centre at each step.
@@ -29,8 +30,10 @@ def walk_slots(
     width, steps, whole = max(2 * k, MIN_WIDTH), STEPS if second_hop else 1, neighbors.whole
     nodes = nodes.to(neighbors.degree.device)
     is_worth_it = backend == 'auto' and len(nodes) >= MIN_NUMBA_ROWS and nodes.is_cpu
-    if whole is not None and (backend == 'numba' or (is_worth_it and has_numba())):
-        keys = import_numba_backend().walk(whole, neighbors.degree, nodes, width, steps)
+    if whole is not None and (backend == 'numba' or (is_worth_it and compiled.is_usable())):
+        walk = import_numba_backend().walk
+        with blaming(compiled.NUMBA, CPU):
+            keys = walk(whole, neighbors.degree, nodes, width, steps)
     else:
         parts = nodes.split(max(CHUNK_SIZE // width**2, 1))
         keys = torch.cat([_walk(neighbors, part, width, steps) for part in parts])
@@ -74,11 +77,11 @@ def _slots(neighbors: Neighbors, centers: Tensor, keys: Tensor, k: int) -> tuple
     return ids, weight.float(), (ids[:, :, None] == first[:, None, :]).any(2)
 
 
-def _padded(rows: Rows, width: int) -> Tensor:
+def _padded(rows: Csr, width: int) -> Tensor:
     at = rows.ptr[:-1, None] + torch.arange(width, device=rows.ptr.device)
     return F.pad(rows.col, (0, 1), value=-2)[at.masked_fill_(at >= rows.ptr[1:, None], -1)]
 
 
 def import_numba_backend() -> Any:
-    require_numba()
+    compiled.require_numba()
     return importlib.import_module('._numba', __package__)

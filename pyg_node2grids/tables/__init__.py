@@ -1,1 +1,1 @@
-"""From DataFrames to a `Data` or a `HeteroData`."""
+"""From a table of nodes and a table of edges to a `Data`, and the kinds of columns."""

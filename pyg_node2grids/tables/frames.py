@@ -15,7 +15,7 @@ from ..features.schema import EXACT_INTEGERS, MISSING, is_coarse
 from ..graph.dates import Dates
 from ..graph.edges import OTHER_WEIGHT_KEYS
 from ..graph.ids import EXAMPLES, portable, positions
-from .kinds import Column, read_column
+from .kinds import ParsedColumn, read_column
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Index, Series
@@ -236,7 +236,7 @@ def _weights(column: 'Series') -> Tensor:
 
 
 def _features(
-    table: str, columns: list[Column], size: int
+    table: str, columns: list[ParsedColumn], size: int
 ) -> tuple[Tensor | None, list[str], list[str]]:
     """`x`, the name of each feature, and the column that it comes from."""
     columns = [column for column in columns if column.is_in_x and _fits(table, column, size)]
@@ -266,7 +266,7 @@ def _features(
     return torch.from_numpy(x), [name for name, _ in pairs], [origin for _, origin in pairs]
 
 
-def _fits(table: str, column: Column, size: int) -> bool:
+def _fits(table: str, column: ParsedColumn, size: int) -> bool:
     """A large category is in `x` only for other models' sake, so it must not fill memory."""
     if column.kind != 'large category' or column.one_hot is None:
         return True
@@ -305,7 +305,7 @@ def _floats(y: Tensor) -> Tensor:
     return y if is_coarse(y) else y.float()
 
 
-def store_values(data: Data, columns: Sequence[Column]) -> None:
+def store_values(data: Data, columns: Sequence[ParsedColumn]) -> None:
     """Sets the unfitted values that travel beside `x`.
 
     `column_kinds` has a pair (name, kind) for each column. `column_values` has a level for each

@@ -21,7 +21,7 @@ COLLECTIONS = (list, tuple, set, frozenset, np.ndarray)
 OTHER_DATE = re.compile(r'(\d\d?[/.-]\d\d?[/.-]\d{4}|\d{4}/\d\d?/\d\d?)([ T]\d\d?:\d\d.*)?')
 
 
-class Column(NamedTuple):
+class ParsedColumn(NamedTuple):
     name: str
     kind: str  # 'number', 'date', 'category', 'large category', 'text', 'tags' or 'id'.
     is_missing: np.ndarray
@@ -35,7 +35,7 @@ class Column(NamedTuple):
         return self.numbers is not None or self.one_hot is not None
 
 
-def read_column(table: str, name: str, column: 'Series') -> Column:
+def read_column(table: str, name: str, column: 'Series') -> ParsedColumn:
     """Every message names the `table` and the column."""
     where = f'The column {name!r} of {table!r}'
     try:
@@ -51,7 +51,7 @@ def read_column(table: str, name: str, column: 'Series') -> Column:
     return found
 
 
-def _read(name: str, column: 'Series') -> Column:
+def _read(name: str, column: 'Series') -> ParsedColumn:
     import pandas as pd
 
     if 'string_view' in str(column.dtype):  # Arrow has few functions for this type.
@@ -59,7 +59,7 @@ def _read(name: str, column: 'Series') -> Column:
     is_missing = column.isna().to_numpy()
     if is_missing.all():
         nothing = Strings(np.full(len(column), -1), np.array([], object))
-        return Column(name, 'category', is_missing, strings=nothing, one_hot=nothing)
+        return ParsedColumn(name, 'category', is_missing, strings=nothing, one_hot=nothing)
 
     first = column.iloc[is_missing.argmin()]
     is_declared = isinstance(column.dtype, pd.CategoricalDtype)
@@ -78,11 +78,11 @@ def _read(name: str, column: 'Series') -> Column:
     )
 
 
-def _of_numbers(name: str, numbers: np.ndarray, strings: Strings | None) -> Column:
+def _of_numbers(name: str, numbers: np.ndarray, strings: Strings | None) -> ParsedColumn:
     if (np.abs(numbers) > np.finfo(np.float32).max).any():
         raise ValueError('it has an infinite value, or one too large for float32')
     is_missing = np.isnan(numbers)
-    return Column(name, 'number', is_missing, np.where(is_missing, 0, numbers), strings)
+    return ParsedColumn(name, 'number', is_missing, np.where(is_missing, 0, numbers), strings)
 
 
 def _numbers(column: 'Series', first: object) -> np.ndarray | None:
@@ -100,7 +100,7 @@ def _numbers(column: 'Series', first: object) -> np.ndarray | None:
     return array.astype(float) if array.dtype.kind in 'biuf' else None
 
 
-def _of_tags(name: str, column: 'Series', is_missing: np.ndarray) -> Column:
+def _of_tags(name: str, column: 'Series', is_missing: np.ndarray) -> ParsedColumn:
     def joined(tags: Any) -> str:
         tags = tags if isinstance(tags, COLLECTIONS) else [tags]
         if any(isinstance(tag, (float, np.floating)) and tag % 1 > 0 for tag in tags):
@@ -122,11 +122,13 @@ def _of_tags(name: str, column: 'Series', is_missing: np.ndarray) -> Column:
     except TypeError:
         if one_hot is None:
             raise
-        return Column(name, 'category', is_missing, strings=one_hot, one_hot=one_hot)
-    return Column(name, 'tags', is_missing, strings=strings, one_hot=one_hot)
+        return ParsedColumn(name, 'category', is_missing, strings=one_hot, one_hot=one_hot)
+    return ParsedColumn(name, 'tags', is_missing, strings=strings, one_hot=one_hot)
 
 
-def _of_strings(name: str, strings: Strings, is_missing: np.ndarray, is_declared: bool) -> Column:
+def _of_strings(
+    name: str, strings: Strings, is_missing: np.ndarray, is_declared: bool
+) -> ParsedColumn:
     count = len(strings.distinct)
     sample = strings.distinct[:: max(count // SAMPLE_VALUES, 1)]
     if not is_declared and np.mean([bool(OTHER_DATE.fullmatch(text)) for text in sample]) > MOSTLY:
@@ -138,14 +140,14 @@ def _of_strings(name: str, strings: Strings, is_missing: np.ndarray, is_declared
         return _of_numbers(name, np.append(numbers, np.nan)[strings.codes], strings)
     is_unique = _is_unique(strings)
     if not is_unique and count <= MAX_CATEGORIES:
-        return Column(name, 'category', is_missing, strings=strings, one_hot=strings.sorted())
+        return ParsedColumn(name, 'category', is_missing, strings=strings, one_hot=strings.sorted())
 
     if not is_declared and is_wordy(strings.distinct):
-        return Column(name, 'text', is_missing, strings=strings)
+        return ParsedColumn(name, 'text', is_missing, strings=strings)
     if is_unique:
-        return Column(name, 'id', is_missing, strings=strings)
+        return ParsedColumn(name, 'id', is_missing, strings=strings)
     one_hot = strings.sorted() if is_declared else None
-    return Column(name, 'large category', is_missing, strings=strings, one_hot=one_hot)
+    return ParsedColumn(name, 'large category', is_missing, strings=strings, one_hot=one_hot)
 
 
 def _is_unique(strings: Strings) -> bool:

@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..devices import CPU, check_memory
+from ..files import stored_as
 from ..typing import ClassWeight, Name
 from .base import UNKNOWN, Labels, Task, joint_classes, num_columns
 
 MANY_CLASSES = 100
 
 
+@stored_as('classes')
 class Classes(Task):
     """One of several classes: `y` is `[n]` ids."""
 
@@ -55,6 +57,7 @@ class Classes(Task):
         return weight / (weight @ torch.tensor(self.prior)).clamp(min=1e-30)
 
 
+@stored_as('one_hot')
 class OneHot(Classes):
     """Classes that the user gives, and gets, as rows with a single 1."""
 
@@ -72,6 +75,7 @@ class OneHot(Classes):
         return F.one_hot(logits.argmax(1), self.out_channels)
 
 
+@stored_as('multi_label')
 class MultiLabel(Task):
     """Any of several labels: `y` is `[n, c]` zeros and ones. A class weight is that of a one."""
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..files import stored_as
 from .base import UNKNOWN, Labels, Task, num_columns
 from .classes import classification
 
@@ -30,6 +31,7 @@ LOSSES = {
 }
 
 
+@stored_as('regression')
 @dataclass(frozen=True)
 class Regression(Task):
     """Real values: `y` is `[n, t]` and standardised, and so are the logits."""
@@ -100,6 +102,7 @@ class Regression(Task):
         return super().disagreement(logits, 1.0)
 
 
+@stored_as('counts')
 class Counts(Regression):
     """Values of at least 0 under the Poisson loss. A logit is the log of a rate over the mean."""
 

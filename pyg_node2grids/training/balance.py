@@ -28,7 +28,7 @@ class Balance(ABC):
         """Takes a whole step's tally into the shares."""
 
 
-class Pull(Balance):
+class DistributionAlignment(Balance):
     """Pulls each class gently towards its share of the labels, so that a large one can stay so.
 
     It answers to the last step alone: a running mean would lag, and make the shares swing.
@@ -59,7 +59,7 @@ class Pull(Balance):
         self.shares.copy_(self.tally / self.tally.sum())
 
 
-class Limit(Balance):
+class ShareLimit(Balance):
     """Holds back each class that is predicted far more often than it is labelled."""
 
     STRENGTH = 4.0
@@ -83,4 +83,7 @@ class Limit(Balance):
         self.shares.lerp_(self.tally / self.tally.sum(), self.RATE)
 
 
-BALANCES: dict[str, type[Pull] | type[Limit]] = {'pull': Pull, 'limit': Limit}
+BALANCES: dict[str, type[DistributionAlignment] | type[ShareLimit]] = {
+    'pull': DistributionAlignment,
+    'limit': ShareLimit,
+}

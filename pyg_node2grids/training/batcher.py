@@ -151,6 +151,7 @@ def prefetch(items: Iterator[T]) -> Iterator[T]:
             yield item
 
 
+@devices.retrying
 @torch.no_grad()
 def infer(model: Net, batcher: Batcher, rows: Tensor, embeds: bool = False) -> Tensor:
     """The float32 logits, or the embeddings, of the grids at the positions `rows`."""

@@ -34,11 +34,17 @@ class Replay:
         self.inputs: list[Tensor] = []
 
     def __call__(self, *inputs: Tensor) -> None:
+        device = inputs[0].device
         if self.replay is not None:
             for static, new in zip(self.inputs, inputs, strict=True):
                 static.copy_(new)
-            self.replay()
-        elif self.is_warm and (GRAPH, inputs[0].device) not in devices.fallbacks:
+            try:
+                self.replay()
+            except Exception as error:  # A graph that fails to launch has changed nothing.
+                self.replay = None
+                devices.give_up(GRAPH, device, error)
+                self.function(*inputs)
+        elif self.is_warm and devices.may_try(GRAPH, device):
             self._capture(inputs)
         else:  # This compiles the kernels, and lets the optimiser make its state.
             self.function(*inputs)

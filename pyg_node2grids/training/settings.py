@@ -63,6 +63,7 @@ class TrainingSettings(Checked):
     epochs: int = setting(200, check_int, 1, also=AUTO)
     epoch_steps: int = setting(1, check_int, 1)
     patience: int | None = setting(20, check_int, 1, also=[*AUTO, None])
+    auto_patience: int = setting(18, check_int, 1)
     averaging: float = setting(0.0, _check_rate)
     autocast: bool | str = setting('auto', check_choice, ('auto', True, False))
     cuda_graph: bool = setting(True, check_bool)

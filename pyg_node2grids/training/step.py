@@ -98,6 +98,7 @@ class Step:
         self.optimizer._warned_capturable_if_run_uncaptured = True  # The first step is eager.
         self._pairs = list(zip(_statistics(self.averaged), _statistics(model), strict=True))
 
+    @devices.retrying
     def accumulate(self, weights: Tensor, rows: Tensor, copied: Tensor | None = None) -> None:
         """`rows` are positions in the batcher. `~row` pads a pass: that grid counts for nothing.
 

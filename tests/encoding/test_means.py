@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyg_node2grids.encoding.hops import Hops
+from pyg_node2grids.encoding.neighborhood.hops import Hops
 from pyg_node2grids.graph.edges import as_edges
 from pyg_node2grids.selection.adjacency import Adjacency
 

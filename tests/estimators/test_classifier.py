@@ -12,7 +12,7 @@ from torch_geometric.datasets import Planetoid
 
 from pyg_node2grids import NeighborTable, Node2GridsClassifier
 from pyg_node2grids.datasets import NamedGraph, score, simulated_graph
-from pyg_node2grids.estimators.settings import all_presets
+from pyg_node2grids.estimators.presets import all_presets
 
 PRESETS = list(all_presets())
 NOISY = {'consistency': 1.0, 'feature_dropout': 0.2, 'node_dropout': 0.2, 'neighbor_dropout': 0.2}
@@ -179,8 +179,8 @@ def test_weight_decay_leaves_no_denormals():
     while not run.is_done:
         run.run_epoch()
     state = run.step.state_dict()
-    moments = state['moments']['conv.weight']
-    for t in (state['model']['conv.weight'], moments['exp_avg'], moments['exp_avg_sq']):
+    moments = state['moments']['slot_conv.weight']
+    for t in (state['model']['slot_conv.weight'], moments['exp_avg'], moments['exp_avg_sq']):
         assert not ((t != 0) & (t.abs() < torch.finfo().tiny)).any()
 
 

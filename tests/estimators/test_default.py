@@ -21,7 +21,7 @@ from pyg_node2grids import (
     select_neighbors,
 )
 from pyg_node2grids.datasets import simulated_graph
-from pyg_node2grids.training.balance import Limit, Pull
+from pyg_node2grids.training.balance import DistributionAlignment, ShareLimit
 
 
 @pytest.mark.parametrize(
@@ -68,8 +68,7 @@ def test_the_settings_of_a_fit_repeat_it():
 @pytest.mark.parametrize(
     ('given', 'message'),
     [
-        ({'preset': 'default/v1'}, "preset='default', net='paper'"),
-        ({'preset': 'best/v2'}, "preset='best', card_channels=0"),
+        ({'preset': 'default/v1'}, "'preset' must be one of"),
         ({'fill': 'zero'}, "pass net='paper'"),
         ({'cached': True}, "Unknown setting 'cached'"),
         ({'consistency': True}, "'consistency' must be a number"),
@@ -211,7 +210,10 @@ def test_best_blends_by_validation_score_and_resumes(tmp_path):
 
 def test_the_limit_holds_back_only_a_class_that_takes_over():
     tally = torch.zeros(4)
-    balance, logits = Limit(torch.full((4,), 0.25), 100, tally), torch.tensor([[[9.0, 0, 0, 0]]])
+    balance, logits = (
+        ShareLimit(torch.full((4,), 0.25), 100, tally),
+        torch.tensor([[[9.0, 0, 0, 0]]]),
+    )
     assert not balance(logits, torch.ones(1)).any()
     for _ in range(200):
         balance.update()
@@ -221,7 +223,7 @@ def test_the_limit_holds_back_only_a_class_that_takes_over():
 
 @pytest.mark.parametrize(('num_labels', 'strength'), [(2, 0.4), (4, 0.2), (40, 0.1)])
 def test_the_pull_answers_to_the_last_step(num_labels, strength):
-    balance = Pull(torch.tensor([0.5, 0.5, 0]), num_labels, torch.zeros(3))
+    balance = DistributionAlignment(torch.tensor([0.5, 0.5, 0]), num_labels, torch.zeros(3))
     logits = 3 * torch.eye(3)[None, [0, 0, 0, 1, 1]]
     assert not balance(logits, torch.tensor([1, 1, 1, 1, 0])).any()
     balance.update()

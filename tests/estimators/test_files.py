@@ -22,7 +22,7 @@ def test_round_trip(path, device):
     data = small_task()
     clf = classifier(device=device, **RUN).fit(data)
     clf.save(path)
-    assert torch.load(path, weights_only=True)['version'] == 4
+    assert torch.load(path, weights_only=True)['version'] == 5
     loaded = Node2GridsClassifier.load(path, device='cpu')
     assert (loaded.settings, loaded.history) == (clf.settings, clf.history)
     assert_close(loaded.predict_proba(data), clf.predict_proba(data))
@@ -82,7 +82,7 @@ def flip_a_weight(path):
         (flip_a_weight, 'damaged'),
         (lambda p: torch.save(Data(), p), 'not a Node2Grids model'),
         (lambda p: torch.save(torch.nn.ReLU(), p), 'not a Node2Grids model'),
-        (lambda p: torch.save(torch.load(p) | {'version': 5}, p), 'version 5'),
+        (lambda p: torch.save(torch.load(p) | {'version': 6}, p), 'version 6'),
         (lambda p: torch.save(torch.load(p) | {'members': []}, p), 'checksum'),
     ],
 )
@@ -153,3 +153,20 @@ def test_the_checkpoint_of_another_run_is_refused(path):
         with pytest.raises(ValueError, match=f"differs in .'{name}'"):
             clf.fit(data, checkpoint=path)
     assert path.read_bytes() == before
+
+
+def test_a_loaded_estimator_keeps_its_seed(tmp_path):
+    data = small_task()
+    clf = classifier(seed=7).fit(data)
+    clf.save(tmp_path / 'model.pt')
+    assert_same_weights(type(clf).load(tmp_path / 'model.pt', device='cpu').fit(data), clf)
+
+
+@pytest.mark.parametrize('name', ['class', "('class',)", 'schema'])
+def test_no_name_of_a_column_is_taken_for_a_tag(name, tmp_path):
+    pd, data = pytest.importorskip('pandas'), small_task()
+    data.x = pd.DataFrame(data.x.numpy()).rename(columns=str).rename(columns={'0': name})
+    clf = classifier().fit(data)
+    clf.save(tmp_path / 'model.pt')
+    loaded = type(clf).load(tmp_path / 'model.pt', device='cpu')
+    assert torch.equal(loaded.predict_proba(data), clf.predict_proba(data))

@@ -59,12 +59,16 @@ def test_weights_must_come_back_but_may_be_equal():
     data.edge_weight = torch.rand(data.num_edges)
     clf = classifier().fit(data)
     data.edge_weight = torch.ones(data.num_edges)
-    assert len(clf.predict(data)) == 300
+    equal = clf.predict_proba(data)
+    data.edge_weight = torch.full((data.num_edges,), 3.0)
+    assert_close(clf.predict_proba(data), equal)
     del data.edge_weight
     with pytest.raises(ValueError, match=r"trained with \['edge_weight'\]"):
         clf.predict(data)
     data.edge_index = data.edge_index[:, :0]
-    assert len(clf.predict(data)) == 300
+    without = clf.predict_proba(data)
+    data.edge_weight = torch.ones(0)
+    assert_close(clf.predict_proba(data), without)
 
 
 def test_a_table_has_the_edges_and_the_flow_of_the_graph():
@@ -82,8 +86,8 @@ def test_a_table_has_the_edges_and_the_flow_of_the_graph():
 
 def test_nodes_without_features_must_keep_their_rows():
     data = papers()
-    clf = classifier().fit(data)
-    assert len(clf.predict(papers(seed=1))) == 300  # Other papers may have other venues.
+    clf = classifier(epochs=30).fit(data)
+    assert clf.score(papers(seed=1)) > 0.7  # Other papers may have other venues.
     paper, venue = data[IN].edge_index
     data[IN].edge_index = torch.stack([paper, (venue + 1) % 5])
     with pytest.raises(ValueError, match='number them anew'):

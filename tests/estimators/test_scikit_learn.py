@@ -23,10 +23,10 @@ X = np.arange(300)[:, None]
 
 
 def test_parameters():
-    clf = Node2GridsClassifier('best', seed=np.int64(1), class_weight={0: 2}, k=4)
+    clf = Node2GridsClassifier('best', seed=np.int64(1), k=4, class_weight={0: 2})
     assert (
         repr(clone(clf))
-        == "Node2GridsClassifier(preset='best', seed=np.int64(1), class_weight={0: 2}, k=4)"
+        == "Node2GridsClassifier(preset='best', seed=np.int64(1), k=4, class_weight={0: 2})"
     )
     assert clf.set_params(preset='paper/cora', lr=0.5) is clf and not hasattr(clf, 'classes_')
     assert [clf.settings[name] for name in ('k', 'lr', 'optimizer')] == [4, 0.5, 'rmsprop']

@@ -18,8 +18,9 @@ from torch.utils.serialization import config
 from torch_geometric.data import Data
 
 from pyg_node2grids import GridEncoder, Node2GridsClassifier, files
-from pyg_node2grids.encoding import neighborhood
-from pyg_node2grids.estimators import settings
+from pyg_node2grids.encoding.neighborhood import fitting
+from pyg_node2grids.estimators import presets
+from pyg_node2grids.files import TAG
 
 BEST = {'preset': 'best', 'epochs': 3, 'consistency_nodes': 16}
 
@@ -38,12 +39,12 @@ def change_the_code(monkeypatch):
     """Gives every preset another rate and width, and finds other components."""
 
     def change():
-        table = copy.deepcopy(settings.all_presets())
-        for recipes in table['default']['recipes'].values():
+        table = copy.deepcopy(presets.all_presets())
+        for recipes in table['default'].values():
             recipes[0] |= {'lr': 0.5, 'dropout': 0.9, 'label_dropout': 0.7}
-        monkeypatch.setattr(settings, 'all_presets', lambda: table)
-        components = neighborhood.leading_components
-        monkeypatch.setattr(neighborhood, 'leading_components', lambda *args: -components(*args))
+        monkeypatch.setattr(presets, 'all_presets', lambda: table)
+        components = fitting.leading_components
+        monkeypatch.setattr(fitting, 'leading_components', lambda *args: -components(*args))
 
     return change
 
@@ -199,7 +200,7 @@ def test_the_keys_of_the_format(path):
     parts = saved['encoder']
     (source,) = parts['sources']
     expected = [
-        (saved, 'format version members encoder lacks_metric params training checksum'),
+        (saved, 'format version members encoder lacks_metric params seed training checksum'),
         (saved['members'][0], 'settings weights history score'),
         (saved['training'], 'call recipes num_finished seed data step'),
         (saved['training']['step'], 'model averaged moments class_shares'),
@@ -209,7 +210,8 @@ def test_the_keys_of_the_format(path):
         (source['columns']['gaps'], 'class mean flagged'),
         (parts['task'], 'class out_channels names prior mean spread is_vector is_double loss_name'),
     ]
-    assert [' '.join(part) for part, _ in expected] == [keys for _, keys in expected]
+    found = [' '.join('class' if key == TAG else key for key in part) for part, _ in expected]
+    assert found == [keys for _, keys in expected]
     assert set(GridEncoder().fit(small_task()).state_dict()) == set(parts)
 
 

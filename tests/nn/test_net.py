@@ -1,6 +1,5 @@
 import copy
 import pickle
-import weakref
 
 import pytest
 import torch
@@ -155,16 +154,10 @@ def test_cached(monkeypatch):
         assert_close(model(x, edges), expected)
 
 
-@pytest.mark.parametrize('materialize', [True, False])
-def test_a_net_that_has_read_grids_of_another_theta_fuses_none(materialize, monkeypatch):
-    monkeypatch.setattr('pyg_node2grids.encoding.grids._fused', weakref.WeakValueDictionary())
-    data = Node2GridsTransform(5, theta=0.2, materialize=materialize)(random_graph())
-    model, same = net(), net(theta=0.2)
-    model(data.x, data.edge_index)
-    model(data)
-    with pytest.raises(ValueError, match=r'grids of theta=0\.2.*own theta=0\.4'):
-        model(data.x, data.edge_index)
-    assert_close(same(data), same(data.x, data.edge_index))
+def test_another_transform_is_no_matter_to_a_net():
+    data, model, other = random_graph(), net().eval(), Node2GridsTransform(5, theta=0.7)
+    other(data)
+    assert_close(model(Node2GridsTransform(5)(data).grid), model(data.x, data.edge_index))
 
 
 def test_bad_input():
@@ -204,7 +197,7 @@ def test_hooks_see_each_layer(name, gpu):
 @pytest.mark.parametrize('options', [{}, {'act': 'tanh'}, {'share_slots': True}])
 def test_weights_without_the_marker_give_their_earlier_logits(options):
     grid, new = torch.randn(4, 5, 5), net(**options).eval()
-    old = {name: torch.randn_like(t) for name, t in new.named_parameters()}
+    old = {name.removeprefix('slot_'): torch.randn_like(t) for name, t in new.named_parameters()}
     h = F.conv1d(grid.transpose(1, 2), old['conv.weight'], old['conv.bias']).transpose(1, 2)
     h = (torch.tanh if 'act' in options else F.elu)(h) * (1 + old['attention'].mean(0))[:, None]
     h = h.mean(1) if 'share_slots' in options else h.flatten(1)
@@ -218,6 +211,16 @@ def test_weights_without_the_marker_give_their_earlier_logits(options):
         assert_close(each(grid), expected)
     again.load_state_dict(new.state_dict())
     assert_close(again(grid), new(grid))
+
+
+@pytest.mark.parametrize('detach', [False, True])
+def test_parameters_without_buffers_are_refused_or_give_the_same_net(detach):
+    grid, first, second = torch.randn(4, 5, 5), net().eval(), net().eval()
+    given = {name: t.detach().clone() if detach else t for name, t in first.named_parameters()}
+    with pytest.raises(RuntimeError, match=r'Missing.*positions'):
+        second.load_state_dict(given)
+    second.load_state_dict(given, strict=False)
+    assert_close(second(grid), first(grid))
 
 
 @pytest.mark.parametrize(('width', 'rate'), [(200, 0), (320, 0.2), (2000, 0.5)])

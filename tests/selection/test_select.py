@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 from torch_geometric.datasets import Planetoid
 from torch_geometric.utils import to_undirected
 
-from pyg_node2grids import select_neighbors
+from pyg_node2grids import compiled, select_neighbors
 from pyg_node2grids.selection import _torch, select
 
 CHAIN = torch.tensor([[1, 2, 3], [0, 1, 1]])
@@ -179,9 +179,9 @@ def test_missing_torch_sparse(monkeypatch):
 def test_broken_numba_warns_once(monkeypatch, recwarn):
     monkeypatch.setitem(sys.modules, 'numba', None)
     monkeypatch.setattr(select, 'LARGE_GRAPH_EDGES', 0)
-    select.has_numba.cache_clear()
+    compiled.has_numba.cache_clear()
     try:
         assert [select_neighbors(CHAIN, 3).tolist() for _ in range(2)] == [CHAIN_TABLE] * 2
     finally:
-        select.has_numba.cache_clear()
+        compiled.has_numba.cache_clear()
     assert ['numba does not import' in str(w.message) for w in recwarn] == [True]

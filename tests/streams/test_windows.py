@@ -7,8 +7,8 @@ import pytest
 from internals import columns_of
 
 from pyg_node2grids import GridEncoder, from_tables
-from pyg_node2grids.encoding.streams import history
-from pyg_node2grids.encoding.streams.columns import Field, Key, Pair, Stream, Window
+from pyg_node2grids.databases.streams import history
+from pyg_node2grids.databases.streams.expressions import Field, Key, Pair, Stream, Window
 
 pd = pytest.importorskip('pandas')
 USER, SHOP = Key(('user',), ('user',)), Key(('shop',), ('shop',))

@@ -262,7 +262,7 @@ def test_random_events_cannot_be_forecast():
 def test_sampling_changes_no_past_label(monkeypatch):
     forecast = replace(CHURN, aggregate='count')
     whole = graph(forecast)
-    monkeypatch.setattr('pyg_node2grids.graph.splitting.MAX_EXAMPLES', 300)
+    monkeypatch.setattr('pyg_node2grids.databases.examples.MAX_EXAMPLES', 300)
     sampled = graph(forecast)
     assert whole['examples'].train_mask.sum() > sampled['examples'].train_mask.sum() == 300
     assert torch.equal(whole['examples'].test_mask, sampled['examples'].test_mask)

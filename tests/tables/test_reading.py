@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import subprocess
 import sys
 import uuid
 from contextlib import closing
@@ -87,7 +88,7 @@ def check_shop(source):
 
 @pytest.mark.parametrize('rows', [1, 1000])
 def test_sqlite(tmp_path, monkeypatch, rows):
-    monkeypatch.setattr('pyg_node2grids.tables.stored.CHUNK_ROWS', rows)
+    monkeypatch.setattr('pyg_node2grids.databases.connections.CHUNK_ROWS', rows)
     path = sqlite_file(tmp_path)
     before = path.read_bytes()
     url = sql.URL.create('sqlite', database=str(path))
@@ -217,7 +218,7 @@ def test_too_large_a_table_is_refused_unread(tmp_path, monkeypatch):
         (select 1 union all select i + 1 from n where i < 5000)
         select case when i < 1000 then hex(zeroblob(5000)) end as text from n"""
     monkeypatch.setattr('pyg_node2grids.devices.free_memory', lambda device: 10**7)
-    monkeypatch.setattr('pyg_node2grids.tables.reading._read', None)
+    monkeypatch.setattr('pyg_node2grids.databases.reading._read', None)
     with pytest.raises(MemoryError, match="'big' of 5,000 rows"):
         read_tables(sqlite_file(tmp_path, script))
 
@@ -226,6 +227,32 @@ def test_a_long_read_shows_progress(tmp_path, monkeypatch, capsys):
     path = sqlite_file(tmp_path)
     read_tables(path)
     assert capsys.readouterr().err == ''
-    monkeypatch.setattr('pyg_node2grids.tables.reading.PROGRESS_DELAY', 0)
+    monkeypatch.setattr('pyg_node2grids.databases.reading.PROGRESS_DELAY', 0)
     read_tables(path)
     assert 'row/s' in capsys.readouterr().err
+
+
+def test_the_programs_own_locks_on_a_file_stay(tmp_path):
+    """Without them, another process takes itself for the last, and deletes the log of commits."""
+    path = tmp_path / 'shop.sqlite'
+    script = 'import sqlite3, sys; c = sqlite3.connect(sys.argv[1]); c.executescript(sys.argv[2])'
+
+    def elsewhere(statement):
+        subprocess.run(
+            [sys.executable, '-S', '-c', f'{script}; c.close()', path, statement], check=True
+        )
+
+    with closing(sqlite3.connect(path, isolation_level=None)) as own:
+        own.executescript('pragma journal_mode=wal; create table t(v); insert into t values (1)')
+        read_tables(path)
+        elsewhere('select count(*) from t')
+        own.execute('insert into t values (2)')
+        elsewhere('insert into t values (3)')
+        own.execute('insert into t values (4)')
+    assert read_tables(path)[0]['t'].v.tolist() == [1, 2, 3, 4]
+
+
+def test_categories_of_polars():
+    polars = pytest.importorskip('polars')
+    frame = polars.DataFrame({'c': polars.Series(['x', 'y', None], dtype=polars.Categorical)})
+    assert read_tables({'a': frame})[0]['a'].c.tolist()[:2] == ['x', 'y']

@@ -1,12 +1,14 @@
 """`fit` and `predict` as they run on a GPU. See the `gpu` fixture for how they run without one."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import QUIET, assert_same_weights, classifier
 from internals import trainer
 from torch.testing import assert_close
 
-from pyg_node2grids import Node2GridsRegressor, devices, select_neighbors
+from pyg_node2grids import Node2GridsRegressor, compiled, devices, select_neighbors
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.encoding.grids import Grids
 from pyg_node2grids.features import cost, sums
@@ -125,6 +127,60 @@ def test_a_graph_that_fails_is_given_up_with_one_warning(gpu, data, fault, monke
         assert_same_weights(clf, expected, 1e-4)
 
 
+def failing_after(count, function):
+    calls = itertools.count()
+
+    def call(*args):
+        if next(calls) >= count:
+            raise RuntimeError('launch failure')
+        return function(*args)
+
+    return call
+
+
+@pytest.mark.parametrize('path', ['forward', 'backward', 'replay'])
+def test_fit_goes_on_when_a_fast_path_fails_midway(gpu, data, path, monkeypatch):
+    from pyg_node2grids.nn import _launch
+
+    options = SMALL | WHOLE | {'device': gpu, 'epochs': 5, 'cuda_graph': path == 'replay'}
+    expected, capture = classifier(**options).fit(data), replay.capture
+    if path == 'replay':
+        monkeypatch.setattr(replay, 'capture', lambda *args: failing_after(2, capture(*args)))
+    else:
+        monkeypatch.setattr(_launch, path, failing_after(3, getattr(_launch, path)))
+    with pytest.warns(UserWarning, match='slower form.*launch failure'):
+        assert_same_weights(classifier(**options).fit(data), expected, 1e-4)
+
+
+@pytest.mark.parametrize('count', [0, 3])
+@pytest.mark.parametrize('loop', ['pool', 'pool_gradients', 'gather_cards'])
+def test_fit_goes_on_when_a_compiled_loop_fails(data, loop, count, monkeypatch):
+    from pyg_node2grids.compiled import loops
+
+    monkeypatch.setattr(compiled, 'MIN_ELEMENTS', 0)
+    options = SMALL | WHOLE | {'epochs': 5}
+    expected = classifier(**options).fit(data)
+    monkeypatch.setattr(loops, loop, failing_after(count, getattr(loops, loop)))
+    monkeypatch.setattr(compiled, '_module', compiled._module.__wrapped__)
+    with pytest.warns(UserWarning, match='slower form.*launch failure'):
+        assert_same_weights(classifier(**options).fit(data), expected, 1e-4)
+
+
+def test_one_switch_turns_all_fast_paths_off(gpu, data, monkeypatch):
+    from pyg_node2grids.nn import _launch
+
+    options = SMALL | WHOLE | {'device': gpu, 'epochs': 3}
+    expected = classifier(**options).fit(data)
+    monkeypatch.setenv('NODE2GRIDS_FAST_PATHS', '0')
+    monkeypatch.setattr(compiled, 'MIN_ELEMENTS', 0)
+    for module, name in [(_launch, 'forward'), (replay, 'capture'), (select, '_import')]:
+        monkeypatch.delattr(module, name)
+    assert_same_weights(classifier(**options | {'backend': 'auto'}).fit(data), expected, 1e-4)
+    monkeypatch.setattr('pyg_node2grids.devices.is_gpu', lambda device: False)
+    assert compiled.load(2**20) is None
+    assert select.choose_backend(devices.CPU, 10**8, 4) == 'torch'
+
+
 def test_a_step_that_waits_for_the_host_is_noticed(gpu, data, monkeypatch):
     update = Step.update
     monkeypatch.setattr(Step, 'update', lambda self, rates: update(self, rates * bool(rates[0])))
@@ -181,7 +237,10 @@ def test_a_failed_product_of_torch_sparse_falls_back(data, monkeypatch):
         raise RuntimeError('insufficient resources')
 
     expected = select_neighbors(data.edge_index, 3)
-    monkeypatch.setattr(select, 'choose_backend', lambda *_: 'torch_sparse')
+    monkeypatch.setattr('pyg_node2grids.devices.is_gpu', lambda device: True)
+    monkeypatch.setattr(select, '_has_torch_sparse', lambda: True)
+    monkeypatch.setattr(select, '_has_triton', lambda: False)
+    monkeypatch.setattr(devices, '_passed', {('Selection with torch_sparse', devices.CPU, 3)})
     monkeypatch.setattr(select._torch_sparse, 'select', fail)
     with pytest.warns(UserWarning, match='torch_sparse.*insufficient resources'):
         assert torch.equal(select_neighbors(data.edge_index, 3), expected)

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import QUIET, classifier
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import TimeSeriesSplit, cross_val_score
 from torch_geometric.loader import DataLoader
 from typed_helpers import CITES, IN, assert_equal, papers, shop, shop_graph
 
 from pyg_node2grids import GridDataset, GridEncoder, GridLoader, GridNet, Node2GridsClassifier
-from pyg_node2grids.encoding import source
+from pyg_node2grids.encoding import request
 from pyg_node2grids.plot import plot_explanation
 
 
@@ -111,7 +111,8 @@ def test_bind(case):
     X, y = np.arange(len(store.y))[:, None], store.y.numpy().copy()
     store.y = 1 - store.y  # They are not read.
     bound = classifier(**options).bind(data)
-    assert len(cross_val_score(bound, X, y, cv=2)) == 2
+    folds = TimeSeriesSplit(2) if 'time' in store else 2
+    assert (cross_val_score(bound, X, y, cv=folds, error_score='raise') > 0.3).all()
     bound = pickle.loads(pickle.dumps(bound.fit(X, y)))
     fitted = bound.graph_[store._key]
     assert fitted.y.tolist() == y.tolist() and bound.predict(X).shape == y.shape
@@ -135,7 +136,7 @@ def test_the_gpus_step_equals_the_cpus(case, on_the_cpu, gpu):
 
 
 def test_a_long_preparation_shows_its_progress(monkeypatch, capsys):
-    monkeypatch.setattr(source, 'PROGRESS_DELAY', 0)
+    monkeypatch.setattr(request, 'PROGRESS_DELAY', 0)
     classifier(epochs=1).fit(papers())
     assert capsys.readouterr().err == ''
     classifier(epochs=1, progress=True).fit(papers())

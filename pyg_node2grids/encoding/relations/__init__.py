@@ -1,1 +1,1 @@
-"""The source of blocks that reads types, directions, edge features and times."""
+"""The source of blocks that reads the types, the directions and the features of edges."""

@@ -11,7 +11,7 @@ from ...features import distinct
 from ..blocks import Block, Cards, RelationSlots, StoredBlock
 from .hops import Hop, allocate, joined, take
 from .labels import LabelMeans
-from .paths import Path
+from .paths import Metapath
 from .reader import Reader
 
 MAX_SLOT_BLOCKS = 6
@@ -22,6 +22,8 @@ MAX_PRODUCTS, PRODUCT_COLUMNS = 8, 128  # Of the edges' columns times the neighb
 
 class BlockMaker:
     """Follows each path from the centres, and collects its blocks. `bar` counts the paths."""
+
+    has_labels_on_cards = True
 
     def __init__(self, reader: Reader, labels: LabelMeans | None, bar: tqdm) -> None:
         self._reader = reader
@@ -52,7 +54,7 @@ class BlockMaker:
         if values.size(-1) > 0:
             self.blocks[name] = Block(values if values.dim() == 3 else values[:, None])
 
-    def _add_neighbors(self, path: Path, hop: Hop, edges: Tensor | None) -> None:
+    def _add_neighbors(self, path: Metapath, hop: Hop, edges: Tensor | None) -> None:
         """The means, the labels and the slots along one relation."""
         relation, name = self._reader.relation(path), self._state.name(path)
         has_slots = self._narrow > 0 and not relation.is_join and len(self.slots) < MAX_SLOT_BLOCKS
@@ -67,12 +69,12 @@ class BlockMaker:
             rows = torch.full_like(slots, len(on_cards)).masked_scatter_(slots >= 0, card_rows)
             self.slots[f'{name}: slots'] = RelationSlots(Cards(table), rows.int(), pairs, labels)
 
-    def _pairs(self, path: Path, hop: Hop, entries: Tensor, edges: Tensor | None) -> Tensor:
+    def _pairs(self, path: Metapath, hop: Hop, entries: Tensor, edges: Tensor | None) -> Tensor:
         """`[n, k, e]`: what belongs to the link in each slot."""
         return allocate((*entries.shape, 0), torch.half) if edges is None else take(edges, entries)
 
     def _add_means(
-        self, path: Path, hop: Hop, edges: Tensor | None, on_cards: Tensor
+        self, path: Metapath, hop: Hop, edges: Tensor | None, on_cards: Tensor
     ) -> list[Tensor]:
         """Adds a block for `path` and each path beyond. Returns the columns of the `on_cards`."""
         cards = []
@@ -91,14 +93,14 @@ class BlockMaker:
             self._add(f'{self._state.name(path)}: activity', self._reader.activity(hop))
         return cards
 
-    def _add_products(self, path: Path, hop: Hop, values: Tensor, edges: Tensor | None) -> None:
+    def _add_products(self, path: Metapath, hop: Hop, values: Tensor, edges: Tensor | None) -> None:
         name = self._state.name(path)
         if edges is not None:
             self._add(f'{name}: by edge features', by_edge_features(hop, values, edges))
         if num_types := len(self._state.node_types):
             self._add(f'{name}: by node type', by_node_type(hop, values, num_types))
 
-    def _beyond(self, path: Path, hop: Hop) -> Iterator[tuple[Path, Tensor]]:
+    def _beyond(self, path: Metapath, hop: Hop) -> Iterator[tuple[Metapath, Tensor]]:
         """For `path` and each path that continues it, `[m, d]`: the values at the ends of `hop`."""
         reader = self._reader
         yield path, reader.columns(reader.relation(path).source, hop.ends)
@@ -110,26 +112,24 @@ class BlockMaker:
                 parts = self._lead(longer, inner, edges) if other == longer else []
                 yield other, joined([*parts, inner.mean(values)], len(inner.count))
 
-    def _lead(self, path: Path, hop: Hop, edges: Tensor | None) -> list[Tensor]:
+    def _lead(self, path: Metapath, hop: Hop, edges: Tensor | None) -> list[Tensor]:
         """Before a mean's columns: how many links there are, and of what kind."""
         parts = [self._reader.activity(hop)]
         return parts if edges is None else [*parts, hop.edge_mean(edges)]
 
-    def _add_labels_beyond(
-        self, path: Path, hop: Hop, slots: Tensor, are_on_cards: bool = True
-    ) -> Tensor | None:
+    def _add_labels_beyond(self, path: Metapath, hop: Hop, slots: Tensor) -> Tensor | None:
         """Adds the labels along the paths that continue `path`. Returns those on the cards."""
         labels, reader = self._labels, self._reader
         if labels is None:
             return None
         on_cards = []
-        if are_on_cards and reader.relation(path).source == reader.graph.target_type:
+        if self.has_labels_on_cards and reader.relation(path).source == reader.graph.target_type:
             on_cards.append(labels.of_slots(hop, slots))
         for other in self._state.paths:
             is_longer = len(other) > len(path) and other[: len(path)] == path
             if not is_longer or reader.relation(other).source != reader.graph.target_type:
                 continue
-            is_on_cards = are_on_cards and len(other) == len(path) + 1
+            is_on_cards = self.has_labels_on_cards and len(other) == len(path) + 1
             means, of_slots = labels.through(
                 other, len(path), hop, slots[:, : None if is_on_cards else 0]
             )

@@ -1,13 +1,12 @@
 """One step along a relation, from some nodes to their neighbours."""
 
-import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from torch_geometric.utils import index_to_mask
 
-from ...devices import CPU, check_memory
+from ...devices import CPU, CURE, allocate, check_memory
 from ...features import ranges
 from ...features.sums import row_sums
 from ...graph import LOW, Edges, Graph, Relation
@@ -15,7 +14,6 @@ from ...graph.relations import links_of
 
 GROUP_ELEMENTS = 2**24  # Columns are summed in groups of about this size.
 FEW = 16  # For under one node in so many, only their own links are sorted.
-CURE = 'Ask for fewer nodes at a time, or drop columns or tables.'
 
 
 class SortedLinks:
@@ -92,13 +90,6 @@ def column_groups(values: Tensor, num_results: int = 0) -> Iterator[slice]:
     size = max(GROUP_ELEMENTS // max(len(values), num_results, 1), 2)
     for start in range(0, values.size(1), size):
         yield slice(start, start + size)
-
-
-def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Zeros, with room for a second copy, as most blocks are joined with others."""
-    what = f'A block of shape {list(shape)}'
-    check_memory(what, 2 * math.prod(shape) * dtype.itemsize, CPU, CURE)
-    return torch.zeros(shape, dtype=dtype)
 
 
 def take(values: Tensor, at: Tensor, fill: float = 0) -> Tensor:

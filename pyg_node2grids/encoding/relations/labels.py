@@ -11,7 +11,7 @@ from ...features import distinct
 from ...graph import known_labels
 from ...tasks import Task
 from .hops import Hop, allocate
-from .paths import Path
+from .paths import Metapath
 from .reader import Reader
 
 MAX_FOLDS, MIN_FOLDS = 16, 4
@@ -61,7 +61,7 @@ class LabelMeans:
         shares = (means[..., :-1] / known - self.task.typical_input()).masked_fill_(known <= 0, 0)
         return torch.cat([shares, (known * count[..., None]).double().log1p()], dim=-1).half()
 
-    def _beyond(self, path: Path, done: int, before: Hop) -> tuple[Tensor, Tensor]:
+    def _beyond(self, path: Metapath, done: int, before: Hop) -> tuple[Tensor, Tensor]:
         """The means along `path` after its first `done` relations, and the next hop's counts."""
         if done == len(path):
             return self._versions(before.ends), torch.ones_like(before.ends)
@@ -83,7 +83,7 @@ class LabelMeans:
             rows.append(torch.cat([weighed.half(), rows[0][:, -1:]], dim=1))
         return torch.stack(rows, dim=1)
 
-    def through(self, path: Path, done: int, hop: Hop, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def through(self, path: Metapath, done: int, hop: Hop, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The block `[n, 1, c + 1]`, and `[n, k, c + 1]` for the cards in `slots`.
 
         `hop` is along the relation `done` of `path`, counted from 1.

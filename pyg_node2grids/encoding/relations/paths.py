@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ...graph import Relation
 
-Path = tuple[int, ...]
+Metapath = tuple[int, ...]
 
 FURTHER_PATHS = 16  # Beside those to a node's own neighbours.
 FEW_PATHS = 12  # A third hop is taken if all paths are no more than this.
@@ -16,16 +16,16 @@ MAX_LENGTH = 5
 MAX_CANDIDATES = 256  # Of one length.
 
 
-def choose_paths(relations: Sequence[Relation], target: str) -> tuple[Path, ...]:
+def choose_paths(relations: Sequence[Relation], target: str) -> tuple[Metapath, ...]:
     """Each path comes after those that it continues."""
 
-    def depth(path: Path) -> int:
+    def depth(path: Metapath) -> int:
         return sum(not relations[i].is_join for i in path)
 
-    def end(path: Path) -> str:
+    def end(path: Metapath) -> str:
         return relations[path[-1]].source if path else target
 
-    def leads_on(path: Path, i: int) -> bool:
+    def leads_on(path: Metapath, i: int) -> bool:
         relation = relations[i]
         if relation.target != end(path) or relation.most_links == 0:
             return False
@@ -35,11 +35,11 @@ def choose_paths(relations: Sequence[Relation], target: str) -> tuple[Path, ...]
             return False
         return depth((*path, i)) <= 3
 
-    def rank(path: Path) -> tuple[int, bool, int]:
+    def rank(path: Metapath) -> tuple[int, bool, int]:
         return depth(path), end(path) != target, len(path)  # Labels lie where a path returns.
 
-    found: list[Path] = []
-    last: list[Path] = [()]
+    found: list[Metapath] = []
+    last: list[Metapath] = [()]
     for _ in range(MAX_LENGTH):
         longer = [(*p, i) for p in last for i in range(len(relations)) if leads_on(p, i)]
         last = sorted(longer, key=rank)[:MAX_CANDIDATES]

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ...features import distinct
+from ...features.narrow import narrow_columns
 from ...graph import Graph, Relation
-from ...graph.relations import attribute, edge_table
-from ..source import EncoderSettings
-from .columns import narrow_columns
+from ...graph.relations import attribute, edge_features
+from ..request import EncoderSettings
 from .hops import Hop, joined, sorted_links, take
-from .paths import Path
+from .paths import Metapath
 
 if TYPE_CHECKING:
     from .source import Relations
@@ -25,15 +25,15 @@ class Reader:
         self.graph = graph
         self.settings = settings
         self._edge_tables = {
-            key: edge_table(graph, key, keys) for key, keys in state.edge_keys.items()
+            key: edge_features(graph, key, keys) for key, keys in state.edge_keys.items()
         }
         self._of_all: dict[str, Tensor] = {}
 
-    def relation(self, path: Path) -> Relation:
+    def relation(self, path: Metapath) -> Relation:
         """The last of `path`."""
         return self.state.relations[path[-1]]
 
-    def hop(self, path: Path, before: Hop | Tensor) -> Hop:
+    def hop(self, path: Metapath, before: Hop | Tensor) -> Hop:
         """Along the last relation of `path`, from the centres or the ends of the hop `before`."""
         relation, nodes = self.relation(path), before.ends if isinstance(before, Hop) else before
         index = sorted_links(self.graph, relation, relation.store in self.state.edges, nodes)
@@ -64,7 +64,7 @@ class Reader:
             parts.append((types[ids, None] == torch.tensor(state.node_types)).half())
         if node_type in state.nodes:  # An empty type need not have features.
             parts.append(
-                narrow_columns(state.nodes[node_type], nodes.table if len(ids) else None, ids)
+                narrow_columns(state.nodes[node_type], nodes.raw if len(ids) else None, ids)
             )
         if node_type in state.identities:
             parts.append(state.identities[node_type](nodes, ids))

@@ -1,6 +1,6 @@
 """Learns how each value of a typed block is standardised, and how much of it a net gets at first.
 
-Paths and windows multiply, and most of their columns say nothing. A net would learn its training
+Metapaths multiply, and most of their columns say nothing. A net would learn its training
 nodes by heart from those, so each column is scaled by how much it alone says about the target.
 
 A net reads its blocks under heavy dropout, so that it relies on none. That blurs a target which
@@ -18,15 +18,14 @@ from ...devices import CPU
 from ...tasks import Task
 from ..blocks import PLAIN, Block, Channels, Shortcuts
 from ..grids import Grids
+from ..relevance import LEAST_RELEVANCE, RIDGE, ForwardSelection, explained, unit_targets
 
 SAMPLE_NODES = 2**14
 FLOOR = 0.3  # A column that varies less than this share of its block's is not blown up further.
 SIZE = 0.5  # The spread of the column that says most.
 SHORTCUT_SIZE = 0.7  # The spread of the largest shortcut.
-LEAST_RELEVANCE = 0.1  # A column may still matter together with another.
 MAX_COLUMNS = 32
 LUCK = 2  # The best of `d` useless columns explains about `2 * log(d) / n` of the variance.
-RIDGE = 0.05  # Keeps out a column that the chosen ones all but determine.
 
 
 def relation_channels(training: Grids, task: Task | None, y: Tensor | None) -> dict[str, Channels]:
@@ -50,12 +49,6 @@ def relation_channels(training: Grids, task: Task | None, y: Tensor | None) -> d
             shortcuts=shortcuts.get(name, ()),
         )
     return found
-
-
-def unit_targets(task: Task, y: Tensor) -> Tensor:
-    """`[n, c]`. Each column is centred, and has the length 1."""
-    targets = task.targets(y)
-    return F.normalize((targets - targets.nanmean(0)).nan_to_num(0).float(), dim=0)
 
 
 def _scale(block: Block) -> tuple[Tensor, Tensor]:
@@ -103,18 +96,6 @@ def _share(block: Block, targets: Tensor | None) -> Tensor:
     return explained(mean, targets).maximum(explained(values[:, 0], targets))
 
 
-def explained(values: Tensor, targets: Tensor | None) -> Tensor:
-    """`[d]`: the share of the targets' variance that a parabola in each column explains."""
-    if targets is None:
-        return torch.zeros(values.size(1))
-    linear = F.normalize(values - values.mean(0), dim=0)
-    square = linear.square() - linear.square().mean(0)
-    square = square - linear * (square * linear).sum(0)
-    square = F.normalize(square, dim=0, eps=1e-3 / len(values) ** 0.5)
-    share = (targets.t() @ linear).square() + (targets.t() @ square).square()
-    return (share.mean(0) - 2 / len(values)).clamp(min=0)  # Less what luck would.
-
-
 def forward_selection(values: Tensor, targets: Tensor) -> Tensor:
     """Adds one column at a time to a linear regression, while it explains more than luck would.
 
@@ -127,26 +108,24 @@ def forward_selection(values: Tensor, targets: Tensor) -> Tensor:
     """
     n, d = values.shape
     x = F.normalize(values.sub_(values.mean(0)), dim=0, out=values)
-    basis = x[:, :0]  # Orthonormal, and spans the chosen columns.
+    selection = ForwardSelection(targets, MAX_COLUMNS)
     covariance = targets.t() @ x  # Of what is not yet explained, with each column.
-    unexplained = float(targets.square().sum())
     free = x.norm(dim=0).square()  # The share of each column that lies outside the basis.
     chosen: list[int] = []
     while len(chosen) < min(MAX_COLUMNS, d):
         gain, best = (covariance.square().sum(0) / (free + RIDGE)).max(0)
+        unexplained = float(selection.residual.square().sum())
         if gain <= max(LUCK * math.log(d + 1) / n * unexplained, 1e-5):
             break
         chosen.append(int(best))
-        column = x[:, best, None]
-        direction = F.normalize(column - basis @ (basis.t() @ column), dim=0)
-        basis = torch.cat([basis, direction], dim=1)
-        of_targets, of_columns = targets.t() @ direction, direction.t() @ x
-        covariance -= of_targets @ of_columns
-        unexplained -= float(of_targets.square().sum())
-        free = (free - of_columns[0].square()).clamp(min=0)
+        unit, of_targets = selection.add(x[:, best])
+        of_columns = unit @ x
+        covariance -= of_targets[:, None] * of_columns
+        free = (free - of_columns.square()).clamp(min=0)
 
     sizes = torch.zeros(d)
     if chosen:
-        coefficients = torch.linalg.solve(basis.t() @ x[:, chosen], basis.t() @ targets).norm(dim=1)
+        basis = selection.basis
+        coefficients = torch.linalg.solve(basis @ x[:, chosen], basis @ targets).norm(dim=1)
         sizes[chosen] = (coefficients / coefficients.max()).sqrt()
     return sizes

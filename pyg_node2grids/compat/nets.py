@@ -1,0 +1,86 @@
+"""Brings the weights and the pickles of earlier nets to their current form.
+
+Up to release 0.3.0, the paper's net read the sum over its positions, with ELU. Such weights have a
+0 in the buffer `positions`. Up to release 0.4.0 its convolution was named `conv`, so by that name
+old weights are told from today's parameters without their buffers.
+"""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# From the weights of release 0.2.0's context net and mean net to those of `GridNet`.
+RENAMED = {
+    r'conv\.': 'slots.conv.',
+    r'notes$': 'slots.cards',
+    r'mix$': 'slots.mix',
+    r'center\.(?=weight|bias)': 'center.conv.',
+    r'center_degree$': 'center.columns',
+    r'(labels|summaries)\.': r'means.\1.lin.',
+    r'blocks\.(\d+)\.0\.': r'residuals.\1.norm.',
+    r'blocks\.(\d+)\.(\d)\.': r'residuals.\1.lin\2.',
+}
+
+
+def upgrade_weights(net: Any, weights: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+    """Changes the `weights` whose names start with `prefix` in place, before `net` loads them."""
+    is_papers, marker = hasattr(net, 'slot_conv'), f'{prefix}positions'
+    if (bias := weights.get(f'{prefix}conv.bias')) is not None:
+        names = [name for name in weights if name.startswith(prefix)]
+        own = {name.removeprefix(prefix): weights.pop(name) for name in names}
+        own = paper_names(own) if is_papers else grid_net_weights(own, net._layout.labels)
+        weights.update({prefix + name: value for name, value in own.items()})
+        lacks_buffers = isinstance(bias, torch.nn.Parameter) and 'version' not in metadata
+        if is_papers and not lacks_buffers:
+            weights.setdefault(marker, torch.tensor(0, device=bias.device))
+    if is_papers and marker in weights:
+        set_form(net, sums=int(weights[marker]) == 0)
+
+
+def paper_names(named: dict[str, Any]) -> dict[str, Any]:
+    """Returns the same values under the names that the paper's net has today."""
+    return {re.sub(r'^conv\b', 'slot_conv', name): value for name, value in named.items()}
+
+
+def set_form(net: Any, sums: bool) -> None:
+    """Makes the paper's net read the sum over its positions, or else their mean."""
+    count = net.attention.size(1)
+    if sums != getattr(net, '_sums', False) and getattr(net, '_act_name', None) == 'auto':
+        net.act = torch.nn.ELU() if sums else torch.nn.Tanh()
+    net._sums = sums
+    net._divisor = 1 if sums and not net.share_slots else count
+    net.register_buffer('positions', torch.tensor(0 if sums else count).to(net.attention.device))
+
+
+def upgrade_pickled_net(net: Any) -> None:
+    """Gives the paper's net what its pickle lacked."""
+    net._modules = paper_names(net._modules)
+    if 'slot_conv' in net._modules:
+        vars(net).setdefault('feature_dropout', 0.0)
+        set_form(net, sums=getattr(net, '_sums', net._buffers.get('positions') is None))
+
+
+def grid_net_weights(weights: dict[str, Tensor], labels: int) -> dict[str, Tensor]:
+    """Of a net whose means had `labels` label columns. Current names pass unchanged."""
+    found = {}
+    for name, value in weights.items():
+        if name not in ('shift', 'scale'):
+            found[renamed(name)] = reshaped(name, value)
+            continue
+        for block, part in (('labels', value[:, :labels]), ('summaries', value[:, labels:])):
+            if part.numel() > 0:
+                found[f'means.{block}.standardize.{name}'] = part.clone()
+    return found
+
+
+def renamed(name: str) -> str:
+    for old, new in RENAMED.items():
+        if re.match(old, name):
+            return re.sub(old, new, name, count=1)
+    return name
+
+
+def reshaped(name: str, value: Tensor) -> Tensor:
+    return value[:, None] if name == 'center_degree' and value.dim() == 1 else value

@@ -1,0 +1,212 @@
+"""The source of a plain graph's blocks: the centre, the slots' cards, and means over two hops."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...devices import check_memory
+from ...features import Features, ScaledFeatures, SparseFeatures, subset
+from ...features.sums import row_sums
+from ...files import stored_as
+from ...graph import known_labels
+from ...tasks import Regression, Task
+from ..blocks import HOPS, Block, Cards, CardSlots, StoredBlock
+from ..dense import Layout
+from ..effects import Gradients, Named
+from ..grids import Grids
+from ..request import Request
+from ..slots import HopEffects, SlotSource
+from ..source import Source
+from . import fitting
+from .effects import add_components, degrees_and_labels
+from .hops import Around, center_weights, label_weights
+from .masks import NodeEffects
+
+GROUP = 32  # Columns that are summed at once.
+HALF_PRECISION_ELEMENTS = 2**26  # Training keeps more means than this in float16.
+
+
+@stored_as('neighborhood')
+@dataclass(frozen=True)
+class Neighborhood(SlotSource):
+    """A node stands in means and on cards by its log degree, and then by its components."""
+
+    degree_mean: float  # Of the log degree.
+    degree_spread: float
+    counts_words: bool  # Scaling gives all bags one length, so their size gets a column.
+
+    nets = ('context', 'mean')
+
+    @property
+    def num_counts(self) -> int:
+        """The columns before the components: the log degree, and the log number of words."""
+        return 2 if self.counts_words else 1
+
+    @property
+    def num_summaries(self) -> int:
+        return 0 if self.columns.basis is None else self.num_counts + len(self.columns.basis)
+
+    @classmethod
+    def recipe(cls, task: Task) -> str:
+        return 'context' if isinstance(task, Regression) else 'classes'
+
+    @classmethod
+    def fit(cls, request: Request) -> Source:
+        is_weighted = request.topology().is_weighted
+        columns, counts_words = fitting.fit_columns(request)
+        return cls(columns, {}, is_weighted, *fitting.fit_degrees(request), counts_words)
+
+    def measured(self, request: Request, training: Grids) -> Source:
+        is_bag = self.columns.scaler.norm > 0
+        channels = fitting.fit_channels(training, request.settings.k, self.num_counts, is_bag)
+        return replace(self, channels=channels)
+
+    def blocks(self, request: Request, grids: Grids) -> Grids:
+        settings, task, n = request.settings, request.task, len(request.nodes)
+        topology, slots = self.select(request)
+        num_labels = task.out_channels + 1 if settings.use_labels and task is not None else 0
+        num_means = n * HOPS * (num_labels + self.num_summaries)
+        is_large = request.is_training and num_means > HALF_PRECISION_ELEMENTS
+        dtype = torch.half if is_large and settings.scaling != 'none' else torch.float
+        has_cards = settings.card_channels > 0
+        on_cards = num_labels + 2 * min(settings.card_channels, self.num_summaries)
+        check_memory(
+            f'The context of {n:,} nodes',
+            num_means * dtype.itemsize + 4 * n * on_cards * has_cards,
+            topology.neighbors.degree.device,
+            "Pass 'use_labels=False' or 'summaries=False', or ask for fewer nodes at a time.",
+        )
+        has_means = num_labels + self.num_summaries > 0
+        around = Around(topology.neighbors, request.nodes, slots, has_means, has_cards)
+
+        assert isinstance(grids.x, ScaledFeatures)
+        cards, summaries = self._summaries(around, grids.x.x, settings.card_channels, dtype)
+        card_slots = CardSlots(cards, around.centers, around.slots, around.weights[:, 1:])
+        center = Block(cards.columns[around.centers, None], weights=around.weights[:, :1, :1])
+        blocks: dict[str, StoredBlock] = {'center': center, 'slots': card_slots}
+        if num_labels:
+            blocks['slots'], blocks['labels'] = _with_labels(request, around, card_slots, dtype)
+        if summaries is not None:
+            blocks['summaries'] = Block(summaries)
+        return replace(grids, slots=slots.ids, blocks=blocks)
+
+    @torch.no_grad()
+    def _summaries(
+        self, around: Around, x: Features, card_channels: int, dtype: torch.dtype
+    ) -> tuple[Cards, Tensor | None]:
+        """From unscaled `x`: the cards without labels, and the means `[n, 2, summaries]`."""
+        log_degree = (
+            around.degree.float().log1p()[:, None] - self.degree_mean
+        ) / self.degree_spread
+        if self.columns.basis is None:
+            return Cards(log_degree), None
+        x = x if around.ids is None else subset(x, around.ids)
+        means = log_degree.new_empty(len(around.centers), HOPS, self.num_summaries, dtype=dtype)
+        groups = [log_degree.new_empty(x.num_rows, out.size(2)) for out in means.split(GROUP, 2)]
+        for rows, part in x.chunks(around.device):
+            values = torch.cat([log_degree[rows], *self._of_features(part)], dim=1)
+            for group, own in zip(groups, values.split(GROUP, dim=1), strict=True):
+                group[rows] = own
+
+        columns, column_means = [], []
+        for i, out in enumerate(means.split(GROUP, dim=2)):
+            values = groups.pop(0)  # So that its memory is freed.
+            one_hop = around.hops.first_means(values)
+            for rows, both_hops in around.hops.means(one_hop):
+                out[rows] = both_hops
+            if (width := card_channels - i * GROUP) > 0:
+                columns.append(values[:, :width].clone())
+                column_means.append(one_hop[:, :width].clone())
+            del values, one_hop
+        if not columns:
+            return Cards(log_degree), means
+        return Cards(torch.cat(columns, dim=1), None, torch.cat(column_means, dim=1)), means
+
+    def _of_features(self, x: Features) -> list[Tensor]:
+        """The columns after the log degree, of some unscaled rows."""
+        basis, scaler = self.columns.basis, self.columns.scaler.to(x.device)
+        if basis is None or len(basis) == 0:
+            return []
+        basis = basis.to(x.device)
+        if (components := scaler.try_project(x, basis)) is not None:
+            return [components]
+        x = scaler(x)
+        words = [_num_words(x).float().log1p()[:, None]] if self.counts_words else []
+        return [*words, x.project(basis)]
+
+    def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
+        neighbors, cards = request.topology().neighbors, grids.blocks['slots'].cards
+        labels = cards.columns[:, :0] if cards.labels is None else cards.labels
+        found = super().exact_inputs(request, grids, later)
+        return [*found, neighbors.whole, neighbors.degree, labels]
+
+    def neutral(self, name: str, columns: Tensor) -> Tensor:
+        """The components start at 0, and the numbers of neighbours and of words stay."""
+        start = torch.zeros_like(columns)
+        for first in (0, Layout.of(0, self.channels).card_means if name == 'slots' else 0):
+            counts = slice(first, first + self.num_counts)
+            start[..., counts] = columns[..., counts]
+        return start
+
+    def node_effects(
+        self, request: Request, grids: Grids, found: Gradients
+    ) -> tuple[Tensor, Tensor]:
+        features, labels = super().node_effects(request, grids, found)
+        layout = Layout.of(0, self.channels)
+        through_means = NodeEffects(request, grids, found, layout)
+        if self.columns.basis is not None:
+            through_means.add_components(features, self.columns.basis, self.num_counts)
+        if layout.labels:
+            through_means.add_labels(labels)
+        return features, labels
+
+    def named_effects(
+        self, request: Request, found: Gradients, left: dict[str, Tensor]
+    ) -> Iterator[Named]:
+        assert request.task is not None
+        hops, layout = HopEffects(self, request, found), Layout.of(0, self.channels)
+        if layout.summaries:
+            add_components(hops, found, layout, self.num_counts)
+        yield from degrees_and_labels(hops, found, layout, request.task, left)
+        yield from hops.named()
+
+
+def _with_labels(
+    request: Request, around: Around, slots: CardSlots, dtype: torch.dtype
+) -> tuple[CardSlots, Block]:
+    """The slots with labels on their cards, and the block of labels, `[n, 2, c + 1]`.
+
+    That has, in each hop, the mean known label less the typical one, and the log count. A centre's
+    own label is left out of both. A hop without labels is zeros.
+    """
+    graph, settings, task = request.graph, request.settings, request.task
+    assert task is not None
+    nodes = graph.in_whole(around.nodes).to(around.device)
+    known = known_labels(graph.target, nodes, task, settings.split)
+    returns = around.hops.returns(known)  # Its sort is done before more memory is taken.
+    label_sums = own_weights = None
+    if settings.card_channels > 0:
+        edges = label_weights(around.edges)
+        label_sums = row_sums(*edges, known)
+        own_weights = center_weights(edges, around.centers, around.slots, known)
+
+    typical = task.typical_input().to(around.device)
+    means = typical.new_empty(len(around.centers), HOPS, known.size(1), dtype=dtype)
+    for rows, sums in around.hops.label_sums(known, returns, label_sums):
+        count = sums[..., -1:]
+        shares = (sums[..., :-1] / count - typical).masked_fill_(count == 0, 0)
+        means[rows] = torch.cat([shares, count.log1p()], dim=2)
+    cards = replace(slots.cards, labels=known, label_sums=label_sums)
+    return replace(slots, cards=cards, center_weights=own_weights), Block(labels=means)
+
+
+def _num_words(x: Features) -> Tensor:
+    """`[m]`: the values of each row that are not zero."""
+    if not isinstance(x, SparseFeatures):
+        return x.dense().count_nonzero(1)
+    running_total = F.pad((x.value != 0).cumsum(0), (1, 0))
+    return running_total[x.ptr].diff()

@@ -1,0 +1,110 @@
+"""What an encoder is told, and what it asks of its sources of blocks."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..checks import Checked, check_bool, check_choice, check_int, setting
+from ..features.scaling import SCALINGS
+from ..files import stored_as
+from ..graph import Graph
+from ..graph.dates import check_duration
+from ..graph.edges import FLOWS
+from ..graph.relations import varies
+from ..selection import NeighborTable, Selection
+from ..selection.select import BACKENDS, RANKS
+from ..selection.topology import OfEdges, OfTable, Topology
+from ..tasks import Task
+from .grids import Fusion
+
+PROGRESS_DELAY = 1  # Seconds. A quicker preparation shows no bar.
+
+
+def _check_name(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"'{name}' must be a name or None (got {value!r:.60})")
+    return value
+
+
+def _check_delay(name: str, value: object) -> float | str | None:
+    if (delay := check_duration(name, value)) in (0, '0.0s'):
+        raise ValueError(f"'{name}' must be positive, as no label is known at its own time")
+    return delay
+
+
+@stored_as('encoder_settings')
+@dataclass(frozen=True)
+class EncoderSettings(Checked):
+    """The arguments of `GridEncoder`, which explains them."""
+
+    k: int = setting(16, check_int, 1, is_fixed=True)
+    rank: str = setting('auto', check_choice, ('auto', *RANKS))
+    second_hop: bool = setting(True, check_bool)
+    flow: str = setting('source_to_target', check_choice, (*FLOWS, 'both'))
+    backend: str = setting('auto', check_choice, BACKENDS)
+    scaling: str = setting('auto', check_choice, SCALINGS, is_fixed=True)
+    missing: str = setting('auto', check_choice, ('auto', 'mean', 'error'))
+    use_labels: bool = setting(True, check_bool, is_fixed=True)
+    summaries: bool = setting(True, check_bool, is_fixed=True)
+    card_channels: int = setting(8, check_int, 0, is_fixed=True)
+    split: int = setting(0, check_int, 0)
+    node_type: str | None = setting(None, _check_name, also=[None], is_fixed=True)
+    use_edge_attr: bool = setting(True, check_bool, is_fixed=True)
+    use_edge_type: bool = setting(True, check_bool, is_fixed=True)
+    time_attr: str | None = setting('auto', _check_name, also=[None], is_fixed=True)
+    label_delay: float | str | None = setting(None, _check_delay, also=[None], is_fixed=True)
+    include_cutoff: bool | None = setting(None, check_bool, also=[None], is_fixed=True)
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.k, self.second_hop, self.flow, self.backend, self.rank)
+
+    def attributes_of(self, graph: Graph) -> list[str]:
+        """Those of 'edge_attr', 'edge_type' and 'node_type' that are read on a `Data`."""
+        wanted = ['edge_attr'] if self.use_edge_attr else []
+        if self.use_edge_type:
+            wanted += ['edge_type', 'node_type']
+        present = [key for key in wanted if all(key in store for store in graph.stores(None))]
+        return [key for key in present if graph.once(('tells', key), partial(varies, graph, key))]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The nodes whose grids are wanted, and all that a source needs to know to make them.
+
+    Attributes:
+        fusion: That of the paper's grid, if that is the one to make.
+        k: The slots to fill. Training may want spare ones.
+        table: Supplies the edges, in place of the graph.
+        num_training: How many of the first `nodes` a source may learn from.
+        y: The labels of those.
+        may_tie: Whether a source may know the nodes of this graph by their identity.
+    """
+
+    graph: Graph
+    nodes: Tensor
+    settings: EncoderSettings
+    fusion: Fusion | None
+    task: Task | None
+    device: torch.device
+    k: int
+    table: NeighborTable | None = None
+    is_training: bool = False
+    progress: bool = False
+    num_training: int = 0
+    y: Tensor | None = None
+    may_tie: bool = True
+
+    def bar(self, work: str, total: int | None, unit: str) -> tqdm:
+        hides = not self.progress
+        return tqdm(None, work, total, False, unit=unit, delay=PROGRESS_DELAY, disable=hides)
+
+    def topology(self, expects_weights: bool = False) -> Topology:
+        """The edges of a `Data`, or those of the `table`."""
+        graph, how = self.graph, self.settings.selection
+        if self.table is not None:
+            return OfTable(self.table, how, graph.num_nodes, expects_weights)
+        return graph.once(how, lambda: OfEdges(graph.edges(how.flow), how, self.device))

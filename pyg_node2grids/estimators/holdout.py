@@ -1,0 +1,69 @@
+"""Without validation, `fit` first trains on most labels, and learns from the rest how long to."""
+
+from dataclasses import replace
+
+import torch
+from torch_geometric.utils import index_to_mask
+
+from ..graph import Graph, Split
+from ..graph.labels import Labelled, relative
+from ..graph.splitting import validation_part
+from ..tasks import Classes
+from ..training.loop import merit
+from .fit import Run
+from .presets import Call
+from .settings import Settings
+
+MIN_LABELS = 250  # Fewer would tell the length by chance.
+
+
+def with_held_out(split: Split, call: Call, seed: int) -> Split | None:
+    """The split of the first run, if there is to be one."""
+    train, graph = split.train, split.train.graph
+    is_open = any(recipes[0].epochs == 'auto' for recipes in call.candidates.values())
+    if len(split.val.nodes) > 0 or len(train.nodes) < MIN_LABELS or not is_open:
+        return None
+    has_classes = isinstance(split.task, Classes)
+    strata = train.y if has_classes else torch.zeros_like(train.nodes)
+    try:
+        parts = validation_part(graph, train.nodes, strata, seed, call.lead.label_delay)
+    except ValueError:  # The gap leaves nothing to train on. Other causes are raised again later.
+        return None
+    if has_classes and any(len(train.y[part].unique()) < 2 for part in parts):
+        return None
+
+    kept = train.masked[~torch.isin(train.masked, train.nodes[~parts[0]])]
+    graph = _with_training(graph, index_to_mask(kept, graph.num_nodes))
+
+    def labelled(masked: torch.Tensor, part: torch.Tensor) -> Labelled:
+        weight = None if train.weight is None else relative(train.weight[part])
+        return Labelled(graph, masked, train.nodes[part], train.y[part], weight)
+
+    return Split(labelled(kept, parts[0]), labelled(train.nodes[parts[1]], parts[1]), split.task)
+
+
+def _with_training(graph: Graph, mask: torch.Tensor) -> Graph:
+    """So that the held-out labels are no input."""
+    target = graph.target
+    if not target.has('train_mask'):
+        return graph
+    pairs = zip(target.stores, mask.split(target.sizes), strict=True)
+    target = replace(target, stores=[{**store, 'train_mask': part} for store, part in pairs])
+    return replace(graph, nodes=graph.nodes | {graph.target_type: target}, memo={})
+
+
+def learned(run: Run) -> list[Settings]:
+    """The recipes of a finished first run, each with its best epoch and its calibration."""
+    members = run.trained()
+    recipes = [
+        replace(
+            member.settings,
+            epochs=int(max(member.history, key=merit)['epoch']),
+            calibrate=member.settings.calibrate and factor,
+            try_without_edges=False,
+        )
+        for member, factor in zip(members, run.factors, strict=True)
+    ]
+    if len(recipes) == 2:  # Of one net and its rival, the better one answers.
+        return [recipes[members[1].score > members[0].score]]
+    return recipes

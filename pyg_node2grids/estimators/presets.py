@@ -1,0 +1,79 @@
+"""From a preset and the user's overrides to the settings that they may mean.
+
+A recipe is all the settings of one net that differ from those of `Settings`. A preset is one
+recipe, or has lists of them by name, among which `fit` chooses. Sources add lists of their own.
+"""
+
+import json
+from functools import cache
+from importlib import resources
+from typing import Any, NamedTuple
+
+from ..checks import check_choice
+from ..encoding import registry
+from .settings import Settings, storable
+
+# Where a preset is one recipe, 'auto' is a value of these, and does not stand for the preset's.
+HAVE_AUTO = ('weight_decay', 'consistency', 'feature_dropout', 'scaling')
+
+
+@cache
+def all_presets() -> dict[str, Any]:
+    return json.loads(resources.files(__package__).joinpath('presets.json').read_text())
+
+
+class Call(NamedTuple):
+    """What an estimator was told.
+
+    Attributes:
+        overrides: The checked settings that replace the preset's.
+        candidates: The recipes that a problem may get, in lists by name.
+    """
+
+    preset: str
+    overrides: dict[str, Any]
+    candidates: dict[str, list[Settings]]
+
+    @property
+    def lead(self) -> Settings:
+        """Of the first candidate, for the settings that all share."""
+        return next(iter(self.candidates.values()))[0]
+
+    def stored(self) -> dict[str, Any]:
+        return {'preset': self.preset} | storable(self.overrides)
+
+    def common_settings(self) -> dict[str, Any]:
+        """Those of the leading net, with 'auto' for those that depend on the problem."""
+        leads = [vars(recipes[0]) for recipes in self.candidates.values()]
+        return {
+            key: value if all(other[key] == value for other in leads) else 'auto'
+            for key, value in leads[0].items()
+        }
+
+
+def read_call(preset: str, given: dict[str, Any]) -> Call:
+    """Checks a preset's name and the `given` settings. 'auto' leaves a setting to the preset."""
+    preset = check_choice('preset', preset, all_presets())
+    entry = all_presets()[preset]
+    is_recipe = 'net' in entry
+    overrides = {}
+    for name, value in given.items():
+        is_auto = isinstance(value, str) and value == 'auto' and hasattr(Settings, name)
+        if not is_auto or (is_recipe and name in HAVE_AUTO):
+            overrides[name] = Settings.check(name, value)
+    if is_recipe:
+        settings = Settings(**entry | overrides)
+        return Call(preset, overrides, {settings.net: [settings]})
+
+    for source in registry.SOURCES:
+        entry = entry | source.presets.get(preset, {})
+    nets = {name: recipes[0]['net'] for name, recipes in entry.items()}
+    changes = dict(overrides)
+    if 'net' in overrides:  # It chooses among the lists, and needs no rival.
+        net = check_choice('net', changes.pop('net'), dict.fromkeys(nets.values()))
+        names = [name for name in entry if nets[name] == net]
+        changes.setdefault('try_without_edges', False)
+    else:
+        names = [name for name in entry if nets[name] != 'paper']
+    candidates = {name: [Settings(**each | changes) for each in entry[name]] for name in names}
+    return Call(preset, overrides, candidates)
