@@ -14,7 +14,15 @@ from ..graph import read_graph
 from ..graph.dates import SECONDS_PER_DAY, Dates
 from ..graph.ids import portable
 from ..graph.splitting import split_nodes
-from ..graph.times import ALWAYS, LacksExampleTimes, Times, later, mixed_zones, read_time_values
+from ..graph.times import (
+    ALWAYS,
+    LacksExampleTimes,
+    Times,
+    earlier,
+    later,
+    mixed_zones,
+    read_time_values,
+)
 from ..tables.frames import named_nodes, time_attributes
 from .events import Events
 from .forecast import Forecast
@@ -210,7 +218,7 @@ def _labels(
     ptr, rows = _by_entity(events, is_counted)
     time = events.time[rows]
     first, last = (
-        stream_loops().find_ends(time, ptr[entity], ptr[entity + 1], -later(-moments, 0))
+        stream_loops().find_ends(time, ptr[entity], ptr[entity + 1], earlier(moments))
         for moments in (start, end)
     )
     count = (last - first).astype(float)

@@ -98,6 +98,11 @@ def later(times: np.ndarray, length: float) -> np.ndarray:
     return np.where(times > ALWAYS, moved, times)
 
 
+def earlier(times: np.ndarray) -> np.ndarray:
+    """Returns the times just before `times`, for a bound that must leave them out."""
+    return -later(-times, 0)
+
+
 def read_time_values(name: str, values: Any) -> Dates | Tensor:
     """Dates, or else a vector of numbers."""
     try:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...encoding.request import Request
 from ...graph.splitting import gap_of
-from ...graph.times import later
+from ...graph.times import earlier, later
 from .database import Database, Rules
 from .layout import find_layout
 from .loops import stream_loops
@@ -32,7 +32,7 @@ def past_labels(request: Request, delay: float | str | None) -> dict[str, Tensor
         own, ptr, times = owners[nodes.numpy()], np.append(ptr, 0), known[rows]  # -1 has no rows.
         first = ptr[own]
         end = loops.find_ends(times, first, ptr[own + (own >= 0)], db.asked[nodes.numpy()])
-        before_last = -later(-np.append(times, 0)[end - 1], 0)  # Labels of one time stay together.
+        before_last = earlier(np.append(times, 0)[end - 1])  # Labels of one time stay together.
         totals = torch.stack([targets[rows].nan_to_num(), ~targets[rows].isnan()]).cumsum(1)
         totals = torch.nn.functional.pad(totals, (0, 0, 1, 0))
         for name, start in (
