@@ -1,14 +1,16 @@
 """What the benchmarks share: arguments, result files, and every use of an internal name."""
 
 import argparse
+import hashlib
 import json
 import math
 import os
 import platform
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -31,8 +33,10 @@ from pyg_node2grids.training.group import Group
 
 Row = dict[str, Any]
 
-RESULTS = Path(__file__).parent / 'results'
-IMAGES = Path(__file__).parents[1] / 'docs' / 'images'
+REPO = Path(__file__).parents[1]
+RESULTS = REPO / 'benchmarks' / 'results'
+IMAGES = REPO / 'docs' / 'images'
+ALL_CODE = ('pyg_node2grids/**/*.py', 'pyg_node2grids/**/*.json', 'benchmarks/**/*.py')
 PLANETOID = ['cora', 'citeseer', 'pubmed']
 PAPER_NET = "net='paper'"
 NETS: dict[str, dict[str, Any]] = {'default': {}, PAPER_NET: {'net': 'paper'}}
@@ -48,7 +52,7 @@ def make_parser(
     parser.add_argument('--root', default=os.environ.get('NODE2GRIDS_DATA', 'data'))
     parser.add_argument('--device', default='cpu')
     parser.add_argument(
-        '--out', type=Path, default=RESULTS, help='rows already in this folder are not run again'
+        '--out', type=Path, default=RESULTS, help='rows of the same code in it are not run again'
     )
     if datasets:
         parser.add_argument('--datasets', nargs='+', default=list(datasets))
@@ -68,27 +72,57 @@ def environment(device: str) -> dict[str, Any]:
     }
 
 
+def digest_of(*patterns: str) -> str:
+    """Returns a hash of the repository's files that match `patterns`."""
+    paths = sorted({path for pattern in patterns for path in REPO.glob(pattern)})
+    return hashlib.sha256(b''.join(path.read_bytes() for path in paths)).hexdigest()[:12]
+
+
+def current_commit() -> str | None:
+    """Returns the commit, with a '+' if code has changed since, or `None` outside a clone."""
+    git = partial(subprocess.run, cwd=REPO, capture_output=True, text=True)
+    commit = git(['git', 'rev-parse', '--short', 'HEAD']).stdout.strip()
+    changes = git(['git', 'status', '--porcelain', *(f':(glob){each}' for each in ALL_CODE)]).stdout
+    return (f'{commit}+' if changes else commit) or None
+
+
 class Results:
-    """A file of one JSON row a measurement. A job that is started again skips those."""
+    """A file of one JSON row a measurement, each with its commit and a hash of its code.
+
+    A job that is started again skips the rows of today's code, and replaces those of other code.
+    """
 
     def __init__(self, args: argparse.Namespace, name: str) -> None:
         self.path, self.device = args.out / f'{name}.jsonl', args.device
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.commit, self.code = current_commit(), digest_of(*ALL_CODE)
+
+    def _read(self) -> list[Row]:
         lines = self.path.read_text().splitlines() if self.path.exists() else []
-        self.rows = [json.loads(line) for line in lines]
+        return [json.loads(line) for line in lines]
 
-    def where(self, **key: Any) -> list[Row]:
-        key['device'] = self.device
-        return [row for row in self.rows if all(row.get(k) == v for k, v in key.items())]
+    def get(
+        self, measure: Callable[..., Row], *args: Any, code: str | None = None, **key: Any
+    ) -> Row:
+        """Returns the row of `key`, which `measure(*args)` makes if it is missing or outdated.
 
-    def get(self, measure: Callable[..., Row], *args: Any, **key: Any) -> Row:
-        """The row of `key`, which `measure(*args)` makes if it is missing."""
-        if found := self.where(**key):
-            return found[0]
-        row = {**key, 'device': self.device, **measure(*args), 'env': environment(self.device)}
-        with self.path.open('a') as file:
-            file.write(json.dumps(row) + '\n')
-        self.rows.append(row)
+        Args:
+            code: The `digest_of` a peer's files. (default: that of the package and the benchmarks)
+        """
+        key |= {'device': self.device, 'code': code or self.code}
+        for row in self._read():
+            if key.items() <= row.items():
+                return row
+        row = key | measure(*args) | {'commit': self.commit, 'env': environment(self.device)}
+        same_job = {name: key[name] for name in key.keys() - {'settings', 'code'}}
+        kept = [
+            old
+            for old in self._read()
+            if old.get('code') == key['code'] or not same_job.items() <= old.items()
+        ]
+        partial_file = self.path.with_suffix(f'.{os.getpid()}.tmp')
+        partial_file.write_text(''.join(f'{json.dumps(each)}\n' for each in [*kept, row]))
+        partial_file.replace(self.path)
         return row
 
     def repeat(
@@ -157,7 +191,7 @@ dropout = noise.dropout
 
 
 def recipes_of(preset: str = 'default', **overrides: Any) -> list[dict[str, Any]]:
-    """Part of a row's key, so that a changed preset is measured again."""
+    """Returns all that a call may train with, as part of a row's key."""
     candidates = Node2GridsClassifier(preset, **overrides)._call.candidates
     plain = vars(Settings())
     return [

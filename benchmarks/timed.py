@@ -6,10 +6,7 @@ tasks.
 """
 
 import json
-import os
-import pickle
 import subprocess
-import sys
 import tempfile
 import time
 from argparse import Namespace
@@ -29,7 +26,7 @@ from timed_forecast import with_forecast
 from timed_tasks import TimedTask, ahead, totals_at, window_features
 
 HERE = Path(__file__).parent
-METHODS = ['default', 'forecast', 'rule', 'boosting', 'fastdfs', 'release']
+METHODS = ['default', 'forecast', 'rule', 'boosting', 'fastdfs']
 Outcome = tuple[np.ndarray, float, float | None]  # The outputs, and the seconds to fit and predict.
 
 
@@ -130,14 +127,6 @@ def with_fastdfs(task: TimedTask, seed: int, python: str, folder: Path) -> Outco
     return found['outputs'], float(found['seconds']), None
 
 
-def with_release(task: TimedTask, seed: int, checkout: Path, folder: Path) -> Outcome:
-    path = folder / 'task.pickle'
-    path.write_bytes(pickle.dumps((task, seed)))
-    env = os.environ | {'PYTHONPATH': str(checkout)}
-    subprocess.run([sys.executable, HERE / 'timed_default.py', path], env=env, check=True)
-    return pickle.loads(path.read_bytes())
-
-
 def run(args: Namespace, name: str, method: str, seed: int) -> Row:
     task = load_task(args.folder, name)
     with tempfile.TemporaryDirectory() as folder:
@@ -147,7 +136,6 @@ def run(args: Namespace, name: str, method: str, seed: int) -> Row:
             'rule': lambda: simple_rule(task),
             'boosting': lambda: boosted(task, seed),
             'fastdfs': lambda: with_fastdfs(task, seed, args.fastdfs, Path(folder)),
-            'release': lambda: with_release(task, seed, args.release, Path(folder)),
         }[method]()
     row = {part: score(task, outputs, part) for part in ('val', 'test')}
     return row | {'seconds': round(seconds, 2), 'predict': predicting and round(predicting, 3)}
@@ -168,7 +156,6 @@ def main() -> None:
     parser.add_argument('folder', type=Path)
     parser.add_argument('--methods', nargs='+', default=METHODS, choices=METHODS)
     parser.add_argument('--fastdfs', help='the Python of an environment with fastdfs and LightGBM')
-    parser.add_argument('--release', type=Path, help='a checkout of an earlier release')
     args = parser.parse_args()
     methods = [method for method in args.methods if getattr(args, method, True)]
     warm_up(load_task(args.folder, args.datasets[0]), device=args.device)

@@ -1,13 +1,7 @@
-"""The default on one task. It uses public names only, so an earlier release can run it too.
+"""The default on one task with times."""
 
-As a script, it reads a pickled task and a seed, and writes the result of `ours` in their place.
-"""
-
-import pickle
-import sys
 import time
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,8 +38,7 @@ def as_graph(task: TimedTask) -> tuple[HeteroData, torch.Tensor]:
 def ours(task: TimedTask, seed: int, **options: Any) -> tuple[np.ndarray, float, float]:
     """The outputs for all examples, and the seconds of reading and fitting, and of predicting."""
     options |= {'seed': seed, 'progress': False, 'label_delay': task.horizon}
-    if 'include_cutoff' in Node2GridsClassifier().get_params():
-        options['include_cutoff'] = True
+    options['include_cutoff'] = True  # Labels begin after an example's time.
     metric = 'roc_auc' if task.examples.y.nunique() == 2 else 'roc_auc_ovr'
     model: Any = Node2GridsClassifier(metric=metric, **options)
     if is_real(task):
@@ -63,10 +56,3 @@ def warm_up(task: TimedTask, **options: Any) -> None:
     """Loads the compiled loops."""
     few = task.examples.iloc[:: len(task.examples) // 3000 + 1].reset_index(drop=True)
     ours(task._replace(examples=pd.DataFrame(few)), 0, epochs=1, **options)
-
-
-if __name__ == '__main__':
-    path = Path(sys.argv[1])
-    task, seed = pickle.loads(path.read_bytes())
-    warm_up(task)
-    path.write_bytes(pickle.dumps(ours(task, seed)))

@@ -1,6 +1,9 @@
 """The import, the command line and the examples."""
 
+import importlib
+import json
 import re
+from argparse import Namespace
 
 import pytest
 import torch
@@ -148,3 +151,30 @@ def test_the_link_example_repeats_itself(root):
 def test_growing_graph_example():
     found = run_script('examples/growing_graph.py', '--nodes=2000', '--arrivals=100')
     assert found['test_score'] > 0.7
+
+
+def test_a_benchmark_measures_a_row_of_other_code_again(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(REPO / 'benchmarks')
+    common, calls = importlib.import_module('common'), []
+
+    def measure():
+        calls.append(1)
+        return {'score': len(calls)}
+
+    def get(name):
+        return common.Results(Namespace(out=tmp_path, device='cpu'), 'job').get(measure, name=name)
+
+    assert [get(name)['score'] for name in 'aba'] == [1, 2, 1]
+    monkeypatch.setattr(common, 'ALL_CODE', common.ALL_CODE[1:])
+    assert get('a')['score'] == 3
+    rows = [json.loads(line) for line in (tmp_path / 'job.jsonl').read_text().splitlines()]
+    assert [row['score'] for row in rows] == [2, 3]
+    assert rows[1]['commit'] == common.current_commit()
+
+
+def test_each_stored_row_of_a_benchmark_has_its_commit():
+    files = list((REPO / 'benchmarks/results').glob('*.jsonl'))
+    commits = [
+        json.loads(line)['commit'] for file in files for line in file.read_text().splitlines()
+    ]
+    assert commits and all(re.fullmatch('[0-9a-f]{7,}', commit) for commit in commits)

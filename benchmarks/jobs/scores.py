@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from common import PAPER_NET, Results, Row, make_parser, print_table, recipes_of
+from common import PAPER_NET, Results, Row, digest_of, make_parser, print_table, recipes_of
 from graphs import TWELVE, fit_predict, load_graph, metric_of, percent, val_and_test
 from peers.full_batch import PEERS, train_peer
 from torch import Tensor
@@ -37,6 +37,7 @@ ABLATION: dict[str, dict[str, Any]] = {
     'neither': {'use_labels': False, 'summaries': False},
 }
 GROUPS = {'peers': list(PEERS), 'ablation': ['default', *ABLATION]}
+PEER_CODE = ('benchmarks/peers/full_batch.py', 'benchmarks/graphs.py')
 HIDDEN = 'default, labels hidden'  # The default's model, on the graph without its labels.
 OWN_LOOP = 'own loop'
 OWN_LOOP_STEPS, OWN_LOOP_EPOCHS = 600, 30  # The least of each.
@@ -154,6 +155,7 @@ def main(args: Namespace) -> None:
             for method in methods:
                 settings = PEERS.get(method) or recipes_of(**options_of(method))
                 key = {'dataset': name, 'method': method, 'split': split, 'settings': settings}
-                row = results.get(run, args, name, method, split, **key)
+                code = digest_of(*PEER_CODE) if method in PEERS else None
+                row = results.get(run, args, name, method, split, code=code, **key)
                 rows.setdefault((name, method), []).append(row)
     report(rows, args, methods)
