@@ -1,1 +1,1 @@
-"""From a table of nodes and a table of edges to a `Data`, and the kinds of columns."""
+"""Builds a `Data` from a table of nodes and a table of edges, and infers the kinds of columns."""

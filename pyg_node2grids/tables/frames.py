@@ -1,6 +1,9 @@
-"""From a table of nodes and a table of edges to a graph."""
+"""Builds a graph from a table of nodes and a table of edges.
 
-from collections.abc import Hashable, Sequence
+`from_tables` shares the checks of a table, and the way in which its columns are stored.
+"""
+
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -60,30 +63,31 @@ def from_pandas(
         >>> data.feature_names.tolist(), data.x.tolist()
         (['age', 'plan=a', 'plan=b'], [[30.0, 1.0, 0.0], [40.0, 0.0, 1.0]])
     """
-    targets = [] if y is None else y if isinstance(y, list) else [y]
-    for name, column in {'source': source, 'target': target, 'weight': weight}.items():
-        check_name(name, column, 'edges')
-    for column in targets:
+    labels = [] if y is None else as_columns(y)
+    for argument, column in {'source': source, 'target': target, 'weight': weight}.items():
+        check_name(argument, column, 'edges')
+    for column in labels:
         check_name('y', column, 'nodes')
-    check_table('nodes', nodes, targets)
-    check_table('edges', edges, [source, target] if weight is None else [source, target, weight])
+    edge_columns = [source, target] if weight is None else [source, target, weight]
+    check_table('nodes', nodes, labels)
+    check_table('edges', edges, edge_columns)
     check_index('nodes', nodes.index)
     data = named_nodes(nodes.index)
 
     edge_index = torch.stack([rows_of(nodes, edges[column]) for column in (source, target)])
-    features = nodes.drop(columns=targets)  # With all columns under a first level of that name.
+    # Where columns have several levels, a label's name drops all the columns under it.
+    features = nodes.drop(columns=labels)
     check_ids_in_columns(features, 'nodes', edges[source], edges[target])
     if weight is None:
         _check_for_weights(edges)
-    values = None if weight is None else _weights(edges[weight])
+    edge_weight = None if weight is None else _read_weights(edges[weight])
     directed = check_bool('directed', directed)
-    others = edges.drop(columns=[source, target] if weight is None else [source, target, weight])
-    _store_edge_columns(data, others, edge_index, directed)
-    if values is not None or directed:
-        edge_index, values = coalesce(edge_index, values, len(nodes))
+    _store_edge_attr(data, edges.drop(columns=edge_columns), edge_index, directed)
+    if edge_weight is not None or directed:
+        edge_index, edge_weight = coalesce(edge_index, edge_weight, len(nodes))
     if not directed:
-        edge_index, values = to_undirected(edge_index, values, len(nodes), reduce='max')
-    data.edge_index, data.edge_weight = edge_index, values
+        edge_index, edge_weight = to_undirected(edge_index, edge_weight, len(nodes), reduce='max')
+    data.edge_index, data.edge_weight = edge_index, edge_weight
 
     store_columns(data, 'nodes', features)
     if y is not None:
@@ -92,25 +96,15 @@ def from_pandas(
 
 
 def named_nodes(ids: 'Index') -> Data:
+    """Returns a graph without edges or features, with one node for each of `ids`."""
     data = Data(num_nodes=len(ids), node_names=portable(ids))
     data.node_row = torch.arange(len(ids))
     data.node_has_name = torch.ones(len(ids), dtype=torch.bool)
     return data
 
 
-def store_columns(data: Data, table: str, features: 'DataFrame') -> None:
-    """Sets `x`, the names of its features, and the values that travel beside it."""
-    import pandas as pd
-
-    columns = [read_column(table, str(name), column) for name, column in features.items()]
-    store_values(data, columns)
-    data.x, names, origins = _features(table, columns, data.num_nodes)
-    if names:
-        data.feature_names = portable(pd.Index(names))
-        data.feature_columns = portable(pd.Index(origins))
-
-
 def check_name(argument: str, name: object, table: str) -> None:
+    """Refuses an `argument` that holds the values of a column in place of its name."""
     if not isinstance(name, Hashable) or isinstance(name, Tensor):
         raise TypeError(
             f"'{argument}' must be the name of a column (got '{type(name).__name__}'). Add the "
@@ -119,70 +113,80 @@ def check_name(argument: str, name: object, table: str) -> None:
 
 
 def check_table(name: str, table: 'DataFrame', columns: list[Any]) -> None:
+    """Refuses a `table` that is no DataFrame, lacks one of `columns`, or repeats a name."""
     if not is_frame(table):
-        found = f'{type(table).__module__.partition(".")[0]}.{type(table).__name__}'
+        type_name = f'{type(table).__module__.partition(".")[0]}.{type(table).__name__}'
         cure = ": pass '.to_pandas()'" if hasattr(table, 'to_pandas') else ''
-        raise TypeError(f"'{name}' must be a pandas DataFrame (got '{found}'){cure}")
+        raise TypeError(f"'{name}' must be a pandas DataFrame (got '{type_name}'){cure}")
     if lacking := [column for column in columns if column not in table.columns]:
         raise ValueError(f"'{name}' has no column {lacking}. It has {list(table.columns[:20])}")
     if (names := table.columns.map(str)).has_duplicates:
-        raise ValueError(
-            f"'{name}' has several columns named {_examples(names[names.duplicated()])}"
-        )
-
-
-def _examples(values: 'Index') -> list[Any]:
-    return values.drop_duplicates()[:EXAMPLES].tolist()
+        raise ValueError(f"'{name}' has several columns named {_a_few(names[names.duplicated()])}")
 
 
 def check_index(name: str, index: 'Index') -> None:
+    """Refuses the index of the table `name` if it has duplicate or missing ids."""
     if index.has_duplicates:
-        examples = _examples(index[index.duplicated()])
+        duplicates = _a_few(index[index.duplicated()])
         raise ValueError(
-            f"The index of '{name}' has duplicate ids, such as {examples}. If it holds no ids, as "
-            f"after 'pandas.concat', pass '{name}.reset_index(drop=True)'"
+            f"The index of '{name}' has duplicate ids, such as {duplicates}. If it holds no ids, "
+            f"as after 'pandas.concat', pass '{name}.reset_index(drop=True)'"
         )
     if index.nlevels == 1 and index.hasnans:
         raise ValueError(f"The index of '{name}' has a missing id")
 
 
+def _a_few(values: 'Index') -> list[Any]:
+    """Returns the first few distinct `values`, for an error to quote."""
+    return values.drop_duplicates()[:EXAMPLES].tolist()
+
+
 def rows_of(nodes: 'DataFrame', ids: 'Series', table: str = 'nodes', what: str = 'edges') -> Tensor:
-    """The row of each of `ids`. An error calls `nodes` by `table`, and the ids' rows `what`."""
+    """Returns the row of `nodes` that each of `ids` stands for, and refuses an unknown id.
+
+    Args:
+        table: What the error calls `nodes`.
+        what: What the error calls the rows that hold `ids`.
+    """
     import pandas as pd
 
-    index, name = nodes.index, ids.name
     codes, distinct = pd.factorize(ids)  # Arrow's strings are slow to look up one by one.
-    found = np.append(positions(index, pd.Index(distinct, name=name)), -1)[codes]
-    if (found >= 0).all():
-        return torch.from_numpy(found).long()
-    unknown = pd.Index(ids[found < 0])
-    problem = (
-        f"{len(unknown):,} {what} have a '{name}' that is not in the index of '{table}', such as "
-        f'{_examples(unknown)}. The index holds ids such as {_examples(index)}.'
+    rows = np.append(positions(nodes.index, pd.Index(distinct, name=ids.name)), -1)[codes]
+    if (rows >= 0).all():
+        return torch.from_numpy(rows).long()
+    unknown = pd.Index(ids[rows < 0])
+    raise ValueError(
+        f"{len(unknown):,} {what} have a '{ids.name}' that is not in the index of '{table}', such "
+        f'as {_a_few(unknown)}. The index holds ids such as {_a_few(nodes.index)}.'
+        f'{_cure_for_ids(nodes, unknown, table)}'
     )
-    is_text = [isinstance(next(iter(values.dropna()), None), str) for values in (unknown, index)]
-    holders = [
-        c
-        for c in nodes.columns
-        if nodes[c].isin(unknown[:100].dropna()).any() and nodes[c].is_unique
-    ]
-    if holders and isinstance(index, pd.RangeIndex):
-        problem += (
-            f" If the column {holders[0]!r} holds them, pass '{table}.set_index({holders[0]!r})'"
-        )
-    elif is_text[0] != is_text[1] and not unknown.isna().all():
-        problem += (
-            ' They are numbers in one table and strings in the other: convert one with .astype'
-        )
-    raise ValueError(problem)
+
+
+def _cure_for_ids(nodes: 'DataFrame', unknown: 'Index', table: str) -> str:
+    """Returns a sentence that says why `unknown` ids may not be in the index, or else ''."""
+    import pandas as pd
+
+    if isinstance(nodes.index, pd.RangeIndex):
+        for name, column in nodes.items():
+            if column.isin(unknown[:100].dropna()).any() and column.is_unique:
+                return f" If the column {name!r} holds them, pass '{table}.set_index({name!r})'"
+    are_text = [isinstance(next(iter(ids.dropna()), None), str) for ids in (unknown, nodes.index)]
+    if are_text[0] != are_text[1] and not unknown.isna().all():
+        return ' They are numbers in one table and strings in the other: convert one with .astype'
+    return ''
 
 
 def check_ids_in_columns(nodes: 'DataFrame', table: str, *ends: 'Series') -> None:
-    """Edges would attach to rows, if the ids happen to be the numbers of rows too."""
+    """Refuses an unnamed index of integers if a column also holds all the ids in `ends`.
+
+    The user may have forgotten `set_index`. If the ids happen to be row numbers too, no id is
+    unknown, and the edges would silently attach to the wrong rows.
+    """
     index = nodes.index
     if index.name is not None or index.dtype.kind not in 'iu' or len(ends[0]) == 0:
         return
     for name, column in nodes.items():
+        # The first few values rule out most columns cheaply.
         if column.dtype.kind not in 'iuf' or not column.iloc[:1000].is_unique:
             continue
         holds_first_ends = all(ids.iloc[:100].isin(column).all() for ids in ends)
@@ -197,6 +201,7 @@ def check_ids_in_columns(nodes: 'DataFrame', table: str, *ends: 'Series') -> Non
 
 
 def _check_for_weights(edges: 'DataFrame') -> None:
+    """Refuses a column that is named like weights, though the user has not passed it as such."""
     for name, column in edges.items():
         if str(name).lower() in ('edge_weight', *OTHER_WEIGHT_KEYS) and column.nunique() > 1:
             raise ValueError(
@@ -205,53 +210,70 @@ def _check_for_weights(edges: 'DataFrame') -> None:
             )
 
 
-def _store_edge_columns(data: Data, edges: 'DataFrame', edge_index: Tensor, directed: bool) -> None:
-    """Sets `edge_attr` in the order of the coalesced edges, and `link_columns`, its names."""
-    import pandas as pd
-
-    numeric = [(str(name), column) for name, column in edges.items() if column.dtype.kind in 'biuf']
-    if not numeric:
-        return
-    columns = [read_column('edges', *pair) for pair in numeric]
-    is_known = torch.from_numpy(~np.stack([column.is_missing for column in columns], 1))
-    zeros = np.zeros(len(edges))
-    values = np.stack([zeros if each.numbers is None else each.numbers for each in columns], 1)
-    merge = coalesce if directed else to_undirected
-    _, (sums, counts) = merge(
-        edge_index, [torch.from_numpy(values), is_known.double()], data.num_nodes
-    )
-    data.edge_attr = (sums / counts).float()
-    data.link_columns = portable(pd.Index([column.name for column in columns]))
-
-
-def _weights(column: 'Series') -> Tensor:
-    values = as_tensor(str(column.name), column).float()
-    if (bad := ~(values.isfinite() & (values >= 0))).any():
-        at = int(bad.nonzero()[0])
+def _read_weights(column: 'Series') -> Tensor:
+    """Returns a float32 copy of the `[E]` weights, which must be finite and at least 0."""
+    weights = as_tensor(str(column.name), column).float()
+    if (is_bad := ~(weights.isfinite() & (weights >= 0))).any():
+        row = int(is_bad.nonzero()[0])
         raise ValueError(
             f"The weights in '{column.name}' must be finite and at least 0 "
-            f'(got {values[at].item()} in the row {column.index[at]!r})'
+            f'(got {weights[row].item()} in the row {column.index[row]!r})'
         )
-    return values.clone()
+    return weights.clone()
 
 
-def _features(
-    table: str, columns: list[ParsedColumn], size: int
-) -> tuple[Tensor | None, list[str], list[str]]:
-    """`x`, the name of each feature, and the column that it comes from."""
-    columns = [column for column in columns if column.is_in_x and _fits(table, column, size)]
-    pairs = []
+def _store_edge_attr(data: Data, edges: 'DataFrame', edge_index: Tensor, directed: bool) -> None:
+    """Sets `edge_attr` to the numeric columns of `edges`, and `link_columns` to their names.
+
+    The rows are in the order of the coalesced edges. A repeated edge gets the mean of its known
+    values, or NaN if it has none.
+    """
+    import pandas as pd
+
+    numeric = {str(name): column for name, column in edges.items() if column.dtype.kind in 'biuf'}
+    if not numeric:
+        return
+    columns = [read_column('edges', name, column) for name, column in numeric.items()]
+    zeros = np.zeros(len(edges))
+    numbers = [zeros if column.numbers is None else column.numbers for column in columns]
+    values = torch.from_numpy(np.stack(numbers, 1))
+    is_known = torch.from_numpy(~np.stack([column.is_missing for column in columns], 1))
+    merge = coalesce if directed else to_undirected
+    _, (sums, counts) = merge(edge_index, [values, is_known.double()], data.num_nodes)
+    data.edge_attr = (sums / counts).float()
+    data.link_columns = portable(pd.Index(list(numeric)))
+
+
+def store_columns(data: Data, table: str, features: 'DataFrame') -> None:
+    """Parses the columns of `features`, and sets `x` and the values that travel beside it."""
+    columns = [read_column(table, str(name), column) for name, column in features.items()]
+    if columns:
+        _store_beside_x(data, columns)
+        _store_x(data, [column for column in columns if _goes_into_x(table, column)])
+
+
+def _store_x(data: Data, columns: list[ParsedColumn]) -> None:
+    """Sets `x`, the `feature_names`, and the `feature_columns` that the features come from.
+
+    The numbers and the one-hot categories come first, and then an indicator for each column that
+    has missing values. Without any feature, nothing is set.
+    """
+    import pandas as pd
+
+    features = []  # Each feature has its own name, and the name of its column.
     for column in columns:
-        suffixes = [''] if column.one_hot is None else [f'={c}' for c in column.one_hot.distinct]
-        pairs += [(column.name + suffix, column.name) for suffix in suffixes]
-    gappy = [column for column in columns if column.is_missing.any()]
-    pairs += [(MISSING.format(column.name), column.name) for column in gappy]
-    if not pairs:
-        return None, [], []
-    check_memory(
-        f'{len(pairs):,} features', 4 * size * len(pairs), CPU, 'Drop or group categories.'
-    )
-    x = np.zeros((size, len(pairs)), np.float32)
+        if column.one_hot is None:
+            features.append((column.name, column.name))
+        else:
+            features += [(f'{column.name}={name}', column.name) for name in column.one_hot.distinct]
+    incomplete = [column for column in columns if column.is_missing.any()]
+    features += [(MISSING.format(column.name), column.name) for column in incomplete]
+    if not features:
+        return
+    num_bytes = 4 * data.num_nodes * len(features)
+    check_memory(f'{len(features):,} features', num_bytes, CPU, 'Drop or group categories.')
+
+    x = np.zeros((data.num_nodes, len(features)), np.float32)
     start = 0
     for column in columns:
         if column.one_hot is None:
@@ -261,16 +283,22 @@ def _features(
             rows = np.flatnonzero(~column.is_missing)
             x[rows, start + column.one_hot.codes[rows]] = 1
             start += len(column.one_hot.distinct)
-    for i, column in enumerate(gappy):
+    for i, column in enumerate(incomplete):
         x[:, start + i] = column.is_missing
-    return torch.from_numpy(x), [name for name, _ in pairs], [origin for _, origin in pairs]
+    data.x = torch.from_numpy(x)
+    data.feature_names = portable(pd.Index([name for name, _ in features]))
+    data.feature_columns = portable(pd.Index([origin for _, origin in features]))
 
 
-def _fits(table: str, column: ParsedColumn, size: int) -> bool:
-    """A large category is in `x` only for other models' sake, so it must not fill memory."""
-    if column.kind != 'large category' or column.one_hot is None:
-        return True
-    if 4 * size * len(column.one_hot.distinct) <= free_memory(CPU) // 2:
+def _goes_into_x(table: str, column: ParsedColumn) -> bool:
+    """Whether `column` gives features of `x`, and does not only travel beside it.
+
+    A large category is in `x` only for other models' sake, so it must not fill the memory.
+    """
+    if column.one_hot is None:
+        return column.numbers is not None
+    num_bytes = 4 * len(column.one_hot.codes) * len(column.one_hot.distinct)
+    if column.kind != 'large category' or num_bytes <= free_memory(CPU) // 2:
         return True
     warn(
         f"The column {column.name!r} of {table!r} has too many categories for 'x', so only this "
@@ -279,70 +307,78 @@ def _fits(table: str, column: ParsedColumn, size: int) -> bool:
     return False
 
 
-def label_values(labels: Any) -> tuple[Tensor, Any]:
-    """Numbers stay as they are, with NaN where unknown. Names become ids, with -1."""
-    import pandas as pd
-
-    if is_frame(labels):
-        return _floats(as_tensor('y', labels)), portable(labels.columns)
-    known = labels.dropna()
-    is_named = (
-        isinstance(labels.dtype, pd.CategoricalDtype) or as_array(known).dtype.kind not in 'iuf'
-    )
-    if is_named and len(known):
-        try:
-            codes, names = pd.factorize(labels.astype(object), sort=True)
-        except TypeError as error:
-            raise ValueError(f"The labels in '{labels.name}' mix types: {error}") from None
-        return torch.from_numpy(codes).long(), portable(pd.Index(list(names)))
-    y = as_tensor('y', labels.astype(object) if is_named else labels)
-    return y.long().clone() if not y.is_floating_point() and (y >= 0).all() else _floats(y), None
-
-
-def _floats(y: Tensor) -> Tensor:
-    """In float32, unless that would lose the differences between the values."""
-    y = y.to(torch.double, copy=True)
-    return y if is_coarse(y) else y.float()
-
-
-def store_values(data: Data, columns: Sequence[ParsedColumn]) -> None:
+def _store_beside_x(data: Data, columns: list[ParsedColumn]) -> None:
     """Sets the unfitted values that travel beside `x`.
 
     `column_kinds` has a pair (name, kind) for each column. `column_values` has a level for each
-    column that holds no numbers. Both are a pandas `MultiIndex`, which PyG passes on unchanged.
-    `column_numbers` has the `exact_columns` in float64, as float32 is too coarse for them.
+    column with strings. Both are a pandas `MultiIndex`, which PyG passes on unchanged.
     `column_dates` and `column_details` have the dates, as `Dates.stored` and `Dates.detail`.
+    `column_numbers` has the `exact_columns` in float64, as float32 is too coarse for them.
     """
     import pandas as pd
 
-    if not columns:
-        return
     kinds = [(column.name, column.kind) for column in columns]
     data.column_kinds = portable(pd.MultiIndex.from_tuples(kinds, names=['column', 'kind']))
     strings = {column.name: column.strings for column in columns if column.strings is not None}
     if strings:
         # A first level of zeros keeps it a `MultiIndex` in a file, even for one column.
-        levels = [[0], *(pd.Index(each.distinct, dtype=object) for each in strings.values())]
-        codes = [np.zeros(data.num_nodes, np.int8), *(each.codes for each in strings.values())]
+        levels = [[0], *(pd.Index(distinct, dtype=object) for _, distinct in strings.values())]
+        codes = [np.zeros(data.num_nodes, np.int8), *(codes for codes, _ in strings.values())]
         index = pd.MultiIndex(levels, codes, names=[None, *strings], verify_integrity=False)
         data.column_values = portable(index)
-    if dates := [column.dates for column in columns if column.dates is not None]:
-        data.column_dates = torch.stack([each.stored for each in dates], dim=1)
-        if any(each.needs_detail for each in dates):
-            data.column_details = torch.stack([each.detail for each in dates], dim=1)
-    numbers = {c.name: torch.from_numpy(c.numbers) for c in columns if c.numbers is not None}
-    exact = [
-        name
-        for name, v in numbers.items()
-        if v.abs().max() > EXACT_INTEGERS or is_coarse(v[v != 0])
-    ]
-    if exact:
+    if all_dates := [column.dates for column in columns if column.dates is not None]:
+        data.column_dates = torch.stack([dates.stored for dates in all_dates], dim=1)
+        if any(dates.needs_detail for dates in all_dates):
+            data.column_details = torch.stack([dates.detail for dates in all_dates], dim=1)
+    numbers = {column.name: column.numbers for column in columns if column.numbers is not None}
+    if exact := [name for name, values in numbers.items() if _needs_float64(values)]:
         data.exact_columns = portable(pd.Index(exact))
-        data.column_numbers = torch.stack([numbers[name] for name in exact], dim=1)
+        data.column_numbers = torch.stack([torch.from_numpy(numbers[name]) for name in exact], 1)
+
+
+def _needs_float64(numbers: np.ndarray) -> bool:
+    """Whether float32 would round `numbers` too much. A 0 may stand for a missing one."""
+    values = torch.from_numpy(numbers)
+    return bool(values.abs().max() > EXACT_INTEGERS) or is_coarse(values[values != 0])
+
+
+def as_columns(names: Any) -> list[Any]:
+    """Returns one column's name, or a list of them, as a list. A tuple is one name."""
+    return names if isinstance(names, list) else [names]
+
+
+def label_values(labels: Any) -> tuple[Tensor, Any]:
+    """Returns `y` for a column or a frame of labels, and the names of its classes or outputs.
+
+    Numbers stay as they are, with NaN where one is unknown. Names become class ids, with -1.
+    """
+    import pandas as pd
+
+    if is_frame(labels):
+        return _as_floats(as_tensor('y', labels)), portable(labels.columns)
+    known = labels.dropna()
+    is_categorical = isinstance(labels.dtype, pd.CategoricalDtype)
+    are_names = is_categorical or as_array(known).dtype.kind not in 'iuf'
+    if are_names and len(known) > 0:
+        try:
+            codes, names = pd.factorize(labels.astype(object), sort=True)
+        except TypeError as error:
+            raise ValueError(f"The labels in '{labels.name}' mix types: {error}") from None
+        return torch.from_numpy(codes).long(), portable(pd.Index(list(names)))
+    y = as_tensor('y', labels.astype(object) if are_names else labels)
+    are_class_ids = not y.is_floating_point() and (y >= 0).all()
+    return (y.long().clone() if are_class_ids else _as_floats(y)), None
+
+
+def _as_floats(y: Tensor) -> Tensor:
+    """Returns a copy of `y` in float32, or in float64 if its differences would be lost."""
+    y = y.to(torch.double, copy=True)
+    return y if is_coarse(y) else y.float()
 
 
 def time_attributes(times: Dates | Tensor) -> dict[str, Tensor]:
+    """Returns the attribute `time` of some nodes, and `time_detail` if their dates need it."""
     if isinstance(times, Tensor):  # float32 stays, so that `fit` can tell that it has rounded.
         return {'time': times.clone() if times.is_floating_point() else times.long().clone()}
-    found = {'time': times.stored if times.nanos.any() else torch.tensor(times.seconds)}
-    return found | ({'time_detail': times.detail} if times.needs_detail else {})
+    time = times.stored if times.nanos.any() else torch.tensor(times.seconds)
+    return {'time': time, 'time_detail': times.detail} if times.needs_detail else {'time': time}
