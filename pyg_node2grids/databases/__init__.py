@@ -1,1 +1,1 @@
-"""From a database to a graph and its examples, and the source of blocks that reads it."""
+"""Turns a database into a graph with examples, and holds the source of blocks that reads it."""

@@ -16,22 +16,31 @@ from ..checks import is_frame
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-SAMPLE_ROWS, CHUNK_ROWS = 256, 2**15
+SAMPLE_ROWS = 256  # A table's size in memory is estimated from this many rows.
+CHUNK_ROWS = 2**15  # A SQL query is fetched in parts of this many rows.
 SQLITE_HEADER, DUCKDB_HEADER = b'SQLite format 3', b'DUCK'
+IN_DEFAULT_SCHEMA = 'database_name = current_database() and schema_name = current_schema()'
 
 
 class ForeignKey(NamedTuple):
+    """A foreign key says that some `columns` hold values of the `referred` columns of `parent`.
+
+    Without any `referred` columns, it refers to the parent's primary key.
+    """
+
     columns: Sequence[str]
     parent: str
-    referred: Sequence[str]  # Without any, it is the parent's key.
+    referred: Sequence[str]
 
 
 class UnreadTable(NamedTuple):
-    """A table that is not read yet.
+    """An unread table tells its size and its keys, and reads its rows when it is asked to.
 
     Attributes:
-        head: Reads a few rows, by which its size in memory is told.
+        size: The number of rows that must be read.
+        head: Reads a few rows, from which the table's size in memory is estimated.
         parts: Reads all rows, in one part or more.
+        key: The columns of the primary key, if one is declared.
     """
 
     size: int
@@ -41,8 +50,11 @@ class UnreadTable(NamedTuple):
     foreign_keys: Sequence[ForeignKey] = ()
 
 
-def with_types(table: 'DataFrame') -> 'DataFrame':
-    """Numbers are objects where some of them are missing, which keeps large ids exact."""
+def with_nullable_types(table: 'DataFrame') -> 'DataFrame':
+    """Gives each column of objects the nullable type of its values, in place, and returns `table`.
+
+    Integers with missing values are read as objects, since floats would round large ids.
+    """
     import pandas as pd
 
     for name, column in table.items():
@@ -52,6 +64,7 @@ def with_types(table: 'DataFrame') -> 'DataFrame':
 
 
 def require(name: str, extra: str) -> Any:
+    """Imports the optional module `name`, or raises an error that names the `extra` to install."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -60,8 +73,9 @@ def require(name: str, extra: str) -> Any:
 
 
 def open_tables(source: Any) -> AbstractContextManager[dict[str, UnreadTable]]:
+    """Returns a context that holds `source` open, and gives its unread tables by their names."""
     if isinstance(source, Mapping):
-        return nullcontext({name: _of_frame(name, frame) for name, frame in source.items()})
+        return nullcontext({name: _frame_table(name, frame) for name, frame in source.items()})
     if isinstance(source, os.PathLike) or (isinstance(source, str) and '://' not in source):
         return _open_path(source)
 
@@ -73,16 +87,13 @@ def open_tables(source: Any) -> AbstractContextManager[dict[str, UnreadTable]]:
         )
     is_engine = isinstance(source, sqlalchemy.Engine)
     url = sqlalchemy.make_url(getattr(source, 'url', source))
-    if url.get_backend_name() in ('sqlite', 'duckdb') and url.database not in (
-        None,
-        '',
-        ':memory:',
-    ):
+    is_embedded = url.get_backend_name() in ('sqlite', 'duckdb')
+    if is_embedded and url.database not in (None, '', ':memory:'):
         path = url.database.removeprefix('file:') if url.query.get('uri') else url.database
         if not is_engine:
             return _open_path(path)
         if url.query.get('mode') != 'memory':
-            Path(path).resolve(strict=True)  # To connect would create it.
+            Path(path).resolve(strict=True)  # Connecting would create a file that is missing.
     if is_engine:
         return _open_engine(source, is_own=False)
     try:
@@ -95,11 +106,10 @@ def open_tables(source: Any) -> AbstractContextManager[dict[str, UnreadTable]]:
 
 
 def _open_path(source: Any) -> AbstractContextManager[dict[str, UnreadTable]]:
+    """Opens a folder of Parquet files, or a SQLite or DuckDB file, for reading only."""
     path = Path(source).expanduser().resolve(strict=True)
     if path.is_dir():
-        entries = [each for each in sorted(path.iterdir()) if each.name[0] not in '._']
-        entries = [e for e in entries if e.suffix == '.parquet' or any(e.glob('**/*.parquet'))]
-        return nullcontext({e.name.removesuffix('.parquet'): _of_parquet(e) for e in entries})
+        return nullcontext(_parquet_tables(path))
     if not os.access(path, os.R_OK):
         raise PermissionError(f"'{source}' cannot be read")
     header = _header(path)
@@ -115,18 +125,26 @@ def _open_path(source: Any) -> AbstractContextManager[dict[str, UnreadTable]]:
     )
 
 
+def _parquet_tables(folder: Path) -> dict[str, UnreadTable]:
+    """Returns a table for each Parquet file in `folder`, and for each subfolder that has some."""
+    visible = [path for path in sorted(folder.iterdir()) if path.name[0] not in '._']
+    paths = [path for path in visible if path.suffix == '.parquet' or any(path.rglob('*.parquet'))]
+    return {path.name.removesuffix('.parquet'): _parquet_table(path) for path in paths}
+
+
 def _header(path: Path) -> bytes:
     """Returns the first bytes of a database's file, which another process reads.
 
-    Under POSIX, a process that closes a file loses all its locks on it. Those of the user's own
-    connections would be gone, and a commit could be lost.
+    Under POSIX, a process that closes a file loses all its locks on it. The locks of the user's
+    own connections would be gone, and a commit could be lost.
     """
     script = 'import sys; sys.stdout.buffer.write(open(sys.argv[1], "rb").read(16))'
     return subprocess.check_output([sys.executable, '-I', '-S', '-c', script, path])
 
 
-def _of_frame(name: str, frame: Any) -> UnreadTable:
-    if is_frame(frame):  # It takes no more memory.
+def _frame_table(name: str, frame: Any) -> UnreadTable:
+    """Returns a pandas, polars or Arrow frame as an unread table."""
+    if is_frame(frame):  # A pandas frame takes no more memory, so it has no rows to read.
         return UnreadTable(0, frame.head, lambda: [frame])
     pyarrow = require('pyarrow', 'parquet')
     frame = frame.collect() if hasattr(frame, 'collect') else frame
@@ -135,103 +153,108 @@ def _of_frame(name: str, frame: Any) -> UnreadTable:
             f"{name!r} must be a pandas, polars or Arrow frame (got '{type(frame).__name__}')"
         )
     table = frame.to_arrow() if hasattr(frame, 'to_arrow') else pyarrow.table(frame)
-    return UnreadTable(
-        len(table), lambda: _of_arrow(table[:SAMPLE_ROWS]), lambda: [_of_arrow(table)]
-    )
+    head = partial(_from_arrow, table[:SAMPLE_ROWS])
+    return UnreadTable(len(table), head, lambda: [_from_arrow(table)])
 
 
-def _of_parquet(path: Path) -> UnreadTable:
+def _parquet_table(path: Path) -> UnreadTable:
+    """Returns a Parquet file, or a folder of them with Hive's partitions, as an unread table."""
     files = require('pyarrow.dataset', 'parquet').dataset(path, partitioning='hive')
     return UnreadTable(
-        files.count_rows(),
-        lambda: _of_arrow(files.head(SAMPLE_ROWS)),
-        lambda: [_of_arrow(files.to_table())],
+        size=files.count_rows(),
+        head=lambda: _from_arrow(files.head(SAMPLE_ROWS)),
+        parts=lambda: [_from_arrow(files.to_table())],
     )
 
 
-def _of_arrow(table: Any) -> 'DataFrame':
-    return with_types(table.to_pandas(date_as_object=False, integer_object_nulls=True))
+def _from_arrow(table: Any) -> 'DataFrame':
+    return with_nullable_types(table.to_pandas(date_as_object=False, integer_object_nulls=True))
 
 
 @contextmanager
 def _open_duckdb(path: Path) -> Iterator[dict[str, UnreadTable]]:
     with require('duckdb', 'duckdb').connect(path, read_only=True) as connection:
-        here = 'database_name = current_database() and schema_name = current_schema()'
+        query = f'select table_name from duckdb_tables() where {IN_DEFAULT_SCHEMA}'
+        names = sorted(name for (name,) in connection.execute(query).fetchall())
+        yield {name: _duckdb_table(connection, name) for name in names}
 
-        def stored(name: str) -> UnreadTable:
-            constraints = connection.execute(
-                'select constraint_type, constraint_column_names, referenced_table, '
-                'referenced_column_names from duckdb_constraints() '
-                f'where {here} and table_name = ?',
-                [name],
-            ).fetchall()
-            key = next((row[1] for row in constraints if row[0] == 'PRIMARY KEY'), ())
-            foreign_keys = [ForeignKey(*row[1:]) for row in constraints if row[0] == 'FOREIGN KEY']
-            table = connection.table('"' + name.replace('"', '""') + '"')
-            return UnreadTable(
-                len(table), table.limit(SAMPLE_ROWS).df, lambda: [table.df()], key, foreign_keys
-            )
 
-        names = connection.execute(
-            f'select table_name from duckdb_tables() where {here}'
-        ).fetchall()
-        yield {name: stored(name) for (name,) in sorted(names)}
+def _duckdb_table(connection: Any, name: str) -> UnreadTable:
+    """Returns a table of DuckDB as an unread one, with the keys that its catalogue declares."""
+    query = (
+        'select constraint_type, constraint_column_names, referenced_table, referenced_column_names'
+        f' from duckdb_constraints() where {IN_DEFAULT_SCHEMA} and table_name = ?'
+    )
+    constraints = connection.execute(query, [name]).fetchall()
+    key = next((columns for kind, columns, *_ in constraints if kind == 'PRIMARY KEY'), ())
+    foreign_keys = [ForeignKey(*fields) for kind, *fields in constraints if kind == 'FOREIGN KEY']
+    table = connection.table('"' + name.replace('"', '""') + '"')
+    head = table.limit(SAMPLE_ROWS).df
+    return UnreadTable(len(table), head, lambda: [table.df()], key, foreign_keys)
 
 
 @contextmanager
 def _open_engine(engine: Any, is_own: bool) -> Iterator[dict[str, UnreadTable]]:
-    """All tables are read in one transaction, so no row refers to one that came too late."""
+    """Opens a SQLAlchemy engine, and disposes of it afterwards if it `is_own` and not the user's.
+
+    On PostgreSQL and on an own SQLite engine, all tables are read from one snapshot, so that no
+    row refers to one that was written too late to be read.
+    """
     import sqlalchemy
 
     with ExitStack() as stack:
         if is_own:
             stack.callback(engine.dispose)
         connection = stack.enter_context(engine.connect())
-        partitions = []  # Their rows are those of their parent table.
+        partitions = []  # The rows of a partition are read with its parent table.
         if engine.dialect.name == 'postgresql':
-            connection.execution_options(
-                isolation_level='REPEATABLE READ', postgresql_readonly=True
-            )
+            options = {'isolation_level': 'REPEATABLE READ', 'postgresql_readonly': True}
+            connection.execution_options(**options)
             query = 'select relname from pg_class where relispartition and pg_table_is_visible(oid)'
             partitions = connection.exec_driver_sql(query).scalars().all()
         elif engine.dialect.name == 'sqlite' and is_own:
             connection.exec_driver_sql('begin')
         inspector = sqlalchemy.inspect(connection)
         names = sorted(set(inspector.get_table_names()).difference(partitions))
-        yield {name: _of_sql(connection, inspector, name) for name in names}
+        yield {name: _sql_table(connection, inspector, name) for name in names}
 
 
-def _of_sql(connection: Any, inspector: Any, name: str) -> UnreadTable:
-    """Values come as the driver has them, as in SQLite a declared type binds no value."""
+def _sql_table(connection: Any, inspector: Any, name: str) -> UnreadTable:
+    """Returns a table of a SQLAlchemy connection as an unread one, in the order of its key.
+
+    Values come as the driver has them, since SQLite does not enforce a column's declared type.
+    """
     import pandas as pd
     import sqlalchemy as sql
 
-    types = {each['name']: each['type'] for each in inspector.get_columns(name)}
+    types = {column['name']: column['type'] for column in inspector.get_columns(name)}
+    dates = [column for column, kind in types.items() if isinstance(kind, (sql.Date, sql.DateTime))]
     key = inspector.get_pk_constraint(name)['constrained_columns']
     table = sql.table(name, *map(sql.column, types))
-    query = sql.select(table).order_by(*(table.c[column] for column in key))
-    dates = [c for c, kind in types.items() if isinstance(kind, (sql.Date, sql.DateTime))]
 
-    def parts(query: Any) -> Iterator['DataFrame']:
+    def read(query: Any) -> Iterator['DataFrame']:
         query = query.execution_options(stream_results=True)
-        how = {'chunksize': CHUNK_ROWS, 'dtype_backend': 'numpy_nullable'}
-        for part in pd.read_sql_query(query, connection, **how):
-            yield part.rename(columns=str).assign(**{str(c): _as_dates(part[c]) for c in dates})
+        options = {'chunksize': CHUNK_ROWS, 'dtype_backend': 'numpy_nullable'}
+        for part in pd.read_sql_query(query, connection, **options):
+            parsed = {str(column): _as_dates(part[column]) for column in dates}
+            yield part.rename(columns=str).assign(**parsed)
 
     foreign_keys = [
-        ForeignKey(each['constrained_columns'], each['referred_table'], each['referred_columns'])
-        for each in inspector.get_foreign_keys(name)
-        if each['referred_schema'] in (None, inspector.default_schema_name)
+        ForeignKey(spec['constrained_columns'], spec['referred_table'], spec['referred_columns'])
+        for spec in inspector.get_foreign_keys(name)
+        if spec['referred_schema'] in (None, inspector.default_schema_name)
     ]
     size = connection.scalar(sql.select(sql.func.count()).select_from(table))
     head = sql.select(table).limit(SAMPLE_ROWS)
-    return UnreadTable(
-        size, lambda: pd.concat(parts(head)), partial(parts, query), key, foreign_keys
-    )
+    whole = sql.select(table).order_by(*(table.c[column] for column in key))
+    return UnreadTable(size, lambda: pd.concat(read(head)), lambda: read(whole), key, foreign_keys)
 
 
 def _as_dates(column: Any) -> Any:
-    """Numbers, whose unit no type tells, and strings in other forms stay as they are."""
+    """Parses a column that is declared to hold dates, if its values are in the form of ISO 8601.
+
+    Numbers stay as they are, since no type tells their unit, and so do strings in other forms.
+    """
     import pandas as pd
 
     if column.dtype.kind in 'iufM':

@@ -1,4 +1,4 @@
-"""`Forecast`: a question about each entity's next events, checked and in one normal form."""
+"""Defines `Forecast`, which checks a question about future events and gives it one normal form."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -11,8 +11,8 @@ from ..features.tokens import as_text
 from ..graph.dates import SECONDS_PER_DAY, Duration, check_duration, nanoseconds
 
 AGGREGATES = ('any', 'count', 'sum', 'mean', 'min', 'max')
-DAY = SECONDS_PER_DAY * 10**9
-STEPS_PER_HORIZON = 4
+DAY = SECONDS_PER_DAY * 10**9  # Durations are counted in nanoseconds.
+STEPS_PER_HORIZON = 4  # By default, an entity is asked about this many times in each horizon.
 
 
 @dataclass(frozen=True)
@@ -70,58 +70,62 @@ class Forecast:
         if (self.column is None) != (self.aggregate in ('any', 'count')):
             verb = 'needs a' if self.column is None else 'counts rows, and takes no'
             raise ValueError(f"'{self.aggregate}' {verb} 'column'")
-        if not isinstance(self.where or {}, Mapping) or any(
-            callable(value) or isinstance(value, Mapping) for value in (self.where or {}).values()
-        ):
-            raise TypeError(
-                "'where' must be like {'status': 'paid', 'category': ['toys', 'games']}"
-            )
-        self.durations()
+        _check_where(self.where or {})
+        self.durations()  # This refuses a duration that is invalid.
 
     def durations(self) -> dict[str, float | str]:
-        """Those that it has, as from `check_duration`."""
-        found: dict[str, float | str] = {}
+        """Returns 'horizon', 'every' and any 'active', in the form of `check_duration`."""
+        durations: dict[str, float | str] = {}
         for name in ('horizon', 'active', 'every'):
             duration = check_duration(name, getattr(self, name))
             if duration in (0, '0.0s') or (duration is None and name == 'horizon'):
                 raise ValueError(f"'{name}' must be positive (got {getattr(self, name)!r})")
-            found |= {} if duration is None else {name: duration}
-        return found | {'every': found.get('every') or _usual_step(found['horizon'])}
+            if duration is not None:
+                durations[name] = duration
+        durations.setdefault('every', _default_step(durations['horizon']))
+        return durations
 
     def filters(self) -> dict[Hashable, list[Any]]:
-        """`where`, with a list for each column."""
-        return {
-            name: list(values)
-            if np.iterable(values) and not isinstance(values, (str, bytes))
-            else [values]
-            for name, values in (self.where or {}).items()
-        }
+        """Returns `where`, with a list of values for each column."""
+        return {name: _as_list(values) for name, values in (self.where or {}).items()}
 
     def question(self) -> str:
-        """All but `at`, in one text for equal questions. Models store it, so it must not change."""
-        filters = sorted(
-            (str(name), sorted({*map(as_text, v)})) for name, v in self.filters().items()
-        )
-        parts = {
-            name: getattr(self, name)
-            for name in ('entities', 'events', 'aggregate', 'column', 'link')
-        }
+        """Returns all arguments but `at` as a text, which is the same for equal questions.
+
+        Saved models hold this text and compare it, so its form must not change.
+        """
+        names = ('entities', 'events', 'aggregate', 'column', 'link')
+        parts = {name: getattr(self, name) for name in names}
         parts |= {name: _readable(duration) for name, duration in sorted(self.durations().items())}
-        parts['where'] = dict(filters) or None
+        filters = self.filters().items()
+        where = sorted((str(name), sorted(set(map(as_text, values)))) for name, values in filters)
+        parts['where'] = dict(where) or None
         return ', '.join(f'{name}={value}' for name, value in parts.items() if value is not None)
 
 
-def _usual_step(horizon: float | str) -> float | str:
-    if not isinstance(horizon, str):
-        return (
-            float(max(horizon // STEPS_PER_HORIZON, 1))
-            if horizon % 1 == 0
-            else horizon / STEPS_PER_HORIZON
-        )
-    step = max((nanoseconds(horizon) or 0) // STEPS_PER_HORIZON, 1)
-    return check_duration('every', f'{step - step % DAY if step >= DAY else step}ns') or 0
+def _check_where(where: Any) -> None:
+    """Refuses a `where` that is no dict of plain values or of lists of them."""
+    values = where.values() if isinstance(where, Mapping) else None
+    if values is None or any(callable(value) or isinstance(value, Mapping) for value in values):
+        raise TypeError("'where' must be like {'status': 'paid', 'category': ['toys', 'games']}")
+
+
+def _as_list(values: Any) -> list[Any]:
+    is_single = isinstance(values, (str, bytes)) or not np.iterable(values)
+    return [values] if is_single else list(values)
+
+
+def _default_step(horizon: float | str) -> float | str:
+    """Returns a quarter of `horizon`, rounded down to a whole number or whole days if it can be."""
+    if isinstance(horizon, str):
+        step = max((nanoseconds(horizon) or 0) // STEPS_PER_HORIZON, 1)
+        return check_duration('every', f'{step - step % DAY if step >= DAY else step}ns') or 0
+    if horizon % 1 == 0:
+        return float(max(horizon // STEPS_PER_HORIZON, 1))
+    return horizon / STEPS_PER_HORIZON
 
 
 def _readable(duration: float | str) -> str:
+    """Returns `duration` as text, such as '30D' if it is a whole number of days."""
     nanos = nanoseconds(duration)
     return f'{nanos // DAY}D' if nanos is not None and nanos % DAY == 0 else str(duration)

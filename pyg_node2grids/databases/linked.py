@@ -1,4 +1,4 @@
-"""From tables that refer to each other to a typed graph."""
+"""Builds a `HeteroData` from tables that refer to each other by foreign keys."""
 
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -13,23 +13,14 @@ from ..graph.dates import Dates
 from ..graph.graph import LINKED
 from ..graph.ids import EXAMPLES
 from ..graph.times import check_complete, read_time_values
-from ..tables.frames import (
-    check_ids_in_columns,
-    check_index,
-    check_name,
-    check_table,
-    label_values,
-    named_nodes,
-    rows_of,
-    store_columns,
-    time_attributes,
-)
-from .examples import EXAMPLES as EXAMPLE_TABLE
-from .examples import with_examples
+from ..tables import frames
+from .examples import EXAMPLE_TABLE, with_examples
 from .forecast import Forecast
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+ByTable = Mapping[str, Any]  # The arguments of `from_tables` are dicts by the names of tables.
 
 
 def from_tables(
@@ -73,123 +64,39 @@ def from_tables(
     """
     time = {} if time is None else time
     _check_arguments(tables, links, y, time)
-    frames = {name: _of_ids(name, tables, links) if t is None else t for name, t in tables.items()}
+    complete = {}
+    for name, table in tables.items():
+        complete[name] = _table_of_ids(name, tables, links) if table is None else table
     if not isinstance(y, Forecast):
-        return _linked(frames, links, y, time, examples)
+        return _graph_of(complete, links, y, time, examples)
     if examples is False or EXAMPLE_TABLE in tables:
         raise ValueError(
             f"A 'Forecast' makes the table {EXAMPLE_TABLE!r}. Rename yours, and pass no 'examples'"
         )
-    data = _linked(frames, links, None, time, None)
-    dated = sorted((name for name in time if time[name] is not None), key=lambda n: n != y.events)
-    zones = (getattr(_values(name, frames[name], time[name]).dtype, 'tz', None) for name in dated)
-    return with_examples(data, y, frames, next(zones, None))
-
-
-def _of_ids(name: str, tables: Mapping[str, Any], links: Mapping[str, Any]) -> 'DataFrame':
-    """A table of the sorted ids that link to `name`."""
-    import pandas as pd
-
-    found = []
-    for child, parents in links.items():
-        for column in (column for column in parents if parents[column] == name):
-            check_table(child, tables[child], [])
-            keys = _values(child, tables[child], column)
-            ids = (
-                keys.unique().dropna()
-                if isinstance(keys, pd.MultiIndex)
-                else pd.Index(keys).dropna().unique()
-            )
-            found.append(ids.astype(ids.categories.dtype) if hasattr(ids, 'categories') else ids)
-    if not found:
-        raise ValueError(f"The table {name!r} is None, but nothing in 'links' refers to it")
-    ids = found[0].append(found[1:]).unique()
-    try:
-        return pd.DataFrame(index=ids.sort_values().set_names([n or name for n in ids.names]))
-    except TypeError:
-        raise ValueError(
-            f'The ids that link to {name!r} mix types, such as numbers and strings. Convert them '
-            'with .astype'
-        ) from None
-
-
-def _linked(
-    tables: Mapping[str, 'DataFrame'],
-    links: Mapping[str, Mapping[Hashable, str]],
-    y: tuple[str, Any] | None,
-    time: Mapping[str, Hashable | None],
-    examples: bool | None,
-) -> HeteroData:
-    data = HeteroData()
-    keys, features, times = {}, {}, {}
-    for name, table in tables.items():
-        labels = [] if y is None or y[0] != name else y[1] if isinstance(y[1], list) else [y[1]]
-        named = [*links.get(name, ()), *([] if time.get(name) is None else [time[name]])]
-        for column in (*named, *labels):
-            check_name('A link, a time or a label', column, name)
-        check_table(name, table, labels)
-        check_index(name, table.index)
-        keys[name] = {column: _values(name, table, column) for column in named}
-        used = [part for column in named for part in _parts(table, column) if part in table.columns]
-        features[name] = table.drop(columns=[*used, *labels])
-        data.get_node_store(name).update(_node_attributes(name, features[name]))
-        if time.get(name) is not None:
-            where = f'{name}.{time[name]}'
-            times[name] = read_time_values(where, keys[name][time[name]])
-            check_complete(where, times[name])
-            data.get_node_store(name).update(time_attributes(times[name]))
-    data[LINKED] = _unit_of_times({name: each for name, each in times.items() if len(tables[name])})
-    _check_for_dates(data, links, time)
-    if y is not None:
-        store = data.get_node_store(y[0])
-        store.y, store.class_names = label_values(tables[y[0]][y[1]])
-        store.are_examples = None if examples is None else check_bool('examples', examples)
-
-    for name, parents in links.items():
-        for column, parent in parents.items():
-            edge_index = _edges(name, keys[name][column], parent, features[parent])
-            link = '+'.join(map(str, _parts(tables[name], column)))
-            data[name, link, parent].edge_index = edge_index
-            data[parent, f'rev_{link}', name].edge_index = edge_index.flip(0)
-    return data
-
-
-def _parts(table: 'DataFrame', column: Hashable) -> tuple[Hashable, ...]:
-    """The columns of a key."""
-    return column if isinstance(column, tuple) and column not in list(table.columns) else (column,)
-
-
-def _values(name: str, table: 'DataFrame', column: Hashable) -> Any:
-    """A column or a level of the index as a `Series`, or several as a `MultiIndex`."""
-    import pandas as pd
-
-    found = []
-    for part in _parts(table, column):
-        if part not in table.columns and part in table.index.names:
-            found.append(pd.Series(table.index.get_level_values(part)))
-        else:
-            check_table(name, table, [part])
-            found.append(table[part])
-    return found[0] if len(found) == 1 else pd.MultiIndex.from_arrays(found)
+    data = _graph_of(complete, links, None, time, None)
+    return with_examples(data, y, complete, _time_zone(complete, time, y.events))
 
 
 def _check_arguments(tables: Any, links: Any, y: Any, time: Any) -> None:
+    """Refuses arguments of `from_tables` that have the wrong form, or name an unknown table."""
     if not isinstance(tables, Mapping) or not all(isinstance(name, str) for name in tables):
         raise TypeError("'tables' must be a dict from names to DataFrames")
     if not isinstance(links, Mapping) or not all(isinstance(v, Mapping) for v in links.values()):
         raise TypeError("'links' must be like {'orders': {'customer_id': 'customers'}}")
     if not isinstance(time, Mapping):
         raise TypeError("'time' must be like {'orders': 'placed_at'}")
-    is_pair = isinstance(y, (tuple, list)) and len(y) == 2
-    if not (y is None or is_pair or isinstance(y, Forecast)):
+
+    parents = [parent for columns in links.values() for parent in columns.values()]
+    named = {'links': [*links, *parents], 'time': list(time)}
+    if isinstance(y, Forecast):
+        named['y'] = [y.entities, y.events]
+    elif isinstance(y, (tuple, list)) and len(y) == 2:
+        named['y'] = [y[0]]
+    elif y is not None:
         raise TypeError(
             f"'y' must be a 'Forecast', or a table and its column, like ('users', 'left') "
             f'(got {y!r:.60})'
         )
-
-    parents = [parent for columns in links.values() for parent in columns.values()]
-    of_y = [y.entities, y.events] if isinstance(y, Forecast) else [] if y is None else [y[0]]
-    named = {'links': [*links, *parents], 'time': list(time), 'y': of_y}
     for argument, names in named.items():
         if unknown := [name for name in names if not isinstance(name, str) or name not in tables]:
             raise ValueError(
@@ -197,20 +104,115 @@ def _check_arguments(tables: Any, links: Any, y: Any, time: Any) -> None:
             )
 
 
+def _table_of_ids(name: str, tables: ByTable, links: ByTable) -> 'DataFrame':
+    """Returns a table without columns, whose index holds the sorted ids that link to `name`."""
+    import pandas as pd
+
+    parts = []
+    for child, parents in links.items():
+        for column in (column for column in parents if parents[column] == name):
+            frames.check_table(child, tables[child], [])
+            keys = _key_values(child, tables[child], column)
+            ids = (keys if isinstance(keys, pd.MultiIndex) else pd.Index(keys)).dropna().unique()
+            parts.append(ids.astype(ids.categories.dtype) if hasattr(ids, 'categories') else ids)
+    if not parts:
+        raise ValueError(f"The table {name!r} is None, but nothing in 'links' refers to it")
+    ids = parts[0].append(parts[1:]).unique()
+    level_names = [level or name for level in ids.names]
+    try:
+        return pd.DataFrame(index=ids.sort_values().set_names(level_names))
+    except TypeError:
+        raise ValueError(
+            f'The ids that link to {name!r} mix types, such as numbers and strings. Convert them '
+            'with .astype'
+        ) from None
+
+
+def _time_zone(tables: ByTable, time: ByTable, events: str) -> Any:
+    """Returns the time zone of the `events`, or else of the first table that has times."""
+    for name in (events, *time):
+        if time.get(name) is not None:
+            return getattr(_key_values(name, tables[name], time[name]).dtype, 'tz', None)
+    return None
+
+
+def _graph_of(tables: ByTable, links: ByTable, y: Any, time: ByTable, examples: Any) -> HeteroData:
+    """Returns the graph of `from_tables`. No table is `None` here, and `y` is no `Forecast`."""
+    data = HeteroData()
+    keys, features, times = {}, {}, {}
+    for name, table in tables.items():
+        labels = frames.as_columns(y[1]) if y is not None and y[0] == name else []
+        named = list(links.get(name, ()))
+        if time.get(name) is not None:
+            named.append(time[name])
+        for column in (*named, *labels):
+            frames.check_name('A link, a time or a label', column, name)
+        frames.check_table(name, table, labels)
+        frames.check_index(name, table.index)
+        keys[name] = {column: _key_values(name, table, column) for column in named}
+        parts = [part for column in named for part in _key_parts(table, column)]
+        used = [part for part in parts if part in table.columns]  # The others are in the index.
+        features[name] = table.drop(columns=[*used, *labels])
+        data.get_node_store(name).update(_node_attributes(name, features[name]))
+        if time.get(name) is not None:
+            where = f'{name}.{time[name]}'
+            times[name] = read_time_values(where, keys[name][time[name]])
+            check_complete(where, times[name])
+            data.get_node_store(name).update(frames.time_attributes(times[name]))
+    data[LINKED] = _unit_of_times({name: times[name] for name in times if len(tables[name]) > 0})
+    _check_for_dates(data, links, time)
+    if y is not None:
+        store = data.get_node_store(y[0])
+        store.y, store.class_names = frames.label_values(tables[y[0]][y[1]])
+        store.are_examples = None if examples is None else check_bool('examples', examples)
+
+    for name, parents in links.items():
+        for column, parent in parents.items():
+            edge_index = _edge_index(name, keys[name][column], parent, features[parent])
+            link = '+'.join(map(str, _key_parts(tables[name], column)))
+            data[name, link, parent].edge_index = edge_index
+            data[parent, f'rev_{link}', name].edge_index = edge_index.flip(0)
+    return data
+
+
+def _key_parts(table: 'DataFrame', key: Hashable) -> tuple[Hashable, ...]:
+    """Returns the columns of `key`. A tuple is a composite key, unless it names one column."""
+    return key if isinstance(key, tuple) and key not in list(table.columns) else (key,)
+
+
+def _key_values(name: str, table: 'DataFrame', key: Hashable) -> Any:
+    """Returns a column or a level of the index as a `Series`, or several as a `MultiIndex`."""
+    import pandas as pd
+
+    columns = []
+    for part in _key_parts(table, key):
+        if part not in table.columns and part in table.index.names:
+            columns.append(pd.Series(table.index.get_level_values(part)))
+        else:
+            frames.check_table(name, table, [part])
+            columns.append(table[part])
+    return columns[0] if len(columns) == 1 else pd.MultiIndex.from_arrays(columns)
+
+
 def _node_attributes(name: str, features: 'DataFrame') -> dict[str, Any]:
-    nodes = named_nodes(features.index)
-    store_columns(nodes, name, features)
-    if nodes.x is None:
+    """Returns the ids and the features of one table's nodes."""
+    nodes = frames.named_nodes(features.index)
+    frames.store_columns(nodes, name, features)
+    if nodes.x is None:  # PyG's heterogeneous models need an `x` for every type.
         nodes.x = torch.ones(len(features), 1)
     return nodes.to_dict()
 
 
-def _check_for_dates(data: HeteroData, links: Mapping[str, Any], time: Mapping[str, Any]) -> None:
-    """Without its time, a table of events would be read whole, its future too."""
+def _check_for_dates(data: HeteroData, links: ByTable, time: ByTable) -> None:
+    """Refuses a table that links to another and has dates, but is not named in `time`.
+
+    Without its time, a table of events would be read whole, and so would leak the future.
+    """
     lacking = {}
-    for name in (name for name in links if links[name] and name not in time):
+    for name, parents in links.items():
         kinds = data.get_node_store(name).get('column_kinds', ())
-        if dates := [column for column, kind in kinds if kind == 'date']:
+        dates = [column for column, kind in kinds if kind == 'date']
+        if parents and dates and name not in time:
             lacking[name] = dates[0]
     if lacking:
         raise ValueError(
@@ -221,29 +223,29 @@ def _check_for_dates(data: HeteroData, links: Mapping[str, Any], time: Mapping[s
 
 
 def _unit_of_times(times: dict[str, Dates | Tensor]) -> str:
-    """`'seconds'` for dates, or `'numbers'`. All times must be comparable."""
-    kinds = {}
-    for name, each in times.items():
-        if isinstance(each, Dates):
-            kinds['dates with a time zone' if each.is_zoned else 'dates without a time zone'] = name
+    """Returns 'seconds' for dates, or else 'numbers'. Refuses times that cannot be compared."""
+    forms = {}  # Each form of time names a table that has it.
+    for name, values in times.items():
+        if isinstance(values, Dates):
+            forms[f'dates {"with" if values.is_zoned else "without"} a time zone'] = name
         else:
-            kinds['numbers'] = name
-    if len(kinds) > 1:
-        found = ', and '.join(f'{name!r} has {kind}' for kind, name in kinds.items())
+            forms['numbers'] = name
+    if len(forms) > 1:
+        listed = ', and '.join(f'{name!r} has {form}' for form, name in forms.items())
         raise ValueError(
-            f'The times cannot be compared: {found}. Give all in one form, as with '
+            f'The times cannot be compared: {listed}. Give all in one form, as with '
             "'pandas.to_datetime' or '.dt.tz_localize'"
         )
-    return 'numbers' if 'numbers' in kinds else 'seconds'
+    return 'numbers' if 'numbers' in forms else 'seconds'
 
 
-def _edges(name: str, keys: Any, parent_name: str, parent: 'DataFrame') -> Tensor:
-    """`[2, E]`: each row that has a key, and the row of its parent."""
+def _edge_index(name: str, keys: Any, parent_name: str, parent: 'DataFrame') -> Tensor:
+    """Returns the `[2, E]` edges from each row that has a key to the row of its parent."""
     if getattr(keys, 'nlevels', 1) == 1:
         has_key = keys.notna().to_numpy()
         known = keys if has_key.all() else keys[has_key]
-        parents = rows_of(parent, known, parent_name, f'rows of {name!r}')
-        check_ids_in_columns(parent, parent_name, known)
+        parents = frames.rows_of(parent, known, parent_name, f'rows of {name!r}')
+        frames.check_ids_in_columns(parent, parent_name, known)
         return torch.stack([torch.from_numpy(np.flatnonzero(has_key)), parents])
 
     if parent.index.nlevels != keys.nlevels:
@@ -253,11 +255,11 @@ def _edges(name: str, keys: Any, parent_name: str, parent: 'DataFrame') -> Tenso
         )
     if set(keys.names) == set(parent.index.names):
         keys = keys.reorder_levels(parent.index.names)
-    rows = np.flatnonzero((np.array(keys.codes) >= 0).all(0))
-    found = parent.index.get_indexer(keys[rows])
-    if (found < 0).any():
+    rows = np.flatnonzero((np.array(keys.codes) >= 0).all(0))  # A key with a gap is no edge.
+    parents = parent.index.get_indexer(keys[rows])
+    if len(unknown := rows[parents < 0]) > 0:
         raise ValueError(
-            f'{(found < 0).sum():,} rows of {name!r} have a {tuple(keys.names)} that is not in the '
-            f'index of {parent_name!r}, such as {keys[rows[found < 0]][:EXAMPLES].tolist()}'
+            f'{len(unknown):,} rows of {name!r} have a {tuple(keys.names)} that is not in the '
+            f'index of {parent_name!r}, such as {keys[unknown][:EXAMPLES].tolist()}'
         )
-    return torch.from_numpy(np.stack([rows, found])).long()
+    return torch.from_numpy(np.stack([rows, parents])).long()
