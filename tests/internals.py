@@ -36,7 +36,7 @@ def columns_of(encoder, data, columns):
     request = encoder.request(graph, torch.arange(graph.num_nodes))
     training = request.nodes.numpy()
     db = fit_database(request, training, graph.times.asked.at.max())
-    return dict(RowsAsOf(db, db.target, training, db.asked, asks=True).make(columns))
+    return dict(RowsAsOf(db, db.target, training, db.asked, are_examples=True).make(columns))
 
 
 def kept_names(estimator):

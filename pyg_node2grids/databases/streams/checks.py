@@ -1,4 +1,4 @@
-"""What may be wrong with a database's times, in training and beside what training had."""
+"""Refuses a database whose times would leak the future, or do not match those of training."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,19 +12,20 @@ from ...graph.splitting import gap_of
 from ...graph.times import ALWAYS, NEVER, UNIX, are_units_apart, mixed_zones
 from .database import Database
 from .expressions import Column, Field, Stream, parts_of
+from .history import RowsAsOf
 
 SAMPLE_ROWS = 2**12
-MIN_TIES = 5  # Fewer may be chance.
-LABELS = None  # In place of a table's name.
+MIN_TIES = 5  # Up to this many rows may share an example's time by chance.
+LABELS = None  # This stands for the labels, in place of a table's name.
 
 
 def check_columns(db: Database) -> None:
-    """Each column that tells a time must be comparable with the times, or it could leak."""
+    """Refuses a column that tells a time but cannot be compared with the times, and may leak."""
     db.times.check()
     times = db.asked[db.asked > ALWAYS] / db.per_unit
     for table, schema in db.rules.schemas.items():
         for column in db.date_columns(table):
-            if db.times.per_second is None:
+            if not db.has_dates:
                 raise ValueError(
                     f'The column {column!r} of {table!r} holds dates, but the times are numbers, '
                     'so it cannot be told which lie in the future. Give the times as dates, or '
@@ -32,10 +33,12 @@ def check_columns(db: Database) -> None:
                 )
             dates = db.graph.of_type(table).dates(column)[0]
             if dates.is_zoned != db.times.is_zoned and not np.isnan(dates.days).all():
-                names = ['the times', f'{table}.{column}']
-                raise ValueError(mixed_zones(*(names[::-1] if dates.is_zoned else names)))
+                name = f'{table}.{column}'
+                zoned, naive = (name, 'the times') if dates.is_zoned else ('the times', name)
+                raise ValueError(mixed_zones(zoned, naive))
         if len(times) == 0 or times.min() < UNIX or not schema.names:
             continue
+        # The times count from 1970, so a column of numbers in about their range may do so too.
         reach = 0.2 * times.max()
         least, most = max(times.min() - reach, UNIX), times.max() + reach
         for column in schema.values():
@@ -50,12 +53,13 @@ def check_columns(db: Database) -> None:
 
 
 def check_delay(db: Database) -> None:
-    if db.delay is None:
+    """Refuses a `label_delay` that is shorter than the gap of the split."""
+    if (delay := db.settings.label_delay) is None:
         return
     gap = gap_of(db.graph)
-    if db.times.length('label_delay', db.delay) < db.times.length('gap', gap or 0):
+    if db.times.length('label_delay', delay) < db.times.length('gap', gap or 0):
         raise ValueError(
-            f"'label_delay' is {db.delay}, but the split's 'gap' says that a label takes {gap} to "
+            f"'label_delay' is {delay}, but the split's 'gap' says that a label takes {gap} to "
             'be known. Pass a delay at least as long'
         )
 
@@ -64,29 +68,24 @@ def check_cutoff(db: Database, streams: Sequence[Stream]) -> None:
     """Asks for `include_cutoff` if most rows of a table lie exactly at their entities' examples."""
     for stream in streams:
         table, key = stream.table, stream.keys[0]
-        stamps = db.own_stamps(table)
         if len(stream.keys) > 1 or stream.event or table == db.target or not db.is_timed(table):
             continue
-        if (not key.own and stamps is None) or db.target in (
-            db.end(table, key.theirs[:n]) for n in range(1, len(key.theirs) + 1) if stamps is None
-        ):
+        # Rows that inherit their time from the examples are bound to tie with them.
+        links_to_target = not key.own or db.target in db.tables_along(table, key.theirs)
+        if links_to_target and db.own_stamps(table) is None:
             continue
         rows = np.arange(0, db.size(table), db.size(table) // SAMPLE_ROWS + 1)
-        time, known = (each[rows] for each in db.timing(table))
+        time, known = (part[rows] for part in db.timing(table))
         is_tied = np.isin(time, db.asked) & (known > time)
         if is_tied.sum() <= max(len(rows) / 2, MIN_TIES):
             continue
-        never = np.full(1, NEVER - 1, time.dtype)
+        end = np.full(1, NEVER - 1, time.dtype)  # At the end of time, every joined row is known.
         examples = np.flatnonzero(np.isin(db.asked, time))
-        asked = set(
-            zip(
-                db.follow(db.target, key.own, examples, never, True),
-                db.asked[examples],
-                strict=True,
-            )
-        )
-        pairs = zip(db.follow(table, key.theirs, rows, never, True), time, strict=True)
-        if np.mean(is_tied & [pair in asked and pair[0] >= 0 for pair in pairs]) > 0.5:
+        entities = RowsAsOf(db, db.target, examples, end, are_examples=True).follow(key.own)
+        owners = RowsAsOf(db, table, rows, end, are_examples=True).follow(key.theirs)
+        asked = set(zip(entities, db.asked[examples], strict=True))
+        is_asked = [pair in asked for pair in zip(owners, time, strict=True)]
+        if np.mean(is_tied & is_asked & (owners >= 0)) > 0.5:
             raise ValueError(
                 f'Most rows of {table!r} have exactly the time of an example of their entity. Pass '
                 'include_cutoff=True if they are known by then, or False if they may tell its label'
@@ -94,14 +93,18 @@ def check_cutoff(db: Database, streams: Sequence[Stream]) -> None:
 
 
 def check_some_history(db: Database, read: Sequence[Stream], empty: Sequence[Stream]) -> None:
-    """Of entities that are asked about when they appear, nothing is known yet."""
-    if db.graph.has_examples or db.graph.target.has('input_time'):
+    """Refuses entities that are asked about when they appear, since nothing is known of them yet.
+
+    Args:
+        read: The streams of which some example reads a row.
+        empty: The other streams.
+    """
+    if db.graph.has_examples or db.graph.target.has('input_time') or db.graph.node_type is None:
         return
-    children = [
-        s.table for s in empty if [key.own for key in s.keys] == [()] and db.size(s.table) > 0
-    ]
-    tables = {s.table for s in read if s.keys and s.table != db.target and db.is_timed(s.table)}
-    if children and not tables and db.graph.node_type is not None:
+    tables = {stream.table for stream in read if stream.keys} - {db.target}
+    children = [stream.table for stream in empty if stream.links_to_asker]
+    children = [table for table in children if db.size(table) > 0]
+    if children and not any(map(db.is_timed, tables)):
         raise ValueError(
             f'Each row of {db.target!r} is asked about at its own time, when it has no row of '
             f"{children[0]!r} yet. Set 'data[{db.target!r}].input_time' to the time at which the "
@@ -112,11 +115,15 @@ def check_some_history(db: Database, read: Sequence[Stream], empty: Sequence[Str
 @stored_as('extent')
 @dataclass(frozen=True)
 class Extent:
-    """The times of training, in seconds or their own unit, as far as a later graph must match them.
+    """The extent holds what a later graph's times must have in common with those of training.
+
+    Its times are in seconds for dates, and else in their own unit.
 
     Attributes:
-        first: For the labelled table and for `LABELS`, if a column reads them, their first time.
-        quiet: For each table that was current, the longest time that passed without a row.
+        until: The time of the last training example.
+        timed: The tables that the columns read, and that had times of their own.
+        first: The first time of the labelled table and of `LABELS`, if a column reads them.
+        quiet: The longest time without a row, in each table that had rows until near the end.
     """
 
     are_dates: bool
@@ -128,45 +135,34 @@ class Extent:
 
     @classmethod
     def of(cls, db: Database, columns: Sequence[Column], until: float) -> 'Extent':
+        """Returns the extent of the training database, as far as the kept `columns` read it."""
         parts = [pair for column in columns for pair in parts_of(column, db.target)]
-        streams = [part for _, part in parts if isinstance(part, Stream)]
-        read = {
-            db.end(table, part.path[:n])
-            for table, part in parts
-            if isinstance(part, Field)
-            for n in range(len(part.path) + 1)
-        }
+        fields = [(table, part) for table, part in parts if isinstance(part, Field)]
+        streamed = {part.table for _, part in parts if isinstance(part, Stream)}
         first: dict[str | None, float] = {}
-        if db.target in {stream.table for stream in streams} and db.is_timed(db.target):
-            first[db.target] = _first(db, db.target)
-        if any(isinstance(part, Field) and part.kind == 'label' for _, part in parts):
-            first[LABELS] = _first(db, LABELS)
+        if db.target in streamed and db.is_timed(db.target):
+            first[db.target] = _first_time(db, db.target)
+        if any(field.kind == 'label' for _, field in fields):
+            first[LABELS] = _first_time(db, LABELS)
         quiet = {}
-        for table in sorted({stream.table for stream in streams} - {db.target}):
-            times = np.append(np.sort(_times(db, table, until)), until)
-            gaps, extent = np.diff(times), until - times[0]
-            if np.count_nonzero(gaps[:-1]) >= 9 and gaps[-1] < 0.1 * extent:
-                quiet[table] = float(max(gaps.max(), 0.02 * extent) / db.per_unit)
+        for table in sorted(streamed - {db.target}):
+            times = np.append(np.sort(_times_until(db, table, until)), until)
+            gaps = np.diff(times)
+            duration = until - times[0]
+            if np.count_nonzero(gaps[:-1]) >= 9 and gaps[-1] < 0.1 * duration:
+                quiet[table] = float(max(gaps.max(), 0.02 * duration) / db.per_unit)
+        read = {table for start, field in fields for table in db.tables_along(start, field.path)}
         timed = tuple(table for table in sorted(read) if db.own_stamps(table) is not None)
-        return cls(
-            db.times.per_second is not None,
-            db.times.is_zoned,
-            float(until / db.per_unit),
-            timed,
-            first,
-            quiet,
-        )
+        return cls(db.has_dates, db.times.is_zoned, float(until / db.per_unit), timed, first, quiet)
 
     def check(self, db: Database, nodes: ndarray) -> None:
-        """Of a later graph, in which `nodes` are asked about."""
+        """Refuses a later database that does not match, in which `nodes` are asked about."""
         db.times.check()
-        if lost := [t for t in self.timed if db.own_stamps(t) is None and db.size(t) > 0]:
+        timeless = [table for table in self.timed if db.own_stamps(table) is None]
+        if lost := [table for table in timeless if db.size(table) > 0]:
             raise ValueError(f'{lost} had times in training, but have none here')
-        forms = [
-            (self.are_dates, self.is_zoned),
-            (db.times.per_second is not None, db.times.is_zoned),
-        ]
-        before, now = (['numbers', 'dates', 'dates with a time zone'][sum(form)] for form in forms)
+        before = _form(self.are_dates, self.is_zoned)
+        now = _form(db.has_dates, db.times.is_zoned)
         if before != now:
             raise ValueError(f'The times were {before} in training, but are {now} here')
         if len(nodes) == 0:
@@ -187,7 +183,7 @@ class Extent:
         for table, first in self.first.items():
             self._check_history(db, table, first, latest)
         for table, quiet in self.quiet.items():
-            times = _times(db, table, latest)
+            times = _times_until(db, table, latest)
             if len(times) > 0 and (latest - times.max()) / db.per_unit > 3 * quiet:
                 warn(
                     f'{table!r} was current in training, but here it ends long before the '
@@ -195,8 +191,8 @@ class Extent:
                 )
 
     def _check_history(self, db: Database, table: str | None, first: float, latest: float) -> None:
-        """It is cut if it starts later than in training, and is not half as long."""
-        start = min(_first(db, table), latest / db.per_unit)
+        """Refuses a history that starts later than in training, and is less than half as long."""
+        start = min(_first_time(db, table), latest / db.per_unit)
         if table is LABELS and not db.graph.target.has('y'):
             start = np.inf
         if start <= first or db.asked.max() / db.per_unit - start >= (self.until - first) / 2:
@@ -212,13 +208,19 @@ class Extent:
         )
 
 
-def _times(db: Database, table: str, until: float) -> ndarray:
+def _form(are_dates: bool, is_zoned: bool) -> str:
+    """Returns what an error calls the form of some times."""
+    return 'dates with a time zone' if is_zoned else 'dates' if are_dates else 'numbers'
+
+
+def _times_until(db: Database, table: str, until: float) -> ndarray:
+    """Returns the times of those rows of `table` that have one, and are no later than `until`."""
     times = db.timing(table).time
     return times[(times > ALWAYS) & (times <= until)]
 
 
-def _first(db: Database, table: str | None) -> float:
-    """The first time of a table, or the first at which a label is known."""
+def _first_time(db: Database, table: str | None) -> float:
+    """Returns the first time of a table, or for `LABELS` the first at which a label is known."""
     if table is LABELS:
         return float(db.label_times().min() / db.per_unit)
-    return float(_times(db, table, NEVER).min() / db.per_unit)
+    return float(_times_until(db, table, NEVER).min() / db.per_unit)

@@ -1,41 +1,42 @@
-"""What a column of an example is made from, and its name.
+"""Says what a column of an example is made from, and gives it a name that a user can read.
 
-A path is a chain of links from a row to another, by their names. The empty one stays at the row.
+A column is a `Field`, a `Window` or a `Pair`. Each is an immutable expression, which models store
+and `history` computes. A path is a chain of links from one row to another, by their names. The
+empty path stays at the row.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...files import stored_as
+from ...graph.dates import SECONDS_PER_DAY as DAY
 
 JoinPath = tuple[str, ...]
 
-UNITS = {
-    'year': 31_536_000,
-    'week': 604_800,
-    'day': 86_400,
-    'hour': 3600,
-    'minute': 60,
-    'second': 1,
-}
-CATEGORIES = ('tokens', 'codes', 'ids')  # Kinds of `Field` that have `values`,
-DERIVED = ('gap', 'new day', 'new')  # and kinds that only the rows of a stream have.
-MOST_NAMED = 3  # Of the values of a category.
+UNITS = {'year': 365 * DAY, 'week': 7 * DAY, 'day': DAY, 'hour': 3600, 'minute': 60, 'second': 1}
+CATEGORIES = ('tokens', 'codes', 'ids')  # These kinds of `Field` count some `values`.
+DERIVED = ('gap', 'new day', 'new')  # Only the rows of a stream have these kinds of `Field`.
+MOST_NAMED = 3  # A name lists at most this many values of a category.
 
 
 @stored_as('field')
 @dataclass(frozen=True)
 class Field:
-    """A value of the row that `path` leads to.
+    """A field is one value of the row that `path` leads to.
+
+    Its `kind` is one of these:
+
+    - 'number' is the number in `column`, and 'missing' is 1 where there is none.
+    - 'age' is the time since the date in `column`, or without a `column` since the row itself.
+    - 'tokens', 'codes' and 'ids' count how many of the `values` the row has: as tokens of the
+      string in `column`, as the number in `column`, or as its id.
+    - 'label' is the row's label. With several outputs, `values` holds one's position and its name.
+    - 'hour' and 'weekday' are those of the time at which the row is read.
+    - 'gap' is the time since the row before it in a stream. 'new day' is 1 for an owner's first row
+      of a day, and 'new' for its first row whose `path` leads to a certain row.
 
     Attributes:
-        kind: A 'number', or whether it is 'missing'. The 'age' of a date, or without a `column` of
-            the row. How many of the `values` it has: as 'tokens' of a string, 'codes' that are
-            numbers, or 'ids' of the row. Its 'label', of which `values` are the place and the
-            name of an output. The 'hour' or 'weekday' of the
-            time at which it is read. In a stream also the 'gap' since the row before, and whether
-            it is on a 'new day', or has a 'new' row at the end of `path`.
-        weights: What each of the `values` counts, if not 1.
+        weights: What each of the `values` counts, if not 1. They make the field a target encoding.
     """
 
     kind: str
@@ -44,13 +45,20 @@ class Field:
     values: tuple[str | float, ...] = ()
     weights: tuple[float, ...] = ()
 
+    @property
+    def output(self) -> int:
+        """Returns the position of the output that a 'label' reads."""
+        return int(self.values[0]) if self.values else 0
+
     def name(self, table: str, are_dates: bool) -> str:
-        """`table` is that of the row, or '' for an example's own."""
+        """Returns the field's name at a row of `table`, which is '' for the example itself."""
         row = _dotted(table, *self.path)
         column = _dotted(row, self.column)
-        values = [f'{value:g}' if isinstance(value, float) else value for value in self.values]
+        values = [f'{value:g}' if isinstance(value, float) else str(value) for value in self.values]
         if len(values) > MOST_NAMED:
             values[MOST_NAMED:] = [f'{len(values) - MOST_NAMED} more']
+        if self.kind in CATEGORIES:
+            return f'{column}{" scored by " if self.weights else "="}{", ".join(values)}'
         return {
             'number': column,
             'missing': f'{column} is missing',
@@ -61,18 +69,15 @@ class Field:
             'new': f'new {row}',
             'hour': 'hour of the day',
             'weekday': 'weekday',
-        }.get(
-            self.kind,
-            f'{column}{" scored by " if self.weights else "="}{", ".join(map(str, values))}',
-        )
+        }[self.kind]
 
 
 @stored_as('key')
 @dataclass(frozen=True)
 class Key:
-    """A row is in a stream if its path `theirs` leads where the asking row's path `own` does.
+    """A key matches a row if its path `theirs` leads where the asking row's path `own` does.
 
-    With a `column`, the two ends need only have the same value in that.
+    If there is a `column`, the two ends need only have the same value in that column.
     """
 
     own: JoinPath
@@ -83,19 +88,35 @@ class Key:
 @stored_as('stream')
 @dataclass(frozen=True)
 class Stream:
-    """The rows of `table` that match all `keys`. With an `event`, each is known once that is."""
+    """A stream holds the rows of `table` that match all `keys`.
+
+    Attributes:
+        event: A field of the kind 'age' or 'label'. If there is one, a row enters the stream only
+            once that date or that label is known.
+    """
 
     table: str
     keys: tuple[Key, ...]
     event: Field | None = None
 
     @property
+    def is_of_labels(self) -> bool:
+        """Whether the rows enter the stream when their labels are known."""
+        return self.event is not None and self.event.kind == 'label'
+
+    @property
+    def links_to_asker(self) -> bool:
+        """Whether the only key starts at the asking row itself, and not at one of its parents."""
+        return [key.own for key in self.keys] == [()]
+
+    @property
     def length(self) -> int:
-        """The links that it follows, or 2 for each column that it compares."""
+        """Returns the number of links that the stream follows, plus 2 for each compared column."""
         steps = sum(len(key.own) + len(key.theirs) + 2 * bool(key.column) for key in self.keys)
         return steps + (0 if self.event is None else len(self.event.path))
 
     def where(self) -> str:
+        """Returns the words that tell the stream's rows, such as ' with the same customer'."""
         parts = []
         for key in self.keys:
             own, theirs = _dotted(*key.own, key.column), _dotted(*key.theirs, key.column)
@@ -110,15 +131,18 @@ class Stream:
 @stored_as('window')
 @dataclass(frozen=True)
 class Window:
-    """A statistic of a `value` over the latest rows of a stream.
+    """A window is a statistic of a `value` over the latest rows of a stream.
+
+    Its extent is a `span` or a number of `latest` rows. Without either, it holds all known rows.
 
     Attributes:
-        statistic: Without a `value`, the 'count' of the rows or the 'age' of the earliest. Else
-            'mean', 'smoothed mean' of labels, 'sum', 'spread', 'largest', 'least', or the
-            time 'since' the last value above 0 or since the 'first'.
-        value: A further `Window` is read as of each row's time.
-        span: The length of the window, in seconds or the unit of the times,
-        latest: or else its number of rows. Equal times stay together. Without both, it has all.
+        statistic: Without a `value`, it is the 'count' of the rows, or the 'age' of the earliest.
+            With one, it is the 'mean', 'sum', 'largest' or 'least', the standard deviation
+            'spread', a 'smoothed mean' that is shrunk towards the typical label, or the time
+            'since' the last value above 0 or since the 'first'.
+        value: A field, or for a second hop another `Window`, which is read as of each row's time.
+        span: The length of the window, in seconds or the unit of the times.
+        latest: The number of its rows. It holds more if they tie, as equal times stay together.
     """
 
     stream: Stream
@@ -128,7 +152,9 @@ class Window:
     latest: int | None = None
 
     def name(self, table: str, are_dates: bool) -> str:
-        stream, unit = self.stream, 'days' if are_dates else 'time'
+        """Returns the window's name, such as 'mean of orders.price with the same customer'."""
+        stream = self.stream
+        unit = 'days' if are_dates else 'time'
         what = stream.table if self.value is None else self.value.name(stream.table, are_dates)
         what = f'({what})' if isinstance(self.value, Window) else what
         lead = {
@@ -138,20 +164,20 @@ class Window:
             'first': f'{unit} since the first',
         }.get(self.statistic, f'{self.statistic} of')
         is_said = self.latest is None or (self.statistic, self.latest) == ('age', 1)
-        window = '' if is_said else f', latest {self.latest}'
+        extent = '' if is_said else f', latest {self.latest}'
         if self.span is not None:
-            window = f', last {_duration(self.span) if are_dates else f"{self.span:g}"}'
-        return f'{lead} {what}{stream.where()}{window}'
+            extent = f', last {_duration(self.span) if are_dates else f"{self.span:g}"}'
+        return f'{lead} {what}{stream.where()}{extent}'
 
 
 @stored_as('pair')
 @dataclass(frozen=True)
 class Pair:
-    """The difference or the ratio of two columns."""
+    """A pair is the difference of two columns, with the `sign` '-', or their ratio, with '/'."""
 
     first: 'Column'
     second: 'Column'
-    sign: str  # '-' or '/'.
+    sign: str
 
     def name(self, table: str, are_dates: bool) -> str:
         first, second = (part.name(table, are_dates) for part in (self.first, self.second))
@@ -166,16 +192,18 @@ def _dotted(*names: str) -> str:
 
 
 def _duration(seconds: float) -> str:
+    """Returns `seconds` in the largest unit that divides them, such as 'week' or '4 hours'."""
     unit = next((unit for unit, size in UNITS.items() if seconds % size == 0), 'second')
     return unit if seconds == UNITS[unit] else f'{seconds / UNITS[unit]:g} {unit}s'
 
 
 def parts_of(column: Column, table: str) -> Iterator[tuple[str, Field | Stream]]:
-    """Each field and stream that `column` reads, with the table at which its paths start."""
+    """Yields each field and stream that `column` reads, with the table at which its paths start."""
     if isinstance(column, Field):
         yield table, column
     elif isinstance(column, Pair):
-        yield from (*parts_of(column.first, table), *parts_of(column.second, table))
+        yield from parts_of(column.first, table)
+        yield from parts_of(column.second, table)
     else:
         stream = column.stream
         yield table, stream

@@ -1,4 +1,4 @@
-"""How a net reads the kept columns: each by its rank among the training examples."""
+"""Hands the kept columns to a net, each by its rank among the training examples."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,18 +13,22 @@ from ...features.tails import rank_knots
 from ...files import stored_as
 from .loops import stream_loops
 
-KNOTS = 64  # A power of 2.
-MIN_GAPS = 0.01  # The share of examples without a value, from which that gets a flag.
+KNOTS = 64  # The compiled search needs a power of 2.
+MIN_GAPS = 0.01  # A column that a larger share of the examples lacks gets a flag for that.
 
 
 @stored_as('ranks')
 @dataclass(frozen=True)
 class Ranks:
-    """Maps each column to normal scores, linearly between knots and flat beyond. NaN becomes 0.
+    """The ranks are a quantile transform, which maps each column to normal scores.
+
+    The map is linear between its knots, and flat beyond them. NaN becomes 0.
 
     Attributes:
-        knots, scores: float64 `[columns, KNOTS]`, ascending.
-        flagged: One column for each pattern of gaps, which also gets a flag.
+        knots: The ascending float64 `[columns, KNOTS]` quantiles of each column.
+        scores: The float64 `[columns, KNOTS]` normal score at each knot.
+        flagged: The columns that get an indicator of their missing values. Of those that are
+            missing in the same examples, only the first does.
     """
 
     knots: Tensor
@@ -33,6 +37,7 @@ class Ranks:
 
     @classmethod
     def fit(cls, values: list[ndarray]) -> 'Ranks':
+        """Learns the map from the `[n]` training values of each column."""
         knots, scores = torch.zeros(2, len(values), KNOTS, dtype=torch.double)
         patterns: dict[bytes, int] = {}
         for i, column in enumerate(values):
@@ -44,18 +49,19 @@ class Ranks:
         return cls(knots, scores, tuple(patterns.values()))
 
     def __call__(self, made: Iterable[tuple[int, ndarray]], size: int) -> Tensor:
-        """float16 `[size, columns + flags]`, from each column's place and its values."""
-        loops, count = stream_loops(), len(self.knots)
+        """Returns the float16 `[size, columns + flags]` scores and indicators.
+
+        Args:
+            made: The position and the `[size]` values of each column, in any order.
+        """
+        count = len(self.knots)
         out = allocate((count + len(self.flagged), size), torch.half)
-        scores = torch.empty(size, dtype=torch.float)
+        result = torch.empty(size, dtype=torch.float)
+        loops = stream_loops()
         for i, values in made:
-            loops.interpolate(
-                values.astype(float, copy=False),
-                self.knots[i].numpy(),
-                self.scores[i].numpy(),
-                scores.numpy(),
-            )
-            out[i] = scores
+            knots, scores = self.knots[i].numpy(), self.scores[i].numpy()
+            loops.interpolate(values.astype(float, copy=False), knots, scores, result.numpy())
+            out[i] = result
             if i in self.flagged:
                 out[count + self.flagged.index(i)] = torch.from_numpy(np.isnan(values))
         return out.t().contiguous()

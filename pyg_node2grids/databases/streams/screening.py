@@ -1,7 +1,7 @@
 """Chooses the columns that say most about the labels of a sample of the training examples.
 
 The windows of each stream's best values go into a `Pool`. The near streams come first, and the far
-ones are judged by what those leave to explain.
+ones are ranked by how much they explain of the residual that the near ones leave.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,32 +16,39 @@ import torch
 from numpy import ndarray
 from tqdm.auto import tqdm
 
-from .candidates import Candidates, activity, windows
+from .candidates import Candidates, activity_windows, value_windows
 from .expressions import CATEGORIES, DERIVED, Column, Field, Pair, Stream, Window
-from .history import History, RowsAsOf, combined
+from .history import History, RowsAsOf, combine
 from .pool import Entry, Pool
-from .probes import CategoryScorer, probe, score_categories
+from .probes import CategoryScorer, probe
 
+# Selection keeps about `CHOSEN` columns, or fewer if there are few examples.
 CHOSEN, LEAST_CHOSEN, EXAMPLES_PER_COLUMN = 64, 12, 24
-PAIRED, CHOSEN_PAIRS = 16, 12  # The best columns are paired, and so many more are then chosen.
-NEAR_VALUES, FAR_VALUES, OWN_VALUES = 8, 3, 12  # The numbers of a stream, and of an own category.
-KEPT_NEAR, KEPT_FAR, KEPT_OWN = 96, 24, 256  # The candidates of one stream that stay in the pool.
-SECOND_HOPS = 8  # The streams beyond whose rows a second hop is tried.
-ALWAYS_OWN, ALWAYS_STREAMS = 24, 3  # So many fields, and the activity of so many streams, stay,
-STEADY = 0.3  # if that share of their variance is not the calendar's.
-CLEAR = 3.0  # The evidence that a value of a far stream needs.
-STEP = 0.7  # What each further link takes off a column's merit.
-ENOUGH_OWNERS = 1000  # A stream with fewer, such as a course's, tells mostly the date.
-MAX_THREADS, THREAD_ROWS = 4, 2**22  # Further threads sort so many rows at once, at most.
+# The best `PAIRED` columns are paired, and selection then keeps up to `CHOSEN_PAIRS` more.
+PAIRED, CHOSEN_PAIRS = 16, 12
+NEAR_VALUES, FAR_VALUES = 8, 3  # About this many numbers of a stream get windows.
+OWN_VALUES = 12  # This many categories of one of the example's own columns get flags.
+KEPT_NEAR, KEPT_FAR, KEPT_OWN = 96, 24, 256  # A stream adds this many entries to the pool.
+SECOND_HOPS = 8  # A second hop is tried beyond the rows of this many streams.
+# The example's best fields, and the activity of its best streams, stay whatever selection says, if
+# more than `MIN_WITHIN_SHARE` of their variance lies within the groups of times.
+ALWAYS_OWN, ALWAYS_STREAMS, MIN_WITHIN_SHARE = 24, 3, 0.3
+FAR_EVIDENCE = 3.0  # A value of a far stream needs a larger t-statistic than this.
+ENOUGH_OWNERS = 1000  # A stream with fewer owners, such as courses, tells mostly the date.
+MAX_THREADS, THREAD_ROWS = 4, 2**22  # Further threads sort at most `THREAD_ROWS` rows at once.
 
 T = TypeVar('T')
 
 
 class Screening:
-    """For the examples `asking`, in the order of their times, and their `[n, c]` targets.
+    """A screening chooses columns for the examples `asking`, which are in the order of their times.
+
+    Args:
+        targets: The `[n, c]` targets of those examples, with NaN for an unknown one.
 
     Attributes:
-        read, empty: The streams of which any example reads a row, and the others.
+        read: The streams of which some example reads a row.
+        empty: The other streams that were tried.
     """
 
     def __init__(self, candidates: Candidates, asking: RowsAsOf, targets: ndarray) -> None:
@@ -49,144 +56,149 @@ class Screening:
         self.pool = Pool(asking.now, targets)
         self.read: list[Stream] = []
         self.empty: list[Stream] = []
-        self._activity: list[tuple[float, list[Window]]] = []
-        parents = [asking.follow(path) for path in candidates.chains(self.db.target, 1)[1:]]
+        self._activity: list[tuple[float, list[Window]]] = []  # Each has its stream's best gain.
+        # The entities are the parents of which the examples have the most, such as customers.
+        parents = [asking.follow(path) for path in candidates.paths(self.db.target, 1)[1:]]
         self._entities = max(parents, key=lambda rows: len(np.unique(rows)), default=asking.rows)
-        self._enough = min(len(np.unique(self._entities)), ENOUGH_OWNERS)
+        self._enough_owners = min(len(np.unique(self._entities)), ENOUGH_OWNERS)
 
     def choose(self, bar: tqdm) -> list[Column]:
+        """Returns the columns to keep, and counts the streams on `bar`."""
         pool = self.pool
-        count = min(CHOSEN + 2 * pool.num_targets, len(self.asking.rows) // EXAMPLES_PER_COLUMN)
+        count = min(CHOSEN + 2 * pool.targets.size(1), len(self.asking.rows) // EXAMPLES_PER_COLUMN)
         count = max(count, LEAST_CHOSEN)
         near, far = self.candidates.streams()
         bar.total = len(near) + len(far)
-        own = self._add_own()
-        self._add(near, True, bar)
+        own = self._add_own_fields()
+        self._add_streams(near, bar, is_near=True)
 
-        pool.select(count // 2)
-        plain = [stream for stream in self.read if stream.event is None][:SECOND_HOPS]
-        for entries in self._each(self._second_hop, plain):
+        pool.select(count // 2)  # All that follows is ranked by the residual that this leaves.
+        without_events = [stream for stream in self.read if stream.event is None]
+        for entries in self._map(self._rank_second_hop, without_events[:SECOND_HOPS]):
             pool.add(entries)
-        self._add(far, False, bar)
+        self._add_streams(far, bar, is_near=False)
 
         self._add_pairs([*pool.select(count)[:PAIRED], *own[: PAIRED // 2]])
         chosen = pool.select(count + min(CHOSEN_PAIRS, count // 4))
-        best = sorted(self._activity, key=lambda pair: -pair[0])[:ALWAYS_STREAMS]
-        always = [*own[:ALWAYS_OWN], *(window for _, each in best for window in each)]
-        return list(dict.fromkeys([*chosen, *(c for c in always if pool.steadiness[c] > STEADY)]))
+        always = own[:ALWAYS_OWN]
+        for _, windows in sorted(self._activity, key=lambda pair: -pair[0])[:ALWAYS_STREAMS]:
+            always += windows
+        chosen += [column for column in always if pool.within_share[column] > MIN_WITHIN_SHARE]
+        return list(dict.fromkeys(chosen))
 
-    def _add_own(self) -> list[Column]:
+    def _add_own_fields(self) -> list[Column]:
         """Adds the fields of the example and of its joined rows. Returns them, the best first."""
         asking, db = self.asking, self.db
         fields = self.candidates.fields(db.target)
-        fields += [Field('hour'), Field('weekday')] * (db.times.per_second is not None)
-        if self.candidates.settings.use_labels:  # They tell of each entity, without a leak.
+        if db.has_dates:
+            fields += [Field('hour'), Field('weekday')]
+        if db.settings.use_labels:
+            # Past labels tell as much about an entity as its id does, and cannot leak.
             fields = [field for field in fields if field.kind != 'ids']
         clusters = self._entities + 1 if db.graph.has_examples else np.arange(len(asking.rows))
-        found: list[Column] = [field for field in fields if field.kind not in CATEGORIES]
-        judge = CategoryScorer(asking, self.pool.residual, clusters)
-        for field in (field for field in fields if field.kind in CATEGORIES):
-            found += [value for _, value in score_categories(judge, field, OWN_VALUES)]
-        entries = self.pool.judge(asking.make(found), _prior, KEPT_OWN)
+        scorer = CategoryScorer(asking, self.pool.residual, clusters)
+        columns: list[Column] = [field for field in fields if field.kind not in CATEGORIES]
+        for field in fields:
+            if field.kind in CATEGORIES:
+                columns += [column for _, column in scorer.score(field, OWN_VALUES)]
+        entries = self.pool.rank(asking.make(columns), KEPT_OWN)
         self.pool.add(entries)
         return [entry.column for entry in entries]
 
-    def _each(self, work: Callable[[Stream], T], streams: list[Stream]) -> Iterator[T]:
-        """In order. Small streams are worked on side by side, as the loops release the GIL."""
+    def _map(self, work: Callable[[Stream], T], streams: list[Stream]) -> Iterator[T]:
+        """Yields the results of `work` in order. Small streams run in threads, without the GIL."""
         largest = max((self.db.size(stream.table) for stream in streams), default=0)
         threads = min(torch.get_num_threads(), MAX_THREADS, THREAD_ROWS // (largest + 1) + 1)
         with ThreadPoolExecutor(threads) as executor:
             yield from executor.map(work, streams)
 
-    def _add(self, streams: list[Stream], is_near: bool, bar: tqdm) -> None:
-        judged = self._each(partial(self._judge, is_near=is_near), streams)
-        for stream, found in zip(streams, judged, strict=True):
-            (self.empty if found is None else self.read).append(stream)
-            entries, of_activity = found or ([], [])
-            self.pool.add(entries)
-            if entries and of_activity:
-                self._activity.append((entries[0].merit, of_activity))
+    def _add_streams(self, streams: list[Stream], bar: tqdm, is_near: bool) -> None:
+        """Adds the best windows of each of `streams` to the pool."""
+        results = self._map(partial(self._rank_stream, is_near=is_near), streams)
+        for stream, result in zip(streams, results, strict=True):
+            if result is None:
+                self.empty.append(stream)
+            else:
+                entries, activity = result
+                self.read.append(stream)
+                self.pool.add(entries)
+                if entries and activity:
+                    self._activity.append((entries[0].gain, activity))
             bar.update()
 
-    def _judge(self, stream: Stream, is_near: bool) -> tuple[list[Entry], list[Window]] | None:
-        """Its best columns, and its activity if that may always stay. `None` if no row is read."""
+    def _rank_stream(self, stream: Stream, is_near: bool) -> tuple[list[Entry], list] | None:
+        """Returns a stream's best windows, and those of its activity if they may always stay.
+
+        The result is `None` if no example reads a row of the stream.
+        """
         history = History(self.asking, stream)
         if not (history.end > history.first).any():
             return None
         spans = self.candidates.spans(history)
-        of_activity = activity(stream, spans, history.has_times)
-        values: list[Column] = [
-            field
-            for field in self.candidates.of_history(stream)
-            if is_near or field.kind not in DERIVED
-        ]
-        wanted = of_activity + self._windows(history, values, spans, is_near)
-        share = min((len(history.ptr) - 1) / self._enough, 1)
-        most = KEPT_NEAR if is_near else KEPT_FAR
-        entries = self.pool.judge(history.make(wanted), lambda c: share**0.25 * _prior(c), most)
-        return entries, of_activity if is_near and share >= 0.5 and stream.event is None else []
+        activity = activity_windows(stream, spans, history.has_times)
+        fields = self.candidates.values(stream)
+        values: list[Column] = [field for field in fields if is_near or field.kind not in DERIVED]
+        made = history.make(activity + self._best_windows(history, values, spans, is_near))
+        owner_share = min((len(history.ptr) - 1) / self._enough_owners, 1)
+        entries = self.pool.rank(made, KEPT_NEAR if is_near else KEPT_FAR, owner_share**0.25)
+        may_stay = is_near and owner_share >= 0.5 and stream.event is None
+        return entries, activity if may_stay else []
 
-    def _windows(
+    def _best_windows(
         self, history: History, values: list[Column], spans: list[float], is_near: bool
     ) -> list[Window]:
-        """Those of the best of `values`."""
+        """Returns the windows of those `values` for which a probe finds the most evidence."""
         scored = probe(history, values, self.pool.residual, NEAR_VALUES if is_near else FAR_VALUES)
-        best = [value for evidence, value in scored if is_near or evidence > CLEAR]
-        return [w for v in best for w in windows(history.stream, v, spans, history.has_times)]
+        best = [value for evidence, value in scored if is_near or evidence > FAR_EVIDENCE]
+        return [window for value in best for window in value_windows(history, value, spans)]
 
-    def _second_hop(self, stream: Stream) -> list[Entry]:
+    def _rank_second_hop(self, stream: Stream) -> list[Entry]:
+        """Returns the best windows of `stream` whose values are windows themselves."""
         if not (inner := self.candidates.second_hop(stream)):
             return []
         history = History(self.asking, stream)
-        wanted = [Window(stream, 'mean', value) for value in inner]
         if history.has_times or history.is_own:
-            wanted = self._windows(history, [*inner], [], is_near=False)
-        return self.pool.judge(history.make(wanted), _prior, KEPT_FAR)
+            windows = self._best_windows(history, [*inner], spans=[], is_near=False)
+        else:  # The values depend on the example that asks, so they cannot be probed.
+            windows = [Window(stream, 'mean', value) for value in inner]
+        return self.pool.rank(history.make(windows), KEPT_FAR)
 
     def _add_pairs(self, best: list[Column]) -> None:
-        """Differences of like columns, ratios within a stream, and a window beside all rows."""
+        """Adds pairs of the `best` columns to the pool.
+
+        They are differences of columns on a like scale, ratios within one stream, and each window
+        against the same statistic of all rows.
+        """
         best = list(filter(_is_quantity, dict.fromkeys(best)))
         pairs = []
         for first, second in combinations(best, 2):
-            is_one_stream = getattr(first, 'stream', None) == getattr(second, 'stream', None)
-            pairs += [Pair(first, second, sign) for sign in ('-/' if is_one_stream else '-')]
+            pairs.append(Pair(first, second, '-'))
+            if getattr(first, 'stream', None) == getattr(second, 'stream', None):
+                pairs.append(Pair(first, second, '/'))
         for column in best:
             if isinstance(column, Window) and (column.span or column.latest):
                 whole = replace(column, span=None, latest=None)
                 pairs.append(Pair(column, whole, '-' if column.statistic == 'mean' else '/'))
-        values = dict(self.asking.make(part for p in pairs for part in (p.first, p.second)))
-        pairs = [p for p in pairs if p.sign == '/' or _are_alike(values[p.first], values[p.second])]
-        made = ((p, combined(values[p.first], values[p.second], p.sign)) for p in pairs)
-        self.pool.add(self.pool.judge(made, _prior, KEPT_NEAR))
+        operands = [part for pair in pairs for part in (pair.first, pair.second)]
+        values = dict(self.asking.make(operands))
 
+        def made() -> Iterator[tuple[Column, ndarray]]:
+            for pair in pairs:
+                first, second = values[pair.first], values[pair.second]
+                if pair.sign == '/' or _have_like_scales(first, second):
+                    yield pair, combine(first, second, pair.sign)
 
-def _prior(column: Column) -> float:
-    """Far columns are many, so they start behind."""
-    return STEP ** _steps(column)
-
-
-def _steps(column: Column) -> float:
-    """How far from the example it is."""
-    if isinstance(column, Pair):
-        return max(_steps(column.first), _steps(column.second)) + 0.5
-    if isinstance(column, Field):
-        return len(column.path) + bool(column.weights)
-    keys, value = column.stream.keys, column.value
-    own = max((max(len(key.own) - 1, 0) for key in keys), default=1)
-    theirs = max((len(key.theirs) + bool(key.column) for key in keys), default=1)
-    steps = own + theirs + (len(keys) > 1)
-    if value is None:
-        return steps
-    return steps + 1 + _steps(value) / (2 if isinstance(value, Window) else 1)
+        self.pool.add(self.pool.rank(made(), KEPT_NEAR))
 
 
 def _is_quantity(column: Column) -> bool:
+    """Whether a difference or a ratio with `column` may mean something."""
     value = column.value if isinstance(column, Window) else column
     return getattr(value, 'kind', None) not in (*CATEGORIES, 'missing', 'hour', 'weekday')
 
 
-def _are_alike(first: ndarray, second: ndarray) -> bool:
-    """Whether their spreads are, so that their difference may mean something."""
+def _have_like_scales(first: ndarray, second: ndarray) -> bool:
+    """Whether the standard deviations of two columns are within a factor of 3 of each other."""
     if not (is_known := ~np.isnan(first + second)).any():
         return False
     one, other = first[is_known].std(), second[is_known].std()

@@ -1,4 +1,4 @@
-"""`Streams`, the source that learns which columns of a graph with times are worth making."""
+"""Defines `Streams`, the source that learns which columns to make of a graph with times."""
 
 import json
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ from ...encoding.source import Source, bare_center, with_center
 from ...features.scaling import digest
 from ...files import stored_as
 from ...graph import Graph, Split
+from ...graph.splitting import check_order
 from ...tasks import Classes, Regression, Task
 from ...typing import Metric
 from . import checks, fitting
@@ -28,23 +29,34 @@ from .expressions import Column, fields_of
 from .history import RowsAsOf
 from .layers import PiecewiseLinear, add_level
 from .level import Level, errors_widen
-from .questions import check_question, check_split, forecast_settings, question_of
+from .questions import check_question, question_of
 from .ranks import Ranks
 
-STREAMS, LEVEL = 'streams', 'level'  # The names of its blocks.
+STREAMS, LEVEL = 'streams', 'level'  # These are the names of the source's blocks.
 
 
 @stored_as('streams')
 @dataclass(frozen=True)
 class Streams(Source):
-    """One block of named columns. It learns from nothing later than the last training example."""
+    """This source makes one block of named columns, and for a regression perhaps a level.
+
+    It learns from nothing later than the last training example.
+
+    Attributes:
+        rules: How it reads a graph as a database.
+        kept: The columns that screening has chosen.
+        ranks: The map from their values to the normal scores that the net reads.
+        level: The linear model from which the net predicts the distance, if one fits well.
+        extent: The times of training, against which a later graph is checked.
+        question: The question of the `Forecast` that made the examples, if one did.
+    """
 
     rules: Rules
     kept: tuple[Column, ...]
     ranks: Ranks
     level: Level | None
     extent: checks.Extent
-    question: str | None  # That of the `Forecast` which made the examples, if one did.
+    question: str | None
 
     presets = json.loads(resources.files(__package__).joinpath('presets.json').read_text())
     layers: ClassVar = {'ranks': PiecewiseLinear}
@@ -64,14 +76,34 @@ class Streams(Source):
 
     @classmethod
     def decide(cls, graph: Graph, settings: EncoderSettings) -> dict[str, Any]:
-        return forecast_settings(graph, settings)
+        """Returns the settings under which an example of a `Forecast` cannot read its label."""
+        if question_of(graph) is None:
+            return {}
+        if settings.include_cutoff or graph.time_attr is None:
+            raise ValueError(
+                "A 'Forecast' counts the rows from an example's own time on, so with "
+                "'include_cutoff=True' or 'time_attr=None' an example would read its label"
+            )
+        return {'label_delay': settings.label_delay or graph.label_delay, 'include_cutoff': False}
 
     @classmethod
     def check_split(cls, split: Split, settings: EncoderSettings) -> None:
-        check_split(split, settings.split)
+        """Refuses held-out nodes that precede training nodes, and a quantity as classes."""
+        graph = split.train.graph
+        if graph.times is not None:
+            graph.times.check()
+        if split.val.graph is graph:
+            check_order(graph, split.train.nodes, split.val.nodes, "'val_mask'")
+        if graph.target.has('test_mask'):
+            test = graph.target.under('test_mask', settings.split)
+            check_order(graph, split.train.nodes, test, "'test_mask'")
+        is_quantity = question_of(graph) and graph.target.stores[0]['y'].is_floating_point()
+        if is_quantity and isinstance(split.task, Classes):
+            raise ValueError("This 'Forecast' asks for a quantity: use 'Node2GridsRegressor'")
 
     @classmethod
     def fit(cls, request: Request) -> Source:
+        """Decides the rules of the database, screens columns, and fits their ranks and level."""
         graph = request.graph
         assert graph.times is not None
         graph.times.check()
@@ -90,9 +122,11 @@ class Streams(Source):
             level = Level.fit(values, request.y[sample].double().numpy())
 
         rules = replace(db.rules, schemas=fitting.used_schemas(db, kept))
-        graph.memo['database', id(rules)] = db, rules  # What it has read serves the next call too.
+        # `_examples` reuses all that `db` has read. Holding `rules` keeps its id from being reused.
+        graph.memo['database', id(rules)] = db, rules
         center = fitting.fit_center(request, db, until)
-        ranks, extent = Ranks.fit(values), checks.Extent.of(db, kept, until)
+        ranks = Ranks.fit(values)
+        extent = checks.Extent.of(db, kept, until)
         return cls(center, {}, rules, tuple(kept), ranks, level, extent, question_of(graph))
 
     def measured(self, request: Request, training: Grids) -> Source:
@@ -101,95 +135,93 @@ class Streams(Source):
             channels[STREAMS] = fitting.rank_channels(request, training.blocks[STREAMS])
         if self.level is not None and request.y is not None:
             block = training.blocks[LEVEL]
-            typical = self.level([np.full(1, np.nan)] * len(self.level.places))
+            typical = self.level(self.level.baseline())
             widens = errors_widen(block.columns[:, 0].cpu(), request.y.cpu())
             channels[LEVEL] = replace(block.channels(typical), kind='level', widens=widens)
         return replace(self, channels=channels)
 
     def names(self) -> list[str]:
-        """Of the kept columns."""
+        """Returns the names of the kept columns."""
         return [column.name('', self.extent.are_dates) for column in self.kept]
 
-    def asking(self, request: Request) -> RowsAsOf:
+    def _examples(self, request: Request) -> RowsAsOf:
         """Returns the requested examples, in a database that has passed the checks."""
         graph, rules = request.graph, self.rules
         check_question(graph, self.question)
-        db, _ = graph.once(('database', id(rules)), lambda: (Database.of(request, rules), rules))
+        db, _ = graph.once(('database', id(rules)), lambda: (Database(request, rules), rules))
         nodes = graph.in_whole(request.nodes).numpy()
         self.extent.check(db, nodes)
         return RowsAsOf.examples(db, nodes)
 
     def blocks(self, request: Request, grids: Grids) -> Grids:
-        asking = self.asking(request)
+        asking = self._examples(request)
         if not request.is_training:
             checks.check_columns(asking.db)
         places = {column: i for i, column in enumerate(self.kept)}
-        of_level = dict.fromkeys(() if self.level is None else self.level.places, asking.now)
+        held = {}  # Only the level's columns stay in memory, once they are ranked.
 
         def made() -> Iterator[tuple[int, ndarray]]:
             with request.bar('Encoding', len(places), 'column') as bar:
                 for column, values in asking.make(self.kept):
-                    if places[column] in of_level:
-                        of_level[places[column]] = values
+                    if self.level is not None and places[column] in self.level.places:
+                        held[places[column]] = values
                     yield places[column], values
                     bar.update()
 
-        blocks: dict[str, Any] = (
-            {STREAMS: Block(self.ranks(made(), len(grids))[:, None])} if places else {}
-        )
+        blocks: dict[str, Any] = {}
+        if self.kept:
+            blocks[STREAMS] = Block(self.ranks(made(), len(grids))[:, None])
         if self.level is not None:
-            blocks[LEVEL] = Block(self.level(list(of_level.values()))[:, None])
+            blocks[LEVEL] = Block(self.level([held[i] for i in self.level.places])[:, None])
         return with_center(grids, blocks)
 
-    def block_effects(self, request: Request, found: Gradients) -> list[tuple[str, float]]:
-        """Each kept column has an effect of its own."""
-        effects = self._by_column(request, found)[0].tolist() if self.kept else []
+    def block_effects(self, request: Request, gradients: Gradients) -> list[tuple[str, float]]:
+        """Returns the effect of each kept column on one prediction, in place of each block's."""
+        effects = self._column_effects(request, gradients)[0].tolist() if self.kept else []
         return list(zip(self.names(), effects, strict=True))
 
     def named_effects(
-        self, request: Request, found: Gradients, left: dict[str, Tensor]
+        self, request: Request, gradients: Gradients, left: dict[str, Tensor]
     ) -> Iterator[Named]:
-        yield from super().named_effects(request, found, left)
+        yield from super().named_effects(request, gradients, left)
         if not self.kept:
             return
         del left[STREAMS]
         left.pop(LEVEL, None)
         key = 'in units', id(self.rules)
-        db = request.graph.once(key, lambda: DatabaseInUnits.of(request, self.rules))
+        db = request.graph.once(key, lambda: DatabaseInUnits(request, self.rules))
         made = dict(RowsAsOf.examples(db, request.nodes.numpy()).make(self.kept))
         values = np.stack([made[column] for column in self.kept], axis=1)
-        yield Named(self.names(), values, self._by_column(request, found))
+        yield Named(self.names(), values, self._column_effects(request, gradients))
 
     def baselines(self, request: Request) -> dict[str, Tensor]:
         return past_labels(request, request.settings.label_delay)
 
-    def _by_column(self, request: Request, found: Gradients) -> Tensor:
-        """Returns `[n, kept]`, the effect of each column with its flag's and through the level."""
-        of_ranks = found.effects(STREAMS)[:, 0]
+    def _column_effects(self, request: Request, gradients: Gradients) -> Tensor:
+        """Returns the `[n, kept]` effect of each column: by its rank, its flag and the level."""
+        rank_effects = gradients.effects(STREAMS)[:, 0]
         count = len(self.kept)
-        effects = of_ranks[:, :count].clone()
-        effects[:, list(self.ranks.flagged)] += of_ranks[:, count:]
+        effects = rank_effects[:, :count].clone()
+        effects[:, list(self.ranks.flagged)] += rank_effects[:, count:]
         if self.level is not None:
-            on_level = found.on_blocks[LEVEL].values[:, 0]
+            on_level = gradients.on_blocks[LEVEL].values[:, 0]
             columns = [self.kept[i] for i in self.level.places]
-            values = dict(self.asking(request).make(columns))
+            values = dict(self._examples(request).make(columns))
             terms = self.level.terms([values[column] for column in columns])
-            terms -= self.level.terms([np.full(1, np.nan)] * len(columns))
+            terms -= self.level.terms(self.level.baseline())
             effects[:, list(self.level.places)] += (terms * on_level[:, None]).sum(2).float()
         return effects
 
     def needs(self, graph: Graph) -> Needs:
-        db = Database(graph, self.rules, None, None, 'auto')
         attributes, known_links = {}, {}
-        for table, field in fields_of(self.kept, db.target):
+        for table, field in fields_of(self.kept, graph.target_type):
             for name in field.path:
-                link, edges = db.links[table][name], self.rules.edge_tables.get(table)
-                keys = (
-                    () if edges is None else (*edges.keys, *['edge_type'] * bool(edges.edge_types))
-                )
+                link = self.rules.links[table][name]
                 if all(graph.stores(link.store)):
-                    attributes[link.store] = keys
+                    edges = self.rules.edge_tables.get(table)
+                    attributes[link.store] = () if edges is None else edges.attributes
                 table = link.parent
+            # Rows without ids are known by their numbers, so their links must stay as they were.
             if field.kind == 'ids' and link.store and not graph.of_type(table).has_ids:
                 known_links[link.store] = sample_links(graph, link.store)
         return Needs(attributes, (), known_links)
