@@ -1,4 +1,4 @@
-"""From what users give to a `Graph`. All checks of a graph are here."""
+"""Turns what users give into a `Graph`, and holds all checks of a graph."""
 
 from .edges import LOW, Edges, as_edges
 from .graph import Graph, check_graph, read_graph

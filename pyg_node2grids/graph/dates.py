@@ -1,4 +1,4 @@
-"""The one reader of dates and durations, in any form that pandas or NumPy keeps them."""
+"""Reads dates and durations, in any form in which pandas or NumPy keeps them."""
 
 import datetime
 import math
@@ -11,20 +11,23 @@ import torch
 from torch import Tensor
 
 SECONDS_PER_DAY = 86_400
-NO_DATE = np.iinfo(np.int64).min  # NaT, as an integer.
+NO_DATE = np.iinfo(np.int64).min  # This is the integer that NumPy stores for NaT.
 ISO_DATE = re.compile(r'\s*\d{4}-\d\d-\d\d([ T]\d\d?:\d\d.*)?\s*')
 ISO_MONTH = re.compile(r'\d{4}-(0[1-9]|1[0-2])')
 SAMPLE_VALUES = 1000
 Duration = float | datetime.timedelta | np.timedelta64 | str
+CheckedDuration = float | str | None  # `check_duration` returns this form, which files can hold.
 
 
 class Dates(NamedTuple):
-    """Each field is int64, with a value for each row.
+    """A column of dates, as three int64 arrays of shape `[N]`.
 
     Attributes:
-        seconds: Since 1970, in UTC. A row without a date has `NO_DATE`.
-        nanos: The nanoseconds beyond those.
-        span: The seconds of the day, if the date is its midnight. A period has minus its seconds.
+        seconds: The whole seconds since 1970, in UTC. A row without a date has `NO_DATE`.
+        nanos: The nanoseconds beyond the whole seconds.
+        span: The length of the day in seconds if the date is a midnight, and else 0. A period, such
+            as a month, has minus its length.
+        is_zoned: Whether the dates came with a time zone.
     """
 
     seconds: np.ndarray
@@ -34,29 +37,30 @@ class Dates(NamedTuple):
 
     @property
     def days(self) -> np.ndarray:
-        """float64, with NaN for none."""
+        """The days since 1970 as float64 `[N]`, with NaN for a missing date."""
         micros = self.seconds * 10**6 + self.nanos // 1000
         return np.where(self.seconds == NO_DATE, np.nan, micros / (SECONDS_PER_DAY * 10**6))
 
     @property
     def stored(self) -> Tensor:
-        """As a graph keeps them: float64 seconds, with NaN for none."""
+        """The form that a graph keeps: float64 seconds `[N]`, with NaN for a missing date."""
         seconds = self.seconds + self.nanos / 1e9
         return torch.from_numpy(np.where(self.seconds == NO_DATE, np.nan, seconds))
 
     @property
     def detail(self) -> Tensor:
-        """int64 `[N, 3]`: what `stored` cannot tell. A graph keeps it only if it `needs_detail`."""
+        """The parts that `stored` loses, as int64 `[N, 3]`: `nanos`, `span` and `is_zoned`."""
         is_zoned = np.full_like(self.span, self.is_zoned)
         return torch.from_numpy(np.stack([self.nanos, self.span, is_zoned], axis=1))
 
     @property
     def needs_detail(self) -> bool:
+        """Whether a graph must keep `detail` too, because `stored` does not determine it."""
         return bool(self.is_zoned or self.nanos.any() or (self.span < 0).any())
 
     @classmethod
     def of_stored(cls, seconds: Tensor, detail: Tensor | None) -> 'Dates':
-        """The inverse of `stored`. A `detail` that no longer fits the seconds is left aside."""
+        """Inverts `stored`. A `detail` that no longer fits the seconds is ignored."""
         values = seconds.cpu().numpy()
         is_zoned = detail is not None and bool(detail[:, 2].any())
         if detail is not None and len(detail) == len(values):
@@ -64,7 +68,8 @@ class Dates(NamedTuple):
             whole = np.round(values - nanos / 1e9)
             if not (np.abs(whole + nanos / 1e9 - values) > 1e-4).any():
                 return cls(_as_integers(whole), nanos, span, is_zoned)
-        whole, nanos = values, np.zeros(len(values), np.int64)
+        whole = values
+        nanos = np.zeros(len(values), np.int64)
         if values.dtype.kind == 'f':
             whole = np.floor(values)
             nanos = 1000 * np.nan_to_num((values - whole) * 1e6).round().astype(np.int64)
@@ -72,14 +77,18 @@ class Dates(NamedTuple):
         return cls(whole, nanos, _day_spans(whole, nanos), is_zoned)
 
     def take(self, codes: np.ndarray) -> 'Dates':
-        """The code -1 gives no date."""
+        """Returns the dates at the positions `codes`. The position -1 gives a missing date."""
         seconds = np.append(self.seconds, NO_DATE)[codes]
         nanos, span = (np.append(part, 0)[codes] for part in (self.nanos, self.span))
         return Dates(seconds, nanos, span, self.is_zoned)
 
 
 def read_dates(values: Any) -> Dates | None:
-    """`None` if `values` hold something else. A few strays among dates are an error."""
+    """Returns `values` as dates, or `None` if they are something else.
+
+    Raises:
+        ValueError: If most of the values are dates, but some are not.
+    """
     kind = getattr(getattr(values, 'dtype', None), 'kind', 'O')
     if isinstance(values, Tensor) or kind in 'biufm':
         return None
@@ -91,7 +100,7 @@ def read_dates(values: Any) -> Dates | None:
 
     column = pd.Series(values)
     if isinstance(column.dtype, (np.dtype, pd.DatetimeTZDtype)) and column.dtype.kind == 'M':
-        return _of_index(pd.DatetimeIndex(column))
+        return _from_index(pd.DatetimeIndex(column))
     sample = column.dropna()
     sample = sample.iloc[:: max(len(sample) // SAMPLE_VALUES, 1)].tolist()
     sample = [value for value in sample if not _is_blank(value)]
@@ -99,24 +108,26 @@ def read_dates(values: Any) -> Dates | None:
     if not sample or not (are_months or _are_dates(sample)):
         return None
 
-    codes, found = pd.factorize(column)
-    distinct = [None if _is_blank(value) else value for value in found.astype(object)]
+    codes, uniques = pd.factorize(column)
+    distinct = [None if _is_blank(value) else value for value in uniques.astype(object)]
     if are_months:
-        return _of_periods(pd.PeriodIndex(distinct, freq='M')).take(codes)
+        return _from_periods(pd.PeriodIndex(distinct, freq='M')).take(codes)
     if strays := [value for value in distinct if value is not None and not _is_date(value)]:
         raise ValueError(
             f"it holds dates, but also {strays[:5]}. Use pandas.to_datetime(..., errors='coerce')"
         )
     if isinstance(sample[0], pd.Period):
-        return _of_periods(pd.PeriodIndex(distinct)).take(codes)
-    return _of_objects(distinct).take(codes)
+        return _from_periods(pd.PeriodIndex(distinct)).take(codes)
+    return _from_objects(distinct).take(codes)
 
 
 def _as_integers(seconds: np.ndarray) -> np.ndarray:
+    """Converts whole seconds from floats to int64, and NaN to `NO_DATE`."""
     return np.nan_to_num(seconds, nan=NO_DATE).astype(np.int64)
 
 
 def _day_spans(seconds: np.ndarray, nanos: np.ndarray) -> np.ndarray:
+    """Returns `Dates.span` for dates without a time zone."""
     return SECONDS_PER_DAY * ((seconds % SECONDS_PER_DAY == 0) & (nanos == 0))
 
 
@@ -125,21 +136,21 @@ def _is_blank(value: object) -> bool:
 
 
 def _are_dates(sample: list[Any]) -> bool:
-    """Whether half of the rows are, or half of the different values."""
-    found = {str(value): _is_date(value) for value in sample}
-    return bool(
-        max(np.mean([found[str(value)] for value in sample]), np.mean([*found.values()])) >= 0.5
-    )
+    """Returns whether at least half of the rows, or half of the distinct values, are dates."""
+    is_date = {str(value): _is_date(value) for value in sample}
+    share_of_rows = np.mean([is_date[str(value)] for value in sample])
+    return bool(share_of_rows >= 0.5 or np.mean(list(is_date.values())) >= 0.5)
 
 
 def _is_date(value: object) -> bool:
+    """Returns whether `value` is a date, a pandas `Period`, or a string in ISO 8601 form."""
     if isinstance(value, str):
         return ISO_DATE.fullmatch(value) is not None
     return isinstance(value, (datetime.date, np.datetime64)) or hasattr(value, 'to_timestamp')
 
 
-def _of_index(index: Any) -> Dates:
-    """Of a `DatetimeIndex`."""
+def _from_index(index: Any) -> Dates:
+    """Converts a pandas `DatetimeIndex`."""
     moments = (index if index.tz is None else index.tz_convert(None)).to_numpy()
     whole = moments.astype('datetime64[s]')
     seconds = whole.view(np.int64)
@@ -154,8 +165,11 @@ def _of_index(index: Any) -> Dates:
     return Dates(seconds, nanos, span, index.tz is not None)
 
 
-def _of_objects(values: list[Any]) -> Dates:
-    """One by one, as an index can hold neither several zones nor, in nanoseconds, the year 9999."""
+def _from_objects(values: list[Any]) -> Dates:
+    """Converts dates one by one.
+
+    A `DatetimeIndex` can hold neither several time zones nor, in nanoseconds, the year 9999.
+    """
     import pandas as pd
 
     stamps = [pd.Timestamp(value) for value in values]
@@ -169,13 +183,17 @@ def _of_objects(values: list[Any]) -> Dates:
     return Dates(moments.view(np.int64), nanos.astype(np.int64), span, True in zones)
 
 
-def _of_periods(periods: Any) -> Dates:
-    starts, ends = (_of_index(each.to_timestamp()) for each in (periods, periods + 1))
+def _from_periods(periods: Any) -> Dates:
+    """Converts a pandas `PeriodIndex`. Each period is dated by its start."""
+    starts, ends = (_from_index(bound.to_timestamp()) for bound in (periods, periods + 1))
     return starts._replace(span=np.minimum(starts.seconds - ends.seconds, -1))
 
 
-def check_duration(name: str, value: Any) -> float | str | None:
-    """`None`, a number of at least 0, or a `timedelta` as a string such as '86400.0s'."""
+def check_duration(name: str, value: Any) -> CheckedDuration:
+    """Checks the duration `value` of the argument `name`, and returns it in a storable form.
+
+    That form is `None`, a float of at least 0, or a string such as '86400.0s' for a `timedelta`.
+    """
     value = value.item() if isinstance(value, Tensor) else value
     if value is None:
         return None
@@ -192,7 +210,7 @@ def check_duration(name: str, value: Any) -> float | str | None:
 
 
 def nanoseconds(duration: Any) -> int | None:
-    """Those of a `timedelta` or a string. `None` for anything else."""
+    """Returns the length of a `timedelta` or a string, or `None` if it has no fixed length."""
     if isinstance(duration, np.timedelta64):
         is_fixed = np.datetime_data(duration.dtype)[0] not in ('Y', 'M', 'generic')
         return int(duration.astype('timedelta64[ns]').view(np.int64)) if is_fixed else None

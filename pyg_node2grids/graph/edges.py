@@ -1,6 +1,6 @@
-"""Every form of connectivity that PyG has, as two vectors of node ids."""
+"""Reads every form of connectivity that PyG has into two vectors of node ids."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,93 +11,88 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.index import ptr2index
 from torch_geometric.typing import SparseTensor
 
-from ..checks import (
-    HETERO,
-    MAX_NODES,
-    as_tensor,
-    check_choice,
-    check_ids,
-    check_int,
-    is_frame,
-    is_scipy,
-    warn,
-)
+from .. import checks
+from ..checks import MAX_NODES
 from ..typing import Matrix, Store
 
 FLOWS = ('source_to_target', 'target_to_source')
 OTHER_WEIGHT_KEYS = ('weight', 'weights', 'edge_weights')  # `from_networkx` gives the first.
-LOW = 2**32 - 1  # The second id of two that are packed into one int64.
+LOW = 2**32 - 1  # This masks the second of two ids that are packed into one int64.
 
 
 class Edges(NamedTuple):
-    """Checked edges `source -> target`. Their ids may be int32 or int64 views of the input."""
+    """A list of edges `source -> target` whose ids have been checked.
+
+    Attributes:
+        source: The ids `[E]` of the sources. They are int32 or int64, and may be a view of the
+            input.
+        target: The ids `[E]` of the targets.
+        num_nodes: The number of nodes of the targets' type.
+        weight: The weights `[E]` as they were given. Only `check_weights` checks them.
+        row: The row `[E]` of each edge in the matrix of edge features.
+    """
 
     source: Tensor
     target: Tensor
-    num_nodes: int  # Of the targets' type.
-    weight: Tensor | None = None  # As given, until `ranked_by` has checked it.
-    row: Tensor | None = None  # Of each, among the features of the edges.
+    num_nodes: int
+    weight: Tensor | None = None
+    row: Tensor | None = None
 
     def apply(self, function: Callable[[Tensor], Tensor]) -> 'Edges':
-        """Maps `function` over the tensors."""
+        """Returns the edges with `function` applied to each of their tensors."""
         return Edges._make(function(t) if isinstance(t, Tensor) else t for t in self)
 
     def to(self, device: torch.device) -> 'Edges':
         return self.apply(lambda t: t.to(device))
 
     def take(self, at: Tensor) -> 'Edges':
-        """Those at some positions, or under a mask."""
+        """Returns the edges at the positions `at`, or under the mask `at`."""
         return self.apply(lambda t: t[at])
 
     def flipped(self) -> 'Edges':
         return self._replace(source=self.target, target=self.source)
 
     def among(self, nodes: Tensor) -> 'Edges':
-        """The subgraph of `nodes`, numbered in their order."""
-        new = self.source.new_full((self.num_nodes,), -1, dtype=torch.int32)
-        new[nodes.to(new.device)] = torch.arange(len(nodes), dtype=new.dtype, device=new.device)
-        keep = (new >= 0)[self.source] & (new >= 0)[self.target]
+        """Returns the subgraph that `nodes` induce, with the nodes renumbered in their order."""
+        ids = self.source.new_full((self.num_nodes,), -1, dtype=torch.int32)
+        ids[nodes.to(ids.device)] = torch.arange(len(nodes), dtype=ids.dtype, device=ids.device)
+        keep = (ids >= 0)[self.source] & (ids >= 0)[self.target]
         weight = self.weight
-        if weight is not None and weight.shape == keep.shape:  # Else `ranked_by` names the flaw.
+        # Weights of a wrong shape stay as they are, so that `check_weights` can report them.
+        if weight is not None and weight.shape == keep.shape:
             weight = weight[keep]
-        return Edges(new[self.source[keep]], new[self.target[keep]], len(nodes), weight)
+        return Edges(ids[self.source[keep]], ids[self.target[keep]], len(nodes), weight)
 
     def both_ways(self) -> 'Edges':
+        """Returns the edges, followed by the reverse of each."""
         ends = torch.cat([self.source, self.target]), torch.cat([self.target, self.source])
         weight = None if self.weight is None else torch.cat([self.weight, self.weight])
         return Edges(*ends, self.num_nodes, weight)
 
     def has_weights(self) -> bool:
-        """Whether there is one for each edge, and they say more than that each edge exists."""
+        """Returns whether each edge has a weight, and these are not all one positive number."""
         weight = self.weight
         if weight is None or weight.shape != self.source.shape or len(weight) == 0:
             return False
         return not (weight[0] > 0 and (weight == weight[0]).all())
 
-    def flaw_of_weights(self) -> str | None:
+    def check_weights(self) -> None:
+        """Raises unless the weights, if any, are one finite number of at least 0 for each edge."""
         if (weight := self.weight) is None:
-            return None
+            return
         if weight.shape != self.source.shape:
-            return f'must have shape [{len(self.source)}] (got {list(weight.shape)})'
+            raise _bad_weights(f'have shape [{len(self.source)}] (got {list(weight.shape)})')
         if (bad := ~(weight.isfinite() & (weight >= 0))).any():
             at = int(bad.nonzero()[0])
-            return f'must be finite and at least 0 (got {weight[at].item()} for edge {at})'
-        return None
-
-    def check_weights(self) -> None:
-        if (flaw := self.flaw_of_weights()) is not None:
-            raise ValueError(
-                f"'edge_weight' {flaw}. A weight is the strength of a link: mend or delete them, "
-                "or keep signed values in 'edge_attr'"
-            )
+            raise _bad_weights(f'be finite and at least 0 (got {weight[at].item()} for edge {at})')
 
     def suitable_rank(self) -> str:
-        """What `rank='auto'` means: a walk, if there are weights for it to follow."""
+        """Returns what `rank='auto'` means: a walk if there are weights for it to follow."""
         self.check_weights()
         return 'walk' if self.has_weights() else 'degree'
 
     def ranked_by(self, rank: str) -> 'Edges':
-        """With the weights that `rank` reads."""
+        """Returns the edges with their weights if `rank` reads weights, and else without."""
         if rank == 'walk':
             self.check_weights()
         elif self.has_weights():
@@ -105,72 +100,79 @@ class Edges(NamedTuple):
         return self if rank == 'walk' and self.has_weights() else self._replace(weight=None)
 
 
+def _bad_weights(requirement: str) -> ValueError:
+    """Returns the error for weights that do not meet `requirement`."""
+    return ValueError(
+        f"'edge_weight' must {requirement}. A weight is the strength of a link: mend or delete "
+        "them, or keep signed values in 'edge_attr'"
+    )
+
+
 def warn_of_unread_weights() -> None:
-    warn(
+    checks.warn(
         "The edge weights are ignored, as neighbours are ranked by degree. rank='walk' reads "
         "'edge_weight'"
     )
 
 
-def connectivity_key(data: Store) -> str | None:
-    """The attribute that holds the edges, if there is one."""
+def connectivity_key(store: Store) -> str | None:
+    """Returns the name of the attribute that holds the edges, or `None` if there is none."""
     for key in ('edge_index', 'adj_t', 'adj'):
-        if key in data and (key != 'adj' or is_scipy(data[key])):
+        if key in store and (key != 'adj' or checks.is_scipy(store[key])):
             return key
     return None
 
 
-def connectivity(data: Store) -> Any:
-    key = connectivity_key(data)
+def connectivity(store: Store) -> Any:
+    """Returns the edges of a store in their own form. A SciPy `adj_t` is transposed to an `adj`."""
+    key = connectivity_key(store)
     if key is None:
         raise ValueError("The graph has neither 'edge_index' nor 'adj_t'")
-    return data[key].T if key == 'adj_t' and is_scipy(data[key]) else data[key]
-
-
-def edges_of(data: Store, num_nodes: int | None, flow: str) -> Edges:
-    return as_edges(connectivity(data), num_nodes, flow, data.get('edge_weight'))
+    return store[key].T if key == 'adj_t' and checks.is_scipy(store[key]) else store[key]
 
 
 def check_for_weights(store: Store, edges: Edges) -> None:
-    """Refuses what may be weights under another name."""
-    for key in OTHER_WEIGHT_KEYS if edges.weight is None and len(edges.source) > 0 else ():
+    """Raises if `edges` have no weights, but `store` seems to hold some under another name."""
+    for key in OTHER_WEIGHT_KEYS:
         values = store.get(key)
         fits = isinstance(values, (Tensor, np.ndarray)) and values.shape[:1] == edges.source.shape
-        if fits and (values != values[0]).any():
+        if edges.weight is None and fits and len(values) > 0 and (values != values[0]).any():
             raise ValueError(
                 f"'{key}' may hold the weights of the edges. If so, pass them as 'edge_weight'. "
                 'If not, delete or rename it'
             )
 
 
-def join_edges(parts: Sequence[Edges], source_starts: Sequence[int]) -> Edges:
-    """The disjoint union. `source_starts` has the first id of the sources' type in each part."""
+def join_edges(parts: list[Edges], source_starts: list[int], target_starts: list[int]) -> Edges:
+    """Returns the disjoint union of the edges of several graphs.
+
+    The starts are the first id that each graph's sources, and its targets, get in the union. If
+    only some graphs have weights, the edges of the others get the weight one.
+    """
     if len(parts) == 1:
         return parts[0]
     device = max(parts, key=lambda part: len(part.source)).source.device
-    parts = [part.to(device) for part in parts]  # An absent type has its none on the CPU.
-    sources, targets, start = [], [], 0
-    for part, source_start in zip(parts, source_starts, strict=True):
-        sources.append(part.source.long() + source_start)
-        targets.append(part.target.long() + start)
-        start += part.num_nodes
+    parts = [part.to(device) for part in parts]  # The empty edges of an absent type are on the CPU.
+    sources = [part.source.long() + start for part, start in zip(parts, source_starts, strict=True)]
+    targets = [part.target.long() + start for part, start in zip(parts, target_starts, strict=True)]
+    num_nodes = sum(part.num_nodes for part in parts)
     weight = None
     if any(part.weight is not None for part in parts):
         weights = [torch.ones_like(p.source) if p.weight is None else p.weight for p in parts]
         weight = torch.cat([t.reshape(-1) for t in weights])
-    return Edges(torch.cat(sources), torch.cat(targets), start, weight)
+    return Edges(torch.cat(sources), torch.cat(targets), num_nodes, weight)
 
 
 def typed_edges(store: Store, name: object, num_sources: int, num_targets: int) -> Edges:
-    """The edges of one type of a `HeteroData`. A type that is absent has none."""
+    """Reads and checks the edges of one type of a `HeteroData`. An absent type has no edges."""
     if connectivity_key(store) is None:
         return Edges(torch.arange(0), torch.arange(0), num_targets)
-    source, target, values, _ = read_connectivity(connectivity(store))
-    check_ids(f'{name}.edge_index', source, num_sources)
-    check_ids(f'{name}.edge_index', target, num_targets)
+    source, target, values, _ = _read_connectivity(connectivity(store))
+    checks.check_ids(f'{name}.edge_index', source, num_sources)
+    checks.check_ids(f'{name}.edge_index', target, num_targets)
     weight = store.get('edge_weight', values)
     if weight is not None:
-        weight = as_tensor('edge_weight', weight).detach().reshape(-1)
+        weight = checks.as_tensor('edge_weight', weight).detach().reshape(-1)
     return Edges(source, target, num_targets, weight)
 
 
@@ -180,68 +182,74 @@ def as_edges(
     flow: str = 'source_to_target',
     weight: Any = None,
 ) -> Edges:
-    """The one reader of edges. The values of a sparse matrix are its weights."""
-    check_choice('flow', flow, FLOWS)
+    """Reads and checks the edges of a homogeneous graph, in any form that PyG has.
+
+    The values of a sparse matrix are its weights, unless `weight` is given. Without `num_nodes`,
+    the matrix's shape or the largest id gives the number of nodes.
+    """
+    checks.check_choice('flow', flow, FLOWS)
     if isinstance(edge_index, (dict, HeteroData)):
-        raise TypeError(HETERO)
-    source, target, values, (size, width) = read_connectivity(edge_index)
+        raise TypeError(checks.HETERO)
+    source, target, values, (size, width) = _read_connectivity(edge_index)
     if size != width:
         raise ValueError(f"'adj_t' must be square (got {[size, width]})")
     if weight is None:
         weight = values
 
-    limit = MAX_NODES if num_nodes is None else check_int('num_nodes', num_nodes, 0, MAX_NODES)
-    largest = max(check_ids('edge_index', ids, limit) for ids in (source, target))
+    limit = MAX_NODES if num_nodes is None else num_nodes
+    limit = checks.check_int('num_nodes', limit, 0, MAX_NODES)
+    largest = max(checks.check_ids('edge_index', ids, limit) for ids in (source, target))
     if num_nodes is None:
-        limit = check_int('num_nodes', max(size, largest + 1), 0, MAX_NODES)
+        limit = checks.check_int('num_nodes', max(size, largest + 1), 0, MAX_NODES)
     if source.dtype != torch.int32:
         source = source.long()
         target = target.long()
     if flow == 'target_to_source':
         source, target = target, source
     if weight is not None:
-        weight = as_tensor('edge_weight', weight).detach().to(source.device)
+        weight = checks.as_tensor('edge_weight', weight).detach().to(source.device)
         weight = weight[:, 0] if weight.shape[1:] == (1,) else weight
     return Edges(source, target, limit, weight)
 
 
-def read_connectivity(edge_index: Matrix) -> tuple[Tensor, Tensor, Any, list[int]]:
-    """The unchecked sources and targets, and a sparse matrix's values and shape."""
+def _read_connectivity(edge_index: Matrix) -> tuple[Tensor, Tensor, Any, list[int]]:
+    """Returns the unchecked sources and targets, and the values and shape of a sparse matrix.
+
+    A plain `edge_index` has no values, and its shape is `[0, 0]` unless it is an `EdgeIndex`.
+    """
     is_torch_sparse = isinstance(edge_index, Tensor) and edge_index.layout != torch.strided
-    if is_torch_sparse or isinstance(edge_index, SparseTensor) or is_scipy(edge_index):
+    if is_torch_sparse or isinstance(edge_index, SparseTensor) or checks.is_scipy(edge_index):
         return _read_matrix(edge_index)
-    source, target, size = _read_pairs(edge_index)
-    return source, target, None, [size, size]
-
-
-def _read_pairs(edge_index: Matrix) -> tuple[Tensor, Tensor, int]:
     size = 0
     if isinstance(edge_index, EdgeIndex):
-        size = max(n or 0 for n in edge_index.sparse_size())
+        size = max(length or 0 for length in edge_index.sparse_size())
         edge_index = edge_index.as_tensor()
     if not hasattr(edge_index, '__len__') or isinstance(edge_index, (str, Data)):
         raise TypeError(
             "'edge_index' must be a tensor of shape [2, num_edges] or a sparse 'adj_t' "
             f"(got '{type(edge_index).__name__}')"
         )
-    pairs = as_tensor('edge_index', edge_index)
-    pairs = pairs.t() if is_frame(edge_index) and pairs.size(1) == 2 else pairs  # A row an edge.
+    pairs = checks.as_tensor('edge_index', edge_index)
+    if checks.is_frame(edge_index) and pairs.size(1) == 2:  # A frame has one row for each edge.
+        pairs = pairs.t()
     if pairs.dim() != 2 or len(pairs) != 2:
-        transposed = pairs.dim() == 2 and pairs.size(1) == 2
-        raise ValueError(
-            f"'edge_index' must have shape [2, num_edges] (got {list(pairs.shape)})"
-            + (": transpose it, as with 'edge_index.t()'" if transposed else '')
-        )
-    return pairs[0], pairs[1], size
+        is_transposed = pairs.dim() == 2 and pairs.size(1) == 2
+        cure = ": transpose it, as with 'edge_index.t()'" if is_transposed else ''
+        shape = list(pairs.shape)
+        raise ValueError(f"'edge_index' must have shape [2, num_edges] (got {shape}){cure}")
+    return pairs[0], pairs[1], None, [size, size]
 
 
 def _read_matrix(adj: Matrix) -> tuple[Tensor, Tensor, Any, list[int]]:
-    """As in PyG, the rows of a SciPy matrix are sources, and those of a tensor are targets."""
+    """Returns the sources, targets, values and shape of a sparse matrix.
+
+    As in PyG, the rows of a SciPy matrix are sources, and the rows of a tensor are targets.
+    """
     # PyG's `to_edge_index` would mark an uncoalesced input as coalesced.
-    if is_scipy(adj):
+    if checks.is_scipy(adj):
         coo = adj.tocoo()
-        col = as_tensor('adj', coo.row)
-        row = as_tensor('adj', coo.col)
+        col = checks.as_tensor('adj', coo.row)
+        row = checks.as_tensor('adj', coo.col)
         values = coo.data
     elif isinstance(adj, SparseTensor):
         row, col, values = adj.coo()
@@ -255,7 +263,7 @@ def _read_matrix(adj: Matrix) -> tuple[Tensor, Tensor, Any, list[int]]:
         col = ptr2index(adj.ccol_indices(), row.numel())
     else:
         adj = adj.to_sparse_coo()
-        (row, col) = adj._indices()
+        row, col = adj._indices()
         values = adj._values()
     shape = list(adj.sizes() if isinstance(adj, SparseTensor) else adj.shape)[:2]
     return col, row, None if values is None or values.ndim > 1 else values, shape

@@ -1,4 +1,4 @@
-"""`read_graph` turns the user's graph, or list of graphs, into one `Graph`."""
+"""The `Graph` that the rest of the package reads, and `read_graph`, which makes one."""
 
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
@@ -15,50 +15,53 @@ from torch_geometric.typing import EdgeType
 from ..checks import HETERO, MAX_NODES, as_array, as_tensor, naming
 from ..features import RawFeatures, as_features
 from ..typing import Graphs, Store
-from .edges import Edges, check_for_weights, edges_of, join_edges, typed_edges
+from .dates import CheckedDuration
+from .edges import Edges, as_edges, check_for_weights, connectivity, join_edges, typed_edges
 from .nodes import SPLIT_KEY, Nodes, node_attributes
-from .times import OTHER_TIME_KEYS, TIME_KEYS, Times, read_times
+from .times import OTHER_TIME_KEYS, TIME_KEYS, Times, read_times, time_keys
 
 T = TypeVar('T')
 AnyGraph: TypeAlias = Data | HeteroData
 
-NODE = 'node'  # The one type of node of a `Data`. Its one type of edge is `None`.
-LINKED = 'linked_tables'  # The attribute that marks a graph of `from_tables`, and its unit of time.
+NODE = 'node'  # A `Data` has one type of node, with this name, and one type of edge, `None`.
+LINKED = 'linked_tables'  # This attribute marks a graph of `from_tables`, and has its unit of time.
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A graph, or the disjoint union of a list or dataset of them.
+    """A graph, or the disjoint union of a list or dataset of graphs.
 
-    Edges, masks and labels are read when they are asked for, so a prediction for one node need
-    not read them all.
+    Edges, masks and labels are read when they are asked for, so a prediction for one node need not
+    read them all.
 
     Attributes:
-        nodes: By type.
-        links: For each type of edge, its attributes in each graph.
-        node_type: The type to predict, in a `HeteroData`.
-        time_attr: The name of the times, if any are read.
-        unit: In a graph of `from_tables`, that of its times.
-        origin: In a subgraph, the sorted nodes to predict that it has kept. `table` and `edges`
-            number those anew. All else keeps the numbers of the whole graph.
+        nodes: The nodes of each type.
+        links: The attributes of each type of edge, with one store for each graph.
+        node_type: The type of node to predict, or `None` for a `Data`.
+        time_attr: The name of the attribute that holds the times, or `None` if no times are read.
+        unit: The unit of the times in a graph of `from_tables`, and `None` in any other graph.
+        origin: In a subgraph, the sorted nodes to predict that it has kept. `raw` and `edges`
+            renumber them. Everything else keeps the numbers of the whole graph.
+        memo: The results that `once` has computed.
     """
 
     nodes: dict[str, Nodes]
     links: dict[EdgeType | None, list[Store]]
-    node_type: str | None
-    time_attr: str | None
-    unit: str | None
+    node_type: str | None = None
+    time_attr: str | None = None
+    unit: str | None = None
     origin: Tensor | None = None
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """The result of `make`, which runs once for each `key`."""
+        """Returns the result of `make`, which runs only once for each `key`."""
         if key not in self.memo:
             self.memo[key] = make()
         return self.memo[key]
 
     @property
     def target_type(self) -> str:
+        """The key of the nodes to predict in `nodes`."""
         return self.node_type or NODE
 
     @property
@@ -72,6 +75,7 @@ class Graph:
 
     @property
     def num_nodes(self) -> int:
+        """The number of nodes to predict."""
         return len(self.target if self.origin is None else self.origin)
 
     @cached_property
@@ -81,84 +85,85 @@ class Graph:
 
     @cached_property
     def times(self) -> Times | None:
+        """The times of the nodes and edges, or `None` if no times are read."""
         return None if self.time_attr is None else read_times(self, self.time_attr)
 
     @property
     def declared_links(self) -> list[EdgeType]:
-        """In a graph of `from_tables`, the types of edge from a row to its parent."""
+        """The types of edge from a row to its parent. Only a graph of `from_tables` has any."""
         keys = [key for key in self.links if key is not None and self.unit is not None]
-        reverses = {(parent, f'rev_{name}', child) for child, name, parent in keys}
-        return [
-            key for key in keys if key not in reverses and (key[2], f'rev_{key[1]}', key[0]) in keys
-        ]
+        reverse = {key: (key[2], f'rev_{key[1]}', key[0]) for key in keys}
+        return [key for key in keys if reverse[key] in keys and key not in reverse.values()]
 
     @property
     def has_examples(self) -> bool:
-        """Whether the rows to predict only ask about entities, and are no part of their history."""
-        store, links = self.target.stores[0], self.declared_links
+        """Whether the rows to predict are questions about entities, and not part of their history.
+
+        Unless the graph says so itself, they are if they have a time but no other column, link to
+        a parent, and are no row's parent.
+        """
+        store = self.target.stores[0]
+        links = self.declared_links
         is_bare = 'time' in store and 'column_kinds' not in store
         is_leaf = self.target_type in {key[0] for key in links} - {key[2] for key in links}
         return bool(store.get('are_examples', is_bare and is_leaf))
 
     @property
-    def label_delay(self) -> float | str | None:
-        """How long a label takes to be known, if a graph of `from_tables` says so."""
+    def label_delay(self) -> CheckedDuration:
+        """The time that a label takes to be known, if a graph of `from_tables` states it."""
         return None if self.unit is None else self.target.stores[0].get('label_delay')
 
     def has_attribute(self, keys: Collection[str]) -> bool:
-        """Whether any type of node or edge has one of `keys`."""
-        stores = [*(each.stores for each in self.nodes.values()), *self.links.values()]
-        return any(key in store for each in stores for store in each for key in keys)
+        """Returns whether any type of node or edge, in any graph, has one of `keys`."""
+        by_type = [*(nodes.stores for nodes in self.nodes.values()), *self.links.values()]
+        return any(key in store for stores in by_type for store in stores for key in keys)
 
     def of_type(self, node_type: str) -> Nodes:
-        """A type that is absent has no nodes."""
+        """Returns the nodes of one type. A type that is absent has no nodes."""
         absent = Nodes([{}] * self.num_graphs, [0] * self.num_graphs, node_type)
         return self.nodes.get(node_type, absent)
 
     def stores(self, edge_type: EdgeType | None) -> list[Store]:
-        """A type that is absent has no attributes."""
+        """Returns the attributes of one type of edge in each graph. An absent type has none."""
         return self.links.get(edge_type, [{}] * self.num_graphs)
 
     def ends(self, edge_type: EdgeType | None) -> tuple[str, str]:
-        """The types of its sources and of its targets."""
+        """Returns the types of the sources and of the targets of one type of edge."""
         return (NODE, NODE) if edge_type is None else edge_type[::2]
 
     def subgraph(self, nodes: Tensor) -> 'Graph':
+        """Returns the graph that keeps only the sorted `nodes` among those to predict."""
         return replace(self, origin=nodes, memo={})
 
     def in_whole(self, nodes: Tensor) -> Tensor:
-        """The numbers that `nodes` have in the whole graph."""
+        """Returns the numbers that `nodes` of a subgraph have in the whole graph."""
         return nodes if self.origin is None else self.origin[nodes.cpu()]
 
     def rows(self, node_type: str) -> Tensor:
-        """The nodes of one type that a subgraph has."""
-        is_cut = node_type == self.target_type and self.origin is not None
-        return (
-            self.origin
-            if is_cut and self.origin is not None
-            else torch.arange(len(self.of_type(node_type)))
-        )
+        """Returns the nodes of one type that a subgraph has kept, or else all of that type."""
+        if node_type == self.target_type and self.origin is not None:
+            return self.origin
+        return torch.arange(len(self.of_type(node_type)))
 
     def edges_in_each(self, edge_type: EdgeType | None) -> list[Edges]:
-        """The checked edges of one type, as each graph stores them."""
+        """Returns the checked edges of one type in each graph, with that graph's own node ids."""
 
         def read(store: Store, num_sources: int, num_targets: int) -> Edges:
             if edge_type is None:
-                return edges_of(store, num_targets, 'source_to_target')
+                return as_edges(connectivity(store), num_targets, weight=store.get('edge_weight'))
             return typed_edges(store, edge_type, num_sources, num_targets)
 
+        stores = self.stores(edge_type)
         sizes = (self.of_type(name).sizes for name in self.ends(edge_type))
-        return self.once(
-            ('edges', edge_type), lambda: list(map(read, self.stores(edge_type), *sizes))
-        )
+        return self.once(('edges', edge_type), lambda: list(map(read, stores, *sizes)))
 
     def stored_edges(self, edge_type: EdgeType | None) -> Edges:
-        """Those of all graphs."""
-        sources = self.of_type(self.ends(edge_type)[0])
-        return join_edges(self.edges_in_each(edge_type), sources.starts)
+        """Returns the edges of one type in the union of all graphs, in their stored direction."""
+        sources, targets = map(self.of_type, self.ends(edge_type))
+        return join_edges(self.edges_in_each(edge_type), sources.starts, targets.starts)
 
     def edges(self, flow: str) -> Edges:
-        """Those of a `Data`, turned so that each node reads its incoming ones."""
+        """Returns the edges of a `Data`, directed so that each node reads its incoming edges."""
         edges = self.stored_edges(None)
         edges = edges if self.origin is None else edges.among(self.origin)
         if flow == 'both':
@@ -166,7 +171,7 @@ class Graph:
         return edges.flipped() if flow == 'target_to_source' else edges
 
     def suitable_rank(self, flow: str) -> str:
-        """What `rank='auto'` means."""
+        """Returns what `rank='auto'` means for this graph."""
         return self.edges(flow).suitable_rank() if None in self.links else 'degree'
 
 
@@ -176,66 +181,66 @@ def read_graph(
     time_attr: str | None = None,
     num_nodes: int | None = None,
 ) -> Graph:
-    """Reads each graph of a list or dataset once, and copies none of its values.
+    """Reads a graph, or each graph of a list or dataset once, and copies none of its values.
 
     Args:
         node_type: The type of a `HeteroData` to predict. (default: the one with labels)
-        time_attr: `'auto'` means 'time' and 'edge_time', if the graph has them.
-        num_nodes: For a `Data` that has neither features nor a number of nodes of its own.
+        time_attr: The name of the times. `'auto'` means 'time' and 'edge_time', if the graph has
+            them.
+        num_nodes: The number of nodes of a `Data` that has neither features nor such a number.
     """
     graphs = as_graphs(data, typed=True)
-    are_plain = [isinstance(each, Data) for each in graphs]
-    if any(are_plain) != all(are_plain):
+    if len({isinstance(part, Data) for part in graphs}) > 1:
         raise TypeError("The graphs must be all 'Data' or all 'HeteroData'")
-    if are_plain[0]:
-        if node_type is not None:
-            raise TypeError(f"Expected 'HeteroData' with the node type {node_type!r} (got 'Data')")
-        stores = [each.to_dict() for each in graphs]
-        sizes = [
-            _count(store, num_nodes) or each.num_nodes or 0
-            for store, each in zip(stores, graphs, strict=True)
-        ]
-        return _with_times(
-            Graph({NODE: Nodes(stores, sizes)}, {None: stores}, None, time_attr, None)
-        )
+    if not isinstance(graphs[0], Data):
+        graph = _read_typed(graphs, node_type)
+    elif node_type is not None:
+        raise TypeError(f"Expected 'HeteroData' with the node type {node_type!r} (got 'Data')")
+    else:
+        stores = [part.to_dict() for part in graphs]
+        pairs = zip(stores, graphs, strict=True)
+        sizes = [_count(store, num_nodes) or part.num_nodes or 0 for store, part in pairs]
+        graph = Graph({NODE: Nodes(stores, sizes)}, {None: stores})
+    if time_attr == 'auto':
+        is_timed = graph.has_attribute(TIME_KEYS) or (graph.unit and graph.target.has('input_time'))
+        time_attr = 'time' if is_timed else None
+    return replace(graph, time_attr=time_attr)
 
+
+def _read_typed(graphs: list[HeteroData], node_type: str | None) -> Graph:
+    """Reads `HeteroData`s, of which each may lack types that the others have."""
     unit = graphs[0]._global_store.get(LINKED)
     nodes, links = {}, {}
-    for key in dict.fromkeys(key for each in graphs for key in each.edge_types):
-        links[key] = [dict(each[key]) if key in each.edge_types else {} for each in graphs]
-    for name in dict.fromkeys(name for each in graphs for name in _node_types(each)):
-        stores = [_node_store(each, name, unit is not None) for each in graphs]
-        sizes = [
-            _count(store) or _count_linked(each, name)
-            for store, each in zip(stores, graphs, strict=True)
-        ]
+    for key in dict.fromkeys(key for data in graphs for key in data.edge_types):
+        links[key] = [dict(data[key]) if key in data.edge_types else {} for data in graphs]
+    for name in dict.fromkeys(name for data in graphs for name in _node_types(data)):
+        stores = [_node_store(data, name, unit is not None) for data in graphs]
+        pairs = zip(stores, graphs, strict=True)
+        sizes = [_count(store) or _count_linked(data, name) for store, data in pairs]
         nodes[name] = Nodes(stores, sizes, name)
-    return _with_times(Graph(nodes, links, _target_type(graphs, node_type), time_attr, unit))
-
-
-def _with_times(graph: Graph) -> Graph:
-    if graph.time_attr != 'auto':
-        return graph
-    has_times = graph.has_attribute(TIME_KEYS) or (graph.unit and graph.target.has('input_time'))
-    return replace(graph, time_attr='time' if has_times else None)
+    return Graph(nodes, links, _target_type(graphs, node_type), unit=unit)
 
 
 def _node_types(data: HeteroData) -> list[str]:
-    """Also those that only its edges name."""
+    """Returns the types of node, with those that only a type of edge names. Some repeat."""
     return [*data.node_types, *(name for key in data.edge_types for name in key[::2])]
 
 
 def _node_store(data: HeteroData, node_type: str, is_of_tables: bool) -> Store:
+    """Returns the attributes of one type of node, without the filler `x` of `from_tables`.
+
+    A table that has no features gets a column of ones there, because other models need some `x`.
+    """
     store = dict(data.get_node_store(node_type)) if node_type in data.node_types else {}
     x: Any = store.get('x')
     may_fill = is_of_tables and 'feature_names' not in store and isinstance(x, Tensor)
-    if may_fill and x.shape[1:] == (1,) and (x == 1).all():  # Other models need some `x`.
+    if may_fill and x.shape[1:] == (1,) and (x == 1).all():
         del store['x']
     return store
 
 
 def _count(store: Store, default: int | None = None) -> int | None:
-    """The number of nodes, if an attribute tells it."""
+    """Returns the number of nodes by `num_nodes` or `x`, or else `default`, or else by `y`."""
     if 'num_nodes' in store:
         return int(store['num_nodes'])
     if 'x' in store:
@@ -245,7 +250,7 @@ def _count(store: Store, default: int | None = None) -> int | None:
 
 
 def _count_linked(data: HeteroData, node_type: str) -> int:
-    """By the times, or else by the largest id that an edge has."""
+    """Returns the number of nodes of one type by their times, or else by the ids in the edges."""
     if node_type in data.node_types and 'time' in data.get_node_store(node_type):
         return len(data.get_node_store(node_type)['time'])
     count = 0
@@ -258,6 +263,7 @@ def _count_linked(data: HeteroData, node_type: str) -> int:
 
 
 def _target_type(graphs: list[HeteroData], node_type: str | None) -> str:
+    """Returns the type to predict: `node_type`, or else the one with labels, or the only one."""
     types = graphs[0].node_types
     if node_type is not None:
         if any(node_type not in data.node_types for data in graphs):
@@ -275,12 +281,12 @@ def _target_type(graphs: list[HeteroData], node_type: str | None) -> str:
 
 
 def target_store(data: AnyGraph, node_type: str | None) -> Any:
-    """Where the attributes of the nodes to predict are written."""
+    """Returns the store that holds the attributes of the nodes to predict."""
     return data if node_type is None else data.get_node_store(node_type)
 
 
 def check_graph(data: object, typed: bool = False) -> Data:
-    """With `typed`, it may be a `HeteroData`."""
+    """Returns `data` if it is a `Data`, or with `typed` a `HeteroData`, and raises otherwise."""
     if isinstance(data, HeteroData) and not typed:
         raise TypeError(HETERO)
     if not isinstance(data, (Data, HeteroData)):
@@ -289,7 +295,7 @@ def check_graph(data: object, typed: bool = False) -> Data:
 
 
 def as_graphs(data: Any, typed: bool = False) -> list[Data]:
-    """Reads a graph, or each graph of a list or dataset, exactly once."""
+    """Returns a graph, or the graphs of a list or dataset, as a list. Each is fetched once."""
     if isinstance(data, DataLoader):
         raise TypeError(
             "Pass the dataset, 'loader.dataset', and not a loader: batches are made here"
@@ -307,33 +313,35 @@ def as_graphs(data: Any, typed: bool = False) -> list[Data]:
 
 
 def check_for_unread(graph: Graph, time_attr: str | None, reads_weights: bool) -> None:
-    """Refuses features, weights and times that a training graph seems to have by other names."""
+    """Raises if a training graph seems to have features, weights or times under other names.
+
+    Args:
+        time_attr: The user's own setting. `None` turns off the check for times.
+        reads_weights: Whether the model would read weights of edges.
+    """
+    times = (graph.time_attr, *OTHER_TIME_KEYS)
     for nodes in graph.nodes.values():
         part, store = nodes.raw.parts[0], nodes.stores[0]
-        others = [
-            key
-            for key in node_attributes(store, part.size)
-            if key not in (graph.time_attr, *OTHER_TIME_KEYS)
-        ]
+        others = [key for key in node_attributes(store, part.size) if key not in times]
         is_lost = 'node_type' in store or any(_may_be_features(store, key) for key in others)
         if is_lost and not (part.x or part.strings):
             with naming(nodes.name):
                 raise ValueError(f"The graph has no node features 'x'. {part.hint}")
-    for edge_type, stores in graph.links.items() if reads_weights else ():
-        with naming(edge_type):
-            check_for_weights(stores[0], graph.edges_in_each(edge_type)[0])
+    if reads_weights:
+        for edge_type, stores in graph.links.items():
+            with naming(edge_type):
+                check_for_weights(stores[0], graph.edges_in_each(edge_type)[0])
     if time_attr is not None:
         _check_for_times(graph)
 
 
 def _check_for_times(graph: Graph) -> None:
-    read = TIME_KEYS if graph.time_attr in TIME_KEYS else (graph.time_attr,)
-    owners = {name: nodes.stores[0] for name, nodes in graph.nodes.items()}
-    for owner, store in (
-        owners | {key: each[0] for key, each in graph.links.items() if key}
-    ).items():
+    """Raises if a type of node or edge has no times that are read, but seems to have others."""
+    stores = [(name, nodes.stores[0]) for name, nodes in graph.nodes.items()]
+    stores += [(key, parts[0]) for key, parts in graph.links.items() if key is not None]
+    for owner, store in stores:
         unread = [key for key in (*TIME_KEYS, *OTHER_TIME_KEYS) if np.ndim(store.get(key)) > 0]
-        if unread and not any(key in store for key in read):
+        if unread and not any(key in store for key in time_keys(graph.time_attr)):
             with naming(None if owner == NODE else owner):
                 raise ValueError(
                     f"'{unread[0]}' seems to hold times. Unread, they let each node read its "
@@ -345,13 +353,12 @@ def _check_for_times(graph: Graph) -> None:
 def read_later_graph(
     data: Graphs, node_type: str | None, time_attr: str | None, num_nodes: int | None = None
 ) -> Graph:
-    """With the type and the times of a training graph."""
+    """Reads a graph for a fitted model, with the `node_type` and `time_attr` of its training."""
     graphs = as_graphs(data, typed=True)
     if node_type is None and isinstance(graphs[0], HeteroData):
         raise TypeError("The model is trained on 'Data', so it cannot read 'HeteroData'")
     graph = read_graph(graphs, node_type, time_attr, num_nodes)
-    keys = TIME_KEYS if time_attr in TIME_KEYS else (time_attr,)
-    if time_attr is not None and not graph.has_attribute([*map(str, keys), 'input_time']):
+    if time_attr is not None and not graph.has_attribute([*time_keys(time_attr), 'input_time']):
         raise ValueError(
             f'The model was trained with the times {time_attr!r}, but this graph has none. For '
             "tables, pass the same 'time' to 'from_tables'"
@@ -360,7 +367,7 @@ def read_later_graph(
 
 
 def _may_be_features(store: Store, key: str) -> bool:
-    """Not so names, ids, the labels, or a split."""
+    """Returns whether an attribute holds numbers that are neither ids, labels nor a split."""
     values = store[key]
     if not isinstance(values, Tensor) and as_array(values).dtype.kind not in 'biuf':
         return False

@@ -1,8 +1,8 @@
-"""The user's ids of nodes: which row each stands for, and values that come with ids of their own.
+"""Maps between the user's ids of nodes and their rows, and aligns pandas objects by those ids.
 
 `from_pandas` leaves three attributes. `node_names` has all ids of the table. `node_row` has each
-node's place among them, and follows the nodes into a subgraph. `node_has_name` is false for a node
-that a transform has added, as transforms pad with zeros.
+node's position among them, and follows the nodes into a subgraph. `node_has_name` is false for a
+node that a transform has added, because transforms pad with zeros.
 """
 
 from collections.abc import Sequence
@@ -20,25 +20,35 @@ if TYPE_CHECKING:
     from pandas import Index
 
 ID_KEYS = ('node_names', 'node_row', 'node_has_name')
-EXAMPLES = 5
+EXAMPLES = 5  # An error shows at most this many ids.
 PLAIN_TYPES = {str, int, float, bool, type(None)}
 
 
-def has_ids(graph: Store) -> bool:
-    """A user's own list of that name does not count, nor that of a `Batch`."""
-    return 'node_row' in graph and hasattr(graph.get('node_names'), 'get_indexer')
+def has_ids(store: Store) -> bool:
+    """Returns whether `store` has the ids of `from_pandas`.
+
+    A plain list named `node_names`, such as a user's own or that of a `Batch`, does not count.
+    """
+    return 'node_row' in store and hasattr(store.get('node_names'), 'get_indexer')
 
 
 def positions(index: 'Index', ids: 'Index') -> np.ndarray:
-    """The place of each of `ids` in the unique `index`, or -1. Large integers match exactly."""
-    are_large = [_is_large(each) for each in (index, ids)]
+    """Returns the position of each of `ids` in the unique `index`, or -1 where it is absent.
+
+    Large integers match exactly.
+    """
+    are_large = [_is_large(index), _is_large(ids)]
     if any(are_large) and index.dtype != ids.dtype:  # pandas would compare them as floats.
         return index.astype(object).get_indexer(ids.astype(object))
     return index.get_indexer(ids)
 
 
 def _is_large(ids: 'Index') -> bool:
-    """Whether there are numbers that a float cannot tell apart. Such floats are refused."""
+    """Returns whether `ids` has integers too large for a float to tell apart.
+
+    Raises:
+        ValueError: If such ids are floats already, and so have lost digits.
+    """
     values = getattr(ids, 'categories', ids)
     if values.dtype == object and values.inferred_type == 'floating':
         values = values.astype(float)
@@ -57,65 +67,72 @@ def _is_large(ids: 'Index') -> bool:
     return True
 
 
-def node_names(graph: Store, nodes: Tensor) -> 'Index':
-    """The ids of the rows `nodes`. A node that was not in the table has a missing one."""
-    nodes = nodes.to(graph['node_row'].device)
-    names = graph['node_names'][graph['node_row'][nodes].cpu().numpy()]
-    if 'node_has_name' not in graph or graph['node_has_name'][nodes].all():
+def node_names(store: Store, nodes: Tensor) -> 'Index':
+    """Returns the ids of the rows `nodes`. A node that was not in the table has a missing id."""
+    nodes = nodes.to(store['node_row'].device)
+    names = store['node_names'][store['node_row'][nodes].cpu().numpy()]
+    if 'node_has_name' not in store or store['node_has_name'][nodes].all():
         return names
-    return names.to_flat_index().astype(object).where(graph['node_has_name'][nodes].cpu().numpy())
+    return names.to_flat_index().astype(object).where(store['node_has_name'][nodes].cpu().numpy())
 
 
-def _all_names(graph: Store) -> 'Index':
-    return node_names(graph, torch.arange(len(graph['node_row'])))
+def _all_names(store: Store) -> 'Index':
+    return node_names(store, torch.arange(len(store['node_row'])))
 
 
-def ids_of(graphs: Sequence[Store]) -> Store:
-    """A store with the ids of all nodes of `graphs`, if all have ids."""
-    if len(graphs) == 1:
-        return graphs[0]
-    if not all(has_ids(graph) for graph in graphs):
+def ids_of(stores: Sequence[Store]) -> Store:
+    """Returns one store with the ids of the nodes of all graphs.
+
+    It has none if any graph lacks ids.
+    """
+    if len(stores) == 1:
+        return stores[0]
+    if not all(has_ids(store) for store in stores):
         return {}
-    first, *others = map(_all_names, graphs)
+    first, *others = map(_all_names, stores)
     names = first.append(others)
     return {'node_names': names, 'node_row': torch.arange(len(names))}
 
 
-def _rows_of(graph: Store, ids: 'Index') -> np.ndarray:
-    """The row of each id, or -1."""
-    places = positions(graph['node_names'], ids)
-    node_row = graph['node_row'].cpu().numpy()
-    is_named = graph['node_has_name'].cpu().numpy() if 'node_has_name' in graph else None
-    found = places[places >= 0]
-    is_in_place = (found < len(node_row)).all() and (node_row[found] == found).all()
-    if is_in_place and (is_named is None or is_named[found].all()):
-        return places  # So that one node's latency is not the graph's size.
+def _rows_of(store: Store, ids: 'Index') -> np.ndarray:
+    """Returns the row of each of `ids`, or -1 for an unknown id."""
+    places = positions(store['node_names'], ids)
+    node_row = store['node_row'].cpu().numpy()
+    is_named = store['node_has_name'].cpu().numpy() if 'node_has_name' in store else None
+    known = places[places >= 0]
+    is_in_place = (known < len(node_row)).all() and (node_row[known] == known).all()
+    if is_in_place and (is_named is None or is_named[known].all()):
+        return places  # This shortcut keeps one node's latency independent of the graph's size.
     rows = np.arange(len(node_row)) if is_named is None else np.flatnonzero(is_named)
-    lookup = np.full(len(graph['node_names']) + 1, -1)
+    lookup = np.full(len(store['node_names']) + 1, -1)
     lookup[node_row[rows]] = rows
     return lookup[places]
 
 
-def read_nodes(name: str, nodes: Any, graph: Store, num_nodes: int, split: int = 0) -> Tensor:
-    """As `as_node_ids`, but a pandas `Index`, or what is no number, holds the graph's ids."""
+def read_nodes(name: str, nodes: Any, store: Store, num_nodes: int, split: int = 0) -> Tensor:
+    """Returns the rows that `nodes` stands for, which may be a mask, rows or the user's ids.
+
+    Masks and integers are read by `as_node_ids`. A pandas `Index`, and values that are not numbers,
+    are ids.
+    """
     if _is_pandas(nodes) and as_array(nodes).dtype.kind == 'b':
-        nodes = aligned(name, nodes, graph, fill=False)
-    if not has_ids(graph):
+        nodes = aligned(name, nodes, store, fill=False)
+    if not has_ids(store):
         return as_node_ids(name, nodes, num_nodes, split)
 
-    ids = _as_ids(nodes, graph['node_names'])
+    ids = _as_ids(nodes, store['node_names'])
     if ids is None:
-        return _as_rows(name, nodes, graph, num_nodes, split)
-    if not graph['node_names'].is_unique:
+        return _as_rows(name, nodes, store, num_nodes, split)
+    if not store['node_names'].is_unique:
         raise ValueError(f"'{name}' holds ids, but the graphs share some. Pass one graph at a time")
-    rows = _rows_of(graph, ids)
+    rows = _rows_of(store, ids)
     if (rows < 0).any():
         raise ValueError(f"'{name}' holds unknown ids: {ids[rows < 0][:EXAMPLES].tolist()}")
     return torch.from_numpy(rows).long()
 
 
 def _as_ids(nodes: Any, names: 'Index') -> 'Index | None':
-    """`nodes` as an `Index`, unless they are rows or a mask."""
+    """Returns `nodes` as an `Index` of ids, or `None` if they are rows or a mask."""
     import pandas
 
     if isinstance(nodes, Tensor):
@@ -134,11 +151,14 @@ def _as_ids(nodes: Any, names: 'Index') -> 'Index | None':
     return None if values.dtype.kind in 'biuf' else pandas.Index(values)
 
 
-def _as_rows(name: str, nodes: Any, graph: Store, num_nodes: int, split: int) -> Tensor:
-    """Integers are rows. If they are ids of other nodes too, only a tensor says which is meant."""
+def _as_rows(name: str, nodes: Any, store: Store, num_nodes: int, split: int) -> Tensor:
+    """Reads `nodes` as a mask or as rows, and raises if they could as well be ids of other nodes.
+
+    A tensor always means rows.
+    """
     import pandas
 
-    names = graph['node_names']
+    names = store['node_names']
     if getattr(names, 'categories', names).inferred_type not in ('integer', 'floating'):
         return as_node_ids(name, nodes, num_nodes, split)
     cure = "For ids, pass a 'pandas.Index' of them"
@@ -150,12 +170,12 @@ def _as_rows(name: str, nodes: Any, graph: Store, num_nodes: int, split: int) ->
         return rows
 
     asked = rows.cpu().numpy()
-    as_ids = _rows_of(graph, pandas.Index(asked))
+    as_ids = _rows_of(store, pandas.Index(asked))
     if (differs := (as_ids >= 0) & (as_ids != asked)).any():
         row = int(asked[differs][0])
-        (found,) = node_names(graph, torch.tensor([row])).tolist()
+        (row_id,) = node_names(store, torch.tensor([row])).tolist()
         raise ValueError(
-            f"{row} in '{name}' is the id of one node, and the row of that with the id {found}. "
+            f"{row} in '{name}' is the id of one node, and the row of that with the id {row_id}. "
             f'{cure}. For rows, pass a tensor or a mask'
         )
     return rows
@@ -165,22 +185,23 @@ def _is_pandas(value: object) -> bool:
     return hasattr(value, 'iloc')
 
 
-def aligned(name: str, values: Any, graph: Store, fill: Any = np.nan) -> Any:
-    """A Series or DataFrame in the order of the graph's ids, with `fill` for those that it lacks.
+def aligned(name: str, values: Any, store: Store, fill: Any = np.nan) -> Any:
+    """Returns a Series or DataFrame in the order of the graph's ids, with `fill` for absent ids.
 
-    Anything else is returned as it is, and so is one whose index is not about these ids.
+    Any other value is returned as it is, and so is a pandas object whose index does not hold these
+    ids.
     """
-    if not _is_pandas(values) or not (has_ids(graph) or is_frame(graph.get('x'))):
+    if not _is_pandas(values) or not (has_ids(store) or is_frame(store.get('x'))):
         return values
     import pandas
 
-    ids = _all_names(graph) if has_ids(graph) else graph['x'].index
+    ids = _all_names(store) if has_ids(store) else store['x'].index
     index = values.index
     if index.equals(ids):
         return values
     is_plain_range = index.name is None and index.equals(pandas.RangeIndex(len(ids)))
     if not index.is_unique:
-        if has_ids(graph) and index.isin(ids).any():
+        if has_ids(store) and index.isin(ids).any():
             raise ValueError(f"The index of '{name}' has duplicate ids")
         return values
 
@@ -198,10 +219,10 @@ def aligned(name: str, values: Any, graph: Store, fill: Any = np.nan) -> Any:
 
 
 def portable(index: 'Index') -> 'Index':
-    """An equal index, of the same type, that is pickled as plain values.
+    """Returns an equal index of the same type that is pickled as plain values.
 
-    pandas' own pickles name its internals, which `torch.load` and PyG's datasets refuse. The
-    hooks are on this one object, so no other index is affected.
+    pandas' own pickles name its internals, which `torch.load` and PyG's datasets refuse. The hooks
+    are set on this one object, so no other index is affected.
     """
     index = index.copy()
     vars(index)['__reduce_ex__'] = partial(_reduce, index)
@@ -210,26 +231,33 @@ def portable(index: 'Index') -> 'Index':
 
 
 def _reduce(index: 'Index', protocol: int) -> Any:
-    """Ids of an unusual type, such as UUIDs, are left to pandas."""
+    """Tells pickle how to rebuild `index`.
+
+    Ids of an unusual type, such as UUIDs, are left to pandas.
+    """
     levels = [_plain_level(index.get_level_values(i)) for i in range(index.nlevels)]
     names = list(index.names)
-    is_plain = all(set(map(type, values)) <= PLAIN_TYPES for values, _ in [*levels, (names, '')])
-    if is_plain and restore_index(levels, names).equals(index):
+    types = set(map(type, names)).union(*(map(type, values) for values, _ in levels))
+    if types <= PLAIN_TYPES and restore_index(levels, names).equals(index):
         return restore_index, (levels, names)
     return index.__reduce__()
 
 
 def _plain_level(level: 'Index') -> tuple[list[Any], str]:
+    """Returns the values of one level of an index as a list, and the name of its dtype."""
     is_time = level.dtype.kind in 'mM'
     return (level.astype(str) if is_time else level).tolist(), str(level.dtype)
 
 
 def restore_index(levels: list[tuple[list[Any], str]], names: list[Any]) -> 'Index':
-    """Users' files name this function, so a move needs an entry in `compat/`."""
+    """Rebuilds a `portable` index from its pickle.
+
+    Users' files name this function, so moving it needs an entry in `compat/old_names.json`.
+    """
     import pandas
 
-    found = [pandas.Index(values, dtype=dtype) for values, dtype in levels]
-    index = found[0] if len(found) == 1 else pandas.MultiIndex.from_arrays(found)
+    parts = [pandas.Index(values, dtype=dtype) for values, dtype in levels]
+    index = parts[0] if len(parts) == 1 else pandas.MultiIndex.from_arrays(parts)
     return portable(index.set_names(names))
 
 

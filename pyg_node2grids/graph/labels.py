@@ -1,6 +1,6 @@
-"""The labels that are read: those that `fit` learns from, and those that a model takes as input.
+"""Reads the labels that `fit` learns from, and those that a model takes as input.
 
-A split that would leak others is refused.
+A split that would leak held-out labels is refused.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,24 +21,38 @@ from .graph import Graph
 from .ids import aligned
 from .nodes import SPLIT_KEY, Nodes
 
+# These bound the search for a feature that is a copy of the target.
 MIN_NODES, SAMPLE_NODES = 30, 2048
 MAX_WIDTH, MAX_TABLE_WIDTH = 256, 4096  # Wider features are words or embeddings.
-EQUAL = 1 - 1e-6  # A correlation.
+COPY_CORRELATION = 1 - 1e-6
+# These belong to the test of whether only one class is ever reported.
 SAMPLE_LABELS = 256
-UNLIKELY = 0.001
+SIGNIFICANCE = 0.001
 
 
 class Labelled(NamedTuple):
+    """The training part or the validation part of a split.
+
+    Attributes:
+        graph: The graph that the nodes are in.
+        masked: All nodes under the mask, with a label or without.
+        nodes: The `[n]` masked nodes that have a label and a weight above zero.
+        y: Their labels, as the task encodes them.
+        weight: Their weights `[n]` with a mean of one, or `None` if all are equal.
+    """
+
     graph: Graph
-    masked: Tensor  # The nodes under the mask, with a label or without.
+    masked: Tensor
     nodes: Tensor
     y: Tensor
-    weight: Tensor | None  # Of each of `nodes`, with a mean of one.
+    weight: Tensor | None
 
 
 class Split(NamedTuple):
+    """The labels of a fit, and its task. `val` has no nodes if there is nothing to validate on."""
+
     train: Labelled
-    val: Labelled  # Without nodes if there is nothing to validate on.
+    val: Labelled
     task: Task
 
 
@@ -49,50 +63,47 @@ def read_split(
     task: Task | Callable[[Sequence[Labels]], Task],
     sample_weight: ArrayLike | None = None,
 ) -> Split:
-    """Reads the labels under the masks, and no other.
+    """Reads the labels under the training and validation masks, and no other label.
 
     Args:
         val_graph: The graph to validate on, if one was given. It may be `graph` itself.
-        column: Which to take of masks of shape `[N, splits]`.
-        task: That of an earlier fit, or a function that finds it from the labels.
-        sample_weight: One for each node of `graph`. A label of weight zero is not read.
+        column: The column to take of masks of shape `[N, splits]`.
+        task: The task of an earlier fit, or a function that finds the task from the labels.
+        sample_weight: A weight for each node of `graph`. A label of weight zero is not read.
     """
-    train_nodes = _training_nodes(graph.target, column, is_alone=val_graph is None)
-    val_nodes = _validation_nodes((val_graph or graph).target, column, val_graph is not None)
+    has_val_data = val_graph is not None
     val_graph = val_graph or graph
+    train_nodes = _training_nodes(graph.target, column, has_val_data)
+    val_nodes = _validation_nodes(val_graph.target, column, has_val_data)
     _check_overlaps(graph.target, train_nodes, val_nodes if val_graph is graph else None, column)
 
     sample_weight = aligned('sample_weight', sample_weight, graph.target.ids)
     train_labels, train_weights = _weighted_labels(graph.target, train_nodes, sample_weight)
-    val_labels, val_weights = _weighted_labels(
-        val_graph.target, val_nodes, sample_weight if val_graph is graph else None
-    )
+    val_sample_weight = sample_weight if val_graph is graph else None
+    val_labels, val_weights = _weighted_labels(val_graph.target, val_nodes, val_sample_weight)
     if not isinstance(task, Task):
         task = task([train_labels, val_labels])
-    train = _labelled(graph, train_nodes, train_labels, train_weights, task)
-    val = _labelled(val_graph, val_nodes, val_labels, val_weights, task)
+    train = _encoded(graph, train_nodes, train_labels, train_weights, task)
+    val = _encoded(val_graph, val_nodes, val_labels, val_weights, task)
     if len(train.nodes) == 0:
         raise ValueError("No training node has a label: check 'train_mask' and 'y'")
-    if len(val.nodes) == 0 < len(val.masked):
+    if len(val.nodes) == 0 and len(val.masked) > 0:
         raise ValueError("No validation node has a label: check 'val_mask' and 'y'")
     if not task.prior:
         task = task.with_prior(train.y, train.weight)
     return Split(train, val, task)
 
 
-def _weighted_labels(
-    target: Nodes, nodes: Tensor, sample_weight: ArrayLike | None
-) -> tuple[Labels, Tensor]:
-    """The labels and the weights of those of `nodes` that weigh anything."""
+def _weighted_labels(target: Nodes, nodes: Tensor, sample_weight: Any) -> tuple[Labels, Tensor]:
+    """Returns the labels and the weights of those `nodes` whose weight is above zero."""
     if sample_weight is None:
         return target.labels(nodes), torch.ones(len(nodes))
     weights = read_weights(sample_weight, len(target), nodes)[nodes]
     return target.labels(nodes[weights > 0]), weights[weights > 0]
 
 
-def _labelled(
-    graph: Graph, masked: Tensor, labels: Labels, weights: Tensor, task: Task
-) -> Labelled:
+def _encoded(graph: Graph, masked: Tensor, labels: Labels, weights: Tensor, task: Task) -> Labelled:
+    """Encodes `labels` for `task`, and keeps the nodes whose label is known."""
     y = task.encode(labels)
     if graph.target.has_ids and labels.classes is None and not isinstance(task, Regression):
         _check_negative_classes(labels.values, y)
@@ -106,7 +117,10 @@ def _labelled(
 
 
 def _check_negative_classes(values: Tensor, y: Tensor) -> None:
-    """A table has a missing value for an unknown label, so its -1 is likely a class."""
+    """Raises if a negative label in a graph of `from_pandas` would be read as unknown.
+
+    A table marks an unknown label as missing, so its -1 is probably a class.
+    """
     values = values.reshape(y.shape)
     lost = values[(values < 0) & (y < 0)]
     if len(lost) > 0:
@@ -118,20 +132,22 @@ def _check_negative_classes(values: Tensor, y: Tensor) -> None:
 
 
 def _split_keys(target: Nodes, *parts: str | None) -> list[str]:
-    """The attributes whose names say that they hold one of these parts of a split."""
-    items = [item for part in target.stores for item in part.items()]
-    keys = {key for key, value in items if _is_collection(value)}
-    matches = [match for key in sorted(keys) if (match := SPLIT_KEY.fullmatch(key))]
+    """Returns the attributes whose names say that they hold one of these `parts` of a split.
+
+    The part `None` stands for a name such as 'split', which may hold all parts.
+    """
+    keys = {key for store in target.stores for key, value in store.items() if _is_collection(value)}
+    matches = filter(None, map(SPLIT_KEY.fullmatch, sorted(keys)))
     return [match[0] for match in matches if (match[1] and match[1].lower()) in parts]
 
 
 def _is_collection(value: object) -> bool:
-    return (
-        hasattr(value, '__len__') and not isinstance(value, str) and getattr(value, 'ndim', 1) > 0
-    )
+    is_scalar = isinstance(value, str) or getattr(value, 'ndim', 1) == 0
+    return hasattr(value, '__len__') and not is_scalar
 
 
-def _training_nodes(target: Nodes, column: int, is_alone: bool) -> Tensor:
+def _training_nodes(target: Nodes, column: int, has_val_data: bool) -> Tensor:
+    """Returns the nodes under `train_mask`, or all nodes if whole graphs are for training."""
     if target.has('train_mask'):
         return target.under('train_mask', column).unique()
     if keys := _split_keys(target, 'train', 'val', 'dev', 'test', None):
@@ -139,8 +155,9 @@ def _training_nodes(target: Nodes, column: int, is_alone: bool) -> Tensor:
             f"There is {keys} but no 'train_mask', so held-out labels would be trained on. "
             "Store the training nodes as 'train_mask', or see 'T.RandomNodeSplit'"
         )
-    if len(target.stores) == 1 and is_alone:
-        target.labels(torch.arange(0))  # `RandomNodeSplit` does nothing without `y`.
+    if len(target.stores) == 1 and not has_val_data:
+        # A missing `y` is reported first, because `RandomNodeSplit` does nothing without one.
+        target.labels(torch.arange(0))
         raise ValueError(
             "The graph has no 'train_mask'. Split its nodes first, with 'split_nodes' or "
             "'T.RandomNodeSplit()'"
@@ -148,22 +165,24 @@ def _training_nodes(target: Nodes, column: int, is_alone: bool) -> Tensor:
     return torch.arange(len(target))
 
 
-def _validation_nodes(target: Nodes, column: int, is_apart: bool) -> Tensor:
+def _validation_nodes(target: Nodes, column: int, has_val_data: bool) -> Tensor:
+    """Returns the nodes under `val_mask`. Without one, that is all of `val_data`, or else none."""
     if target.has('val_mask'):
         return target.under('val_mask', column).unique()
-    if is_apart and (keys := _split_keys(target, 'val', 'dev', 'test', None)):
+    if has_val_data and (keys := _split_keys(target, 'val', 'dev', 'test', None)):
         raise ValueError(
             f"'val_data' has {keys} but no 'val_mask', so all its labels would be validated on. "
             "Store the validation nodes as 'val_mask'"
         )
     if keys := _split_keys(target, 'val', 'dev'):
         raise ValueError(f"There is {keys} but no 'val_mask'. Store it as that, or delete it")
-    return torch.arange(len(target) if is_apart else 0)
+    return torch.arange(len(target) if has_val_data else 0)
 
 
 def _check_overlaps(target: Nodes, train: Tensor, val: Tensor | None, column: int) -> None:
-    masks = {'train_mask': train} | ({} if val is None else {'val_mask': val})
-    with suppress(ValueError, TypeError):  # Training does not need it.
+    """Raises if a node is under two of the masks. `val` is `None` if it is in another graph."""
+    masks = {'train_mask': train} if val is None else {'train_mask': train, 'val_mask': val}
+    with suppress(ValueError, TypeError):  # Training does not need a valid `test_mask`.
         masks['test_mask'] = target.under('test_mask', column)
     for first, second in combinations(masks, 2):
         if count := int(index_to_mask(masks[first], len(target))[masks[second]].sum()):
@@ -174,7 +193,10 @@ def _check_overlaps(target: Nodes, train: Tensor, val: Tensor | None, column: in
 
 
 def read_weights(sample_weight: Any, size: int, used: Tensor | None = None) -> Tensor:
-    """Float64 `[size]`. Only the values at `used`, or else all, must be valid."""
+    """Returns `sample_weight` as float64 `[size]`.
+
+    If `used` is given, only its rows are checked.
+    """
     weights = as_tensor('sample_weight', sample_weight).detach().cpu().double()
     if weights.shape not in ((size,), (size, 1)):
         raise ValueError(
@@ -195,7 +217,10 @@ def read_weights(sample_weight: Any, size: int, used: Tensor | None = None) -> T
 
 
 def relative(weights: Tensor) -> Tensor | None:
-    """Float32 with a mean of one, so that their unit changes nothing. `None` if all are equal."""
+    """Returns `weights` as float32 with a mean of one, or `None` if all are equal.
+
+    The unit in which the user gave them then changes nothing.
+    """
     if len(weights) == 0 or (weights == weights[0]).all():
         return None
     return (weights / weights.mean()).float()
@@ -203,18 +228,19 @@ def relative(weights: Tensor) -> Tensor | None:
 
 @torch.no_grad()
 def warn_of_copied_target(
-    table: RawFeatures, schema: Schema, nodes: Tensor, y: Tensor, task: Task
+    raw: RawFeatures, schema: Schema, nodes: Tensor, y: Tensor, task: Task
 ) -> None:
-    """Of a feature that is the target in another form, as every score would then be perfect."""
-    x = table.read(schema)[0]
+    """Warns of target leakage: a feature that is the target in another form."""
+    x = raw.read(schema)[0]
     if len(nodes) < MIN_NODES or x.width > (MAX_TABLE_WIDTH if schema.names else MAX_WIDTH):
         return
     stride = -(-len(nodes) // SAMPLE_NODES)
     rows = x.take(nodes[::stride]).dense().cpu().double()
     y = y[::stride]
-    is_copy = (
-        _gives_classes(rows, y) if isinstance(task, Classes) else _is_linear(rows, task.targets(y))
-    )
+    if isinstance(task, Classes):
+        is_copy = _determines_classes(rows, y)
+    else:
+        is_copy = _is_linear(rows, task.targets(y))
     columns = list(schema.values().values())
     if names := list(dict.fromkeys(columns[i] for i in is_copy.nonzero().view(-1).tolist())):
         warn(
@@ -223,8 +249,11 @@ def warn_of_copied_target(
         )
 
 
-def _gives_classes(x: Tensor, y: Tensor) -> Tensor:
-    """`[f]`: the features that have one value a class, if together they tell all classes apart."""
+def _determines_classes(x: Tensor, y: Tensor) -> Tensor:
+    """Returns a mask `[f]` of the features that are constant within each class, but not overall.
+
+    The mask is all false unless those features together tell all classes apart.
+    """
     classes, at = y.unique(return_inverse=True)
     one_of_each = x[torch.zeros_like(classes).scatter_(0, at, torch.arange(len(y)))]
     follows = (x == one_of_each[at]).all(0) & (x != x[0]).any(0)
@@ -234,20 +263,20 @@ def _gives_classes(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _is_linear(x: Tensor, targets: Tensor) -> Tensor:
-    """`[f]`: the features that are a column of `targets` in other units."""
+    """Returns a mask `[f]` of the features that are an affine function of a column of `targets`."""
     is_whole = ~targets.isnan().any(1)
     if is_whole.sum() < MIN_NODES:
         return torch.zeros(x.size(1), dtype=torch.bool)
-    x, targets = (
-        F.normalize(t - t.mean(0), dim=0) for t in (x[is_whole], targets[is_whole].double())
-    )
-    return ((x.t() @ targets).abs() > EQUAL).any(1)
+    x, targets = x[is_whole], targets[is_whole].double()
+    x, targets = (F.normalize(values - values.mean(0), dim=0) for values in (x, targets))
+    return ((x.t() @ targets).abs() > COPY_CORRELATION).any(1)
 
 
 def known_labels(target: Nodes, nodes: Tensor, task: Task, split: int | None) -> Tensor:
-    """`Task.as_input` of the sorted `nodes`, `[n, c + 1]`, with zeros outside `train_mask`.
+    """Returns the labels of the sorted `nodes` as input for a net, with shape `[n, c + 1]`.
 
-    It is made on the device of `nodes`. Without a `split`, labels count whatever the masks.
+    The rows are those of `Task.as_input`, on the device of `nodes`. A node outside column `split`
+    of `train_mask` gets zeros. If `split` is `None`, all labels count, whatever the masks.
     """
     known = torch.zeros(len(nodes), task.out_channels + 1, device=nodes.device)
     nodes = nodes.cpu()
@@ -278,19 +307,20 @@ def known_labels(target: Nodes, nodes: Tensor, task: Task, split: int | None) ->
 
 
 def _reports_one_class(target: Nodes, task: Task, split: int) -> bool:
-    """Whether chance cannot explain that all known labels are equal, as where only fraud is known.
+    """Returns whether all known labels are equal, and the prior makes that too unlikely for chance.
 
-    A net would take each label nearby for evidence.
+    This happens with positive-unlabelled data, as where only fraud is ever reported. A net would
+    take each label nearby for evidence.
     """
     if not task.prior:
         return False
-    for stride in (max(len(target) // SAMPLE_LABELS, 1), 1):  # A sample mostly settles it.
+    for stride in (max(len(target) // SAMPLE_LABELS, 1), 1):  # A sample usually has two classes.
         nodes = torch.arange(0, len(target), stride)
         try:
             y = task.encode(target.labels(nodes[target.are_training(nodes, split)]))
-        except (ValueError, TypeError):  # Of a label that no prediction here reads.
+        except (ValueError, TypeError):  # The bad label is one that no prediction here reads.
             return False
         y = y[(y >= 0) & (y < task.out_channels)]
         if len(y.unique()) > 1:
             return False
-    return task.prior[int(y[0])] ** len(y) < UNLIKELY
+    return task.prior[int(y[0])] ** len(y) < SIGNIFICANCE

@@ -26,23 +26,27 @@ HOMOGENEOUS = (
     "'to_homogeneous()' drops 'x', or pads it with NaN, unless every node type has a matrix 'x': "
     "pass the 'HeteroData' itself, or give each type one first."
 )
+# This matches the usual names of a split. Its one group is the part, such as 'train'.
 SPLIT_KEY = re.compile(
     r'(?:is_|idx_|mask_)?(train|val|dev|test)(?:ing|id|idation)?(?:_?(?:masks?|idx|index|indices|ids?|nodes))?'
     r'|split(?:s|_idx)?',
     re.IGNORECASE,
 )
-# What `from_pandas` leaves beside `x`, to describe it.
+# `from_pandas` leaves these attributes beside `x`, to describe it.
 SCHEMA_KEYS = ('feature_names', 'feature_columns', 'column_kinds', 'column_values', 'exact_columns')
+# PyG or this package gives these attributes a meaning.
+KNOWN_KEYS = ('x', 'y', 'batch', 'n_id', 'adj_t', 'adj', 'time', 'input_time', 'ptr')
+KNOWN_PREFIXES = ('edge_', 'node_', 'grid', 'column_', 'time_')
 
 
 @dataclass(frozen=True)
 class Nodes:
-    """They are numbered through all graphs. Rows are read only when they are asked for.
+    """The nodes of one type, numbered through all graphs. Rows are read only when asked for.
 
     Attributes:
-        stores: Their attributes in each graph.
-        sizes: Their number in each graph.
-        name: That of their type in a `HeteroData`.
+        stores: The attributes of the nodes in each graph.
+        sizes: The number of nodes in each graph.
+        name: The name of the type in a `HeteroData`.
     """
 
     stores: list[Store]
@@ -54,28 +58,29 @@ class Nodes:
 
     @property
     def starts(self) -> list[int]:
+        """The number of the first node of each graph."""
         return list(accumulate(self.sizes, initial=0))[:-1]
 
-    def _each(self) -> Iterator[tuple[Store, int, int]]:
+    def _graphs(self) -> Iterator[tuple[Store, int, int]]:
+        """Yields the store, the size and the start of each graph."""
         return zip(self.stores, self.sizes, self.starts, strict=True)
 
     @cached_property
     def raw(self) -> RawFeatures:
-        """The features."""
+        """The features of the nodes, as the graphs hold them."""
         with naming(self.name):
-            return RawFeatures(
-                [features_in(store, size) for store, size, _ in self._each()], self.name
-            )
+            return RawFeatures(list(map(features_in, self.stores, self.sizes)), self.name)
 
     def has(self, key: str) -> bool:
-        """Whether the graphs have the attribute `key`. Either all must, or none."""
-        found = [key in store for store in self.stores]
-        if any(found) and not all(found):
-            raise ValueError(f"Graph {found.index(False)} has no '{key}', but others do")
-        return all(found)
+        """Returns whether the graphs have the attribute `key`, and raises if only some do."""
+        has_key = [key in store for store in self.stores]
+        if any(has_key) and not all(has_key):
+            raise ValueError(f"Graph {has_key.index(False)} has no '{key}', but others do")
+        return all(has_key)
 
     @property
     def has_ids(self) -> bool:
+        """Whether all graphs have the ids that `from_pandas` leaves."""
         return all(map(has_ids, self.stores))
 
     @property
@@ -84,24 +89,27 @@ class Nodes:
         return ids_of(self.stores)
 
     def names(self, nodes: Tensor) -> Any:
-        """The user's ids of `nodes`, or else their rows, as a pandas `Index`."""
+        """Returns the user's ids of `nodes`, or else their rows, as a pandas `Index`."""
         import pandas
 
-        return (
-            node_names(self.ids, nodes)
-            if self.has_ids
-            else pandas.Index(nodes.numpy(), name='node')
-        )
+        if self.has_ids:
+            return node_names(self.ids, nodes)
+        return pandas.Index(nodes.numpy(), name='node')
 
     def under(self, key: str, split: int) -> Tensor:
-        """Those that the attribute `key` masks or lists."""
+        """Returns the nodes that the attribute `key` masks or lists.
+
+        Of a mask of shape `[N, splits]`, the column `split` is read.
+        """
         if not self.has(key):
             raise ValueError(f"No attribute '{key}' among {sorted(self.stores[0])}")
-        found = [read_nodes(key, s[key], s, size, split).cpu() + at for s, size, at in self._each()]
-        return torch.cat(found)
+        parts = []
+        for store, size, start in self._graphs():
+            parts.append(read_nodes(key, store[key], store, size, split).cpu() + start)
+        return torch.cat(parts)
 
     def select(self, nodes: NodeSet | None, split: int, name: str = 'nodes') -> Tensor:
-        """Those that the argument `name` stands for."""
+        """Returns the nodes that the user's argument `name` stands for. `None` means all."""
         if nodes is None:
             return torch.arange(len(self))
         if isinstance(nodes, str) and (self.has(nodes) or not self.has_ids):
@@ -109,25 +117,24 @@ class Nodes:
         return read_nodes(name, nodes, self.ids, len(self), split).cpu()
 
     def labels(self, nodes: Tensor) -> Labels:
-        """The labels of the sorted `nodes`. No other label is read."""
+        """Returns the labels of the sorted `nodes`, and reads no other label."""
         cuts = torch.searchsorted(nodes, torch.tensor(self.starts[1:], dtype=torch.long))
-        pieces = list(zip(self._each(), nodes.tensor_split(cuts), strict=True))
-        asked = [(where, ids) for where, ids in pieces if len(ids) > 0]
-        found = [
-            read_labels(store, size, ids - start)._replace(nodes=ids)
-            for (store, size, start), ids in asked or pieces[:1]
-        ]
-        return join_labels(found)
+        parts = []
+        for (store, size, start), ids in zip(self._graphs(), nodes.tensor_split(cuts), strict=True):
+            if len(ids) > 0:
+                parts.append(read_labels(store, size, ids - start)._replace(nodes=ids))
+        # Without any nodes, the first graph still tells the form of the labels.
+        return join_labels(parts) if parts else read_labels(self.stores[0], self.sizes[0], nodes)
 
     def are_training(self, nodes: Tensor, split: int) -> Tensor:
-        """`[n]`: which of `nodes` are under the `train_mask` of a graph that has labels."""
+        """Returns a mask `[n]` of the `nodes` under the `train_mask` of a graph with labels."""
         gives_labels = ['train_mask' in store and 'y' in store for store in self.stores]
         if not any(gives_labels):
             return torch.zeros(len(nodes), dtype=torch.bool)
         masks = []
         for store, size, has_mask in zip(self.stores, self.sizes, gives_labels, strict=True):
             mask = store['train_mask'] if has_mask else []
-            # A plain mask is not scanned, so that one node's latency is not the graph's size.
+            # A plain mask is not scanned, so one node's latency does not grow with the graph.
             if not (isinstance(mask, Tensor) and (mask.dtype, mask.shape) == (torch.bool, (size,))):
                 mask = index_to_mask(read_nodes('train_mask', mask, store, size, split), size)
             masks.append(mask)
@@ -135,28 +142,28 @@ class Nodes:
         return mask[nodes.to(mask.device)].cpu()
 
     def dates(self, column: str) -> list[Dates]:
-        """Those of one column, in each graph."""
-        found = []
+        """Returns the dates of one column in each graph. A column may be without any value."""
+        dates = []
         for store, part in zip(self.stores, self.raw.parts, strict=True):
             stored = [name for name, kind in part.kinds.items() if kind == 'date']
-            seconds, detail = torch.full((part.size,), torch.nan, dtype=torch.double), None
+            seconds = torch.full((part.size,), torch.nan, dtype=torch.double)
+            detail = None
             if column in stored and 'column_dates' in store:
                 seconds = store['column_dates'][:, stored.index(column)]
                 if 'column_details' in store:
                     detail = store['column_details'][:, stored.index(column)]
             elif part.size > 0 and (column not in part.strings or len(part.strings[column]()[1])):
-                now = (
-                    f'holds {part.kinds[column]!r} values' if column in part.kinds else 'is missing'
-                )
+                kind = part.kinds.get(column)
+                now = 'is missing' if kind is None else f'holds {kind!r} values'
                 raise ValueError(
                     f'The column {column!r} of {self.name!r} held dates in training, but {now}'
                 )
-            found.append(Dates.of_stored(seconds, detail))
-        return found
+            dates.append(Dates.of_stored(seconds, detail))
+        return dates
 
 
 def features_in(store: Store, size: int | None = None) -> Part:
-    """The one reader of a graph's `x`, with its names and the values that travel beside it."""
+    """Reads the `x` of one graph, with its names and the columns that are stored beside it."""
     x = None
     if 'x' in store:
         x = as_features(aligned('x', store['x'], store))
@@ -184,6 +191,7 @@ def features_in(store: Store, size: int | None = None) -> Part:
 
 
 def _feature_names(store: Store, width: int) -> list[tuple[str, str]] | None:
+    """Returns the name of each feature and of its column, or `None` if there are no names."""
     if is_frame(store.get('x')):
         names = list(store['x'].columns)
         is_named = all(isinstance(name, str) for name in names) and len(set(names)) == width
@@ -193,11 +201,9 @@ def _feature_names(store: Store, width: int) -> list[tuple[str, str]] | None:
         return None
     if any(isinstance(store.get(key), list) for key in SCHEMA_KEYS) and 'batch' in store:
         raise TypeError("Pass the graphs of 'from_pandas' as a list, and not as a 'Batch'")
-    pairs = (
-        list(zip(store['feature_names'], store['feature_columns'], strict=True))
-        if has_names
-        else []
-    )
+    pairs = []
+    if has_names:
+        pairs = list(zip(store['feature_names'], store['feature_columns'], strict=True))
     if len(pairs) > width:
         raise ValueError(
             f"'x' has {width} columns, but there are {len(pairs)} 'feature_names'. Drop columns "
@@ -208,7 +214,10 @@ def _feature_names(store: Store, width: int) -> list[tuple[str, str]] | None:
 
 
 def _strings(store: Store, level: int) -> Strings:
-    """`column_values` has the rows of the whole table, among which `node_row` finds each node."""
+    """Returns the strings of one column, which is a level of the `MultiIndex` `column_values`.
+
+    That index has the rows of the whole table, and `node_row` finds each node among them.
+    """
     values = store['column_values']
     codes = values.codes[level][store['node_row'].cpu().numpy()].astype(np.int64)
     codes[~store['node_has_name'].cpu().numpy()] = -1
@@ -216,25 +225,24 @@ def _strings(store: Store, level: int) -> Strings:
 
 
 def node_attributes(store: Store, num_nodes: int | None) -> list[str]:
-    """Those with a value for each node and no meaning here, as `from_networkx` leaves them."""
-    ours = ('x', 'y', 'batch', 'n_id', 'adj_t', 'adj', 'time', 'input_time', 'ptr')
-    return [
-        key
-        for key, value in store.items()
-        if isinstance(value, (Tensor, np.ndarray, list))
-        and getattr(value, 'ndim', 1) > 0
-        and len(value) == num_nodes
-        and key not in ours
-        and not key.startswith(('edge_', 'node_', 'grid', 'column_', 'time_'))
-        and not key.endswith('_mask')
-    ]
+    """Returns the attributes that have a value for each node, but no meaning here.
+
+    `from_networkx` leaves such attributes, and errors suggest them as features or labels.
+    """
+    keys = []
+    for key, value in store.items():
+        is_array = isinstance(value, (Tensor, np.ndarray, list)) and getattr(value, 'ndim', 1) > 0
+        is_known = key in KNOWN_KEYS or key.startswith(KNOWN_PREFIXES) or key.endswith('_mask')
+        if is_array and len(value) == num_nodes and not is_known:
+            keys.append(key)
+    return keys
 
 
-def read_labels(graph: Store, num_nodes: int, nodes: Tensor | None = None) -> Labels:
-    """The labels of `nodes`, or of all."""
-    y: Any = aligned('y', graph.get('y'), graph)
+def read_labels(store: Store, num_nodes: int, nodes: Tensor | None = None) -> Labels:
+    """Reads the labels of `nodes` in one graph, or of all its nodes."""
+    y: Any = aligned('y', store.get('y'), store)
     if y is None:
-        others = node_attributes(graph, num_nodes)
+        others = node_attributes(store, num_nodes)
         hint = f". If one of {others} holds them, assign it to 'data.y'" if others else ''
         raise ValueError(f"The graph has no labels 'y'{hint}")
     if isinstance(y, list) and y and isinstance(y[0], np.ndarray) and len(y) != num_nodes:
@@ -244,7 +252,7 @@ def read_labels(graph: Store, num_nodes: int, nodes: Tensor | None = None) -> La
     if len(shape) not in (1, 2) or shape[0] != num_nodes:
         raise ValueError(f"'y' must have one row for each of {num_nodes} nodes (got shape {shape})")
 
-    names = y.columns if is_frame(y) else graph.get('class_names')
+    names = y.columns if is_frame(y) else store.get('class_names')
     if nodes is None:
         nodes = torch.arange(num_nodes)
     elif isinstance(y, Tensor):
@@ -267,22 +275,24 @@ def read_labels(graph: Store, num_nodes: int, nodes: Tensor | None = None) -> La
 
 
 def _factorize(array: np.ndarray) -> tuple[Tensor, tuple[Name, ...]]:
+    """Returns the position of each label among the sorted class names, and those names."""
     if array.size != len(array):
         raise ValueError("A 'y' of several columns must hold numbers, such as zeros and ones")
     array = array.reshape(-1).astype(str if array.dtype.kind == 'S' else array.dtype).astype(object)
     known = ~is_missing(array)
-    found = array[known].tolist()
+    labels = array[known].tolist()
     try:
-        names = sorted(set(found))
+        names = sorted(set(labels))
     except TypeError as error:
         raise ValueError(f"'y' mixes labels of different types: {error}") from None
     position = {name: i for i, name in enumerate(names)}
     codes = np.full(len(array), UNKNOWN)
-    codes[known] = list(map(position.__getitem__, found))
+    codes[known] = list(map(position.__getitem__, labels))
     return torch.from_numpy(codes), plain_names(names)
 
 
 def join_labels(parts: Sequence[Labels]) -> Labels:
+    """Concatenates the labels of several graphs, and numbers their class names alike."""
     if len(parts) == 1:
         return parts[0]
     classes = joint_classes(parts)
@@ -290,12 +300,7 @@ def join_labels(parts: Sequence[Labels]) -> Labels:
     if classes is not None:
         if any(part.classes is None and (part.values >= 0).any() for part in parts):
             raise ValueError("Some graphs have names as labels 'y', and others numbers")
-        values = [
-            torch.full((len(part.nodes),), UNKNOWN)
-            if part.classes is None
-            else part.renumbered(classes)
-            for part in parts
-        ]
+        values = [part.renumbered(classes) for part in parts]
     if len({t.shape[1:].numel() for t in values}) > 1 or len({p.columns for p in parts}) > 1:
         raise ValueError("The graphs differ in the columns of 'y'")
     values = [t.reshape(len(t), *values[0].shape[1:]) for t in values]

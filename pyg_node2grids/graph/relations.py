@@ -1,4 +1,4 @@
-"""The relations of a graph: which there are, and where a graph keeps the links of each."""
+"""Lists the relations of a graph, and reads the links and the edge features of each."""
 
 from dataclasses import dataclass, replace
 
@@ -17,74 +17,88 @@ from .edges import LOW, Edges
 from .graph import NODE, Graph
 from .times import TIME_KEYS
 
-MAX_EDGE_TYPES = 16  # Of a `Data`. The rarest ones share the last relation.
-PAIR_KEYS = ('edge_attr', 'edge_weight')
+MAX_EDGE_TYPES = 16  # If a `Data` has more values of `edge_type`, the rarest share a relation.
+PAIR_KEYS = ('edge_attr', 'edge_weight')  # These attributes hold the features of edges.
 
 
 @stored_as('relation')
 @dataclass(frozen=True)
 class Relation:
-    """Links along which the nodes of the type `target` read those of the type `source`."""
+    """The links along which the nodes of the type `target` read the nodes of the type `source`.
+
+    Attributes:
+        store: The type of edge that holds the links, or `None` in a `Data`.
+        is_flipped: Whether the stored edges lead from `target` to `source`.
+        edge_types: In a `Data`, the values of `edge_type` that the relation takes. Without any, it
+            takes all edges.
+        mirror: The position of the reverse relation in the list of relations, or -1.
+        most_links: The largest number of links that any node had in training.
+    """
 
     name: str
     source: str
     target: str
-    store: EdgeType | None = None  # `None` on a `Data`.
-    is_flipped: bool = False  # Whether the stored edges lead from `target` to `source`.
-    edge_types: tuple[int, ...] = ()  # On a `Data`, the values of `edge_type` that it takes.
-    mirror: int = -1  # The place of the relation that leads back, if one does.
-    most_links: int = 0  # Of any node in training. With one, the relation is a join.
+    store: EdgeType | None = None
+    is_flipped: bool = False
+    edge_types: tuple[int, ...] = ()
+    mirror: int = -1
+    most_links: int = 0
 
     @property
     def is_join(self) -> bool:
+        """Whether each node has at most one link, as with a foreign key."""
         return self.most_links == 1
 
 
 def relations_of(graph: Graph, flow: str, use_edge_type: bool) -> list[Relation]:
-    """The last two arguments are about the one type of edge of a `Data`."""
-    return _of_data(graph, flow, use_edge_type) if None in graph.links else _of_types(graph)
+    """Returns the relations of a graph. `flow` and `use_edge_type` apply to a `Data` only.
 
-
-def _of_data(graph: Graph, flow: str, use_edge_type: bool) -> list[Relation]:
-    """One for each direction that `flow` reads, and for each value of `edge_type`."""
+    A `Data` has one for each direction that `flow` reads, and for each value of `edge_type`.
+    """
+    if None not in graph.links:
+        return _typed_relations(graph)
     groups: dict[str, tuple[int, ...]] = {'': ()}
     if use_edge_type:
         values, counts = attribute(graph, 'edge_type').unique(return_counts=True)
         ranked = values[counts.argsort(descending=True, stable=True)].tolist()
-        rest = ranked[MAX_EDGE_TYPES - 1 :] if len(ranked) > MAX_EDGE_TYPES else []
-        groups = {f' of type {v}': (v,) for v in ranked[: len(ranked) - len(rest)]}
-        if rest:
-            groups[' of other types'] = tuple(rest)
+        common = ranked if len(ranked) <= MAX_EDGE_TYPES else ranked[: MAX_EDGE_TYPES - 1]
+        groups = {f' of type {value}': (value,) for value in common}
+        if rare := ranked[len(common) :]:
+            groups[' of other types'] = tuple(rare)
 
-    found: list[Relation] = []
+    relations: list[Relation] = []
     for suffix, edge_types in groups.items():
         incoming = Relation(f'incoming{suffix}', NODE, NODE, edge_types=edge_types)
         outgoing = replace(incoming, name=f'outgoing{suffix}', is_flipped=True)
         if flow == 'both':
-            at = len(found)
-            found += [replace(incoming, mirror=at + 1), replace(outgoing, mirror=at)]
+            at = len(relations)
+            relations += [replace(incoming, mirror=at + 1), replace(outgoing, mirror=at)]
         else:
-            found.append(incoming if flow == 'source_to_target' else outgoing)
-    return found
+            relations.append(incoming if flow == 'source_to_target' else outgoing)
+    return relations
 
 
-def _of_types(graph: Graph) -> list[Relation]:
-    """Both directions of each type of edge. One that is given both ways is not doubled."""
+def _typed_relations(graph: Graph) -> list[Relation]:
+    """Returns a relation for each direction of each type of edge of a `HeteroData`.
+
+    Edges that the graph stores in both directions are not doubled.
+    """
     remaining = [key for key in graph.links if key is not None]
     time_keys = *TIME_KEYS, graph.time_attr
-    found: list[Relation] = []
+    relations: list[Relation] = []
 
     def richness(key: EdgeType) -> tuple[bool, bool]:
+        """Returns whether a type of edge has times, and whether it has features."""
         store = graph.stores(key)[0]
         return any(k in store for k in time_keys), any(k in store for k in PAIR_KEYS)
 
     while remaining:
         key = remaining.pop(0)
-        at = len(found)
+        at = len(relations)
         if share_mirrored(graph, key, key) == 1:
-            found.append(Relation(key[1], key[0], key[2], key, mirror=at))
+            relations.append(Relation(key[1], key[0], key[2], key, mirror=at))
             continue
-        back = next((each for each in remaining if share_mirrored(graph, key, each) == 1), None)
+        back = next((other for other in remaining if share_mirrored(graph, key, other) == 1), None)
         forward = Relation(key[1], key[0], key[2], key, mirror=at + 1)
         backward = Relation(f'reverse of {key[1]}', key[2], key[0], key, True, mirror=at)
         if back is not None:
@@ -95,19 +109,19 @@ def _of_types(graph: Graph) -> list[Relation]:
                 backward = replace(backward, store=back, is_flipped=False)
             if richness(back) > richness(key):
                 forward = replace(forward, store=back, is_flipped=True)
-        found += [forward, backward]
+        relations += [forward, backward]
 
-    ends = [(relation.source, relation.target) for relation in found]
-    return [
-        replace(relation, name=f'{source} ({relation.name})' if ends.count(pair) > 1 else source)
-        for relation, pair in zip(found, ends, strict=True)
-        for source in pair[:1]
-    ]
+    # A relation is named for its sources' type, and for its edges too if that is ambiguous.
+    ends = [(relation.source, relation.target) for relation in relations]
+    for i, relation in enumerate(relations):
+        suffix = f' ({relation.name})' if ends.count(ends[i]) > 1 else ''
+        relations[i] = replace(relation, name=relation.source + suffix)
+    return relations
 
 
 def share_mirrored(graph: Graph, key: EdgeType, other: EdgeType) -> float:
     """Returns the edges that both types have, one in reverse, as a share of the larger type."""
-    if key[::2] != other[::-2]:
+    if (key[0], key[2]) != (other[2], other[0]):
         return 0.0
     one, two = graph.stored_edges(key), graph.stored_edges(other)
     pairs = (one.source.long() << 32 | one.target.long()).cpu()
@@ -119,7 +133,10 @@ def share_mirrored(graph: Graph, key: EdgeType, other: EdgeType) -> float:
 
 
 def links_of(graph: Graph, relation: Relation, has_features: bool = False) -> Edges:
-    """On the CPU and without loops. Links that have no weight or features are there once."""
+    """Returns the links of `relation` on the CPU, without self-loops.
+
+    Parallel links are merged, unless they have weights or, by `has_features`, features.
+    """
     with naming(relation.store):
         graph.stored_edges(relation.store).check_weights()
     links = edges_along(graph, relation)
@@ -131,7 +148,10 @@ def links_of(graph: Graph, relation: Relation, has_features: bool = False) -> Ed
 
 
 def edges_along(graph: Graph, relation: Relation) -> Edges:
-    """The stored edges that `relation` takes, turned its way, each with its `row` among all."""
+    """Returns the stored edges that `relation` takes, in its direction, each with its `row`.
+
+    Self-loops are dropped, and so are edges to nodes that a subgraph lacks.
+    """
     links = graph.stored_edges(relation.store).to(CPU)
     source, target = links.source.long(), links.target.long()
     source_type, target_type = graph.ends(relation.store)
@@ -147,7 +167,7 @@ def edges_along(graph: Graph, relation: Relation) -> Edges:
 
 
 def distinct_links(links: Edges, is_flipped: bool) -> Edges:
-    """In the order of the stored sources."""
+    """Returns each pair of nodes once, sorted by the source of the stored edge."""
     links = links.flipped() if is_flipped else links
     pairs = (links.source << 32 | links.target).unique()
     links = Edges(pairs >> 32, pairs & LOW, links.num_nodes)
@@ -157,30 +177,36 @@ def distinct_links(links: Edges, is_flipped: bool) -> Edges:
 def edge_features(
     graph: Graph, edge_type: EdgeType | None, keys: tuple[str, ...]
 ) -> RawFeatures | None:
-    """The attributes `keys` of one type of edge, as features. `None` if one is missing."""
+    """Returns the attributes `keys` of one type of edge as features, side by side.
+
+    The result is `None` if there are no edges, or if a graph that has edges lacks one of `keys`.
+    """
     parts = []
     for store, edges in zip(graph.stores(edge_type), graph.edges_in_each(edge_type), strict=True):
         if (size := len(edges.source)) == 0:
             continue
         if not all(key in store for key in keys):
             return None
-        columns = [_values(store, key, size) for key in keys]
+        columns = [_read_attribute(store, key, size) for key in keys]
         x = columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
         names = [*store.get('link_columns', ()), *keys[1:]] if keys[0] == 'edge_attr' else []
         is_named = 'link_columns' in store and len(names) == x.size(1)
-        parts.append(Part(size, as_features(x), [(n, n) for n in names] if is_named else None))
+        pairs = [(name, name) for name in names] if is_named else None
+        parts.append(Part(size, as_features(x), pairs))
     return RawFeatures(parts, edge_type or keys[0]) if parts else None
 
 
 def attribute(graph: Graph, key: str) -> Tensor:
-    """Of a `Data`: `edge_attr` as `[E, e]`, `edge_type` as `[E]` or `node_type` as `[N]`."""
+    """Returns an attribute of a `Data`, joined over all graphs.
+
+    It is `edge_attr` with shape `[E, e]`, `edge_type` with `[E]`, or `node_type` with `[N]`.
+    """
 
     def read() -> Tensor:
         sizes = [len(edges.source) for edges in graph.edges_in_each(None)]
-        pairs = zip(
-            graph.stores(None), graph.target.sizes if key == 'node_type' else sizes, strict=True
-        )
-        parts = [_values(store, key, size) for store, size in pairs]
+        sizes = graph.target.sizes if key == 'node_type' else sizes
+        pairs = zip(graph.stores(None), sizes, strict=True)
+        parts = [_read_attribute(store, key, size) for store, size in pairs]
         if len({part.shape[1:] for part in parts if len(part) > 0}) > 1:
             raise ValueError(f"The graphs differ in the width of '{key}'")
         return torch.cat([part for part in parts if len(part) > 0] or parts[:1])
@@ -188,7 +214,8 @@ def attribute(graph: Graph, key: str) -> Tensor:
     return graph.once(key, read)
 
 
-def _values(store: Store, key: str, size: int) -> Tensor:
+def _read_attribute(store: Store, key: str, size: int) -> Tensor:
+    """Reads and checks one attribute of one graph: features `[size, e]`, or types `[size]`."""
     if key in PAIR_KEYS:
         try:
             values = as_features(store[key]).dense().detach().cpu()
@@ -207,6 +234,6 @@ def _values(store: Store, key: str, size: int) -> Tensor:
 
 
 def varies(graph: Graph, key: str) -> bool:
-    """Whether the `edge_attr`, `edge_type` or `node_type` of a `Data` tells anything."""
+    """Returns whether the `edge_attr`, `edge_type` or `node_type` of a `Data` is not constant."""
     values = attribute(graph, key).nan_to_num(0)
     return bool((values != values[:1]).any())

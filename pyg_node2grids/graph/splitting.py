@@ -1,7 +1,6 @@
-"""A split of the labelled nodes, at random or by time."""
+"""Splits the labelled nodes, either at random within strata or by time."""
 
 import copy
-from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -12,13 +11,15 @@ from ..checks import check_choice, check_float, check_int
 from ..tasks import Labels
 from ..tasks.base import num_columns
 from ..tasks.classes import check_negatives
-from .dates import Duration, check_duration
+from .dates import CheckedDuration, Duration, check_duration
 from .graph import AnyGraph, Graph, check_graph, read_graph, target_store
 from .times import LacksExampleTimes, later
 
 VALIDATION_SHARE = 0.2
 MAX_STRATA = 1000
-RARE = 5  # A value with fewer nodes cannot be split in the shares. So many of those are grouped.
+# A value is rare if it has fewer nodes than this, too few to split in the shares. If there are at
+# least as many rare values, they are merged into strata of about `GROUP_SIZE` nodes.
+RARE = 5
 GROUP_SIZE = 50
 
 
@@ -63,7 +64,7 @@ def split_nodes(
     gap = check_duration('gap', gap)
     time_attr = {'auto': 'auto', 'class': None, 'time': 'time'}[by]
     graph = read_graph(check_graph(data, typed=True), time_attr=time_attr)
-    node_type, size = graph.node_type, graph.num_nodes
+    size = graph.num_nodes
     labels = graph.target.labels(torch.arange(size))
     y = labels.values.cpu().reshape(size, num_columns(labels))
     if not y.is_floating_point():
@@ -73,8 +74,8 @@ def split_nodes(
         gap = _at_least_horizon(graph, gap)
         if gap is None and graph.has_examples:
             raise ValueError(
-                f"The labels of {node_type!r} may look ahead, into the next part's time. Pass how "
-                "far as 'gap', such as '30D', or gap=0 if they do not"
+                f"The labels of {graph.node_type!r} may look ahead, into the next part's time. "
+                "Pass how far as 'gap', such as '30D', or gap=0 if they do not"
             )
         parts = by_time(graph, nodes, shares, gap)
     elif gap not in (None, 0) and (by == 'class' or graph.time_attr is None):
@@ -84,10 +85,11 @@ def split_nodes(
         parts = [~is_val & ~is_test, is_val, is_test]
 
     data = copy.copy(data)
-    store = target_store(data, node_type)
+    store = target_store(data, graph.node_type)
     for name, part in zip(('train', 'val', 'test'), parts, strict=True):
         taken = nodes[part]
-        if 'split_limit' in store and name != 'test':  # The others' labels are still read.
+        # A forecast may limit its masks. The labels of the examples left out are still input.
+        if 'split_limit' in store and name != 'test':
             generator = torch.Generator().manual_seed(seed or 0)
             taken = taken[torch.randperm(len(taken), generator=generator)[: store.split_limit]]
         store[f'{name}_mask'] = index_to_mask(taken, size)
@@ -96,7 +98,11 @@ def split_nodes(
     return data
 
 
-def _at_least_horizon(graph: Graph, gap: float | str | None) -> float | str | None:
+def _at_least_horizon(graph: Graph, gap: CheckedDuration) -> CheckedDuration:
+    """Returns `gap`, or by default the horizon of the graph's forecast.
+
+    A shorter gap is an error.
+    """
     if graph.label_delay is None or graph.times is None or gap is None:
         return graph.label_delay if gap is None else gap
     if graph.times.length('gap', gap) < graph.times.length('horizon', graph.label_delay):
@@ -107,18 +113,22 @@ def _at_least_horizon(graph: Graph, gap: float | str | None) -> float | str | No
 
 
 def _times_differ(graph: Graph, nodes: Tensor) -> bool:
+    """Returns whether `nodes` have times, and these are not all equal."""
     with suppress(LacksExampleTimes):
         return graph.times is not None and len(graph.times.examples[nodes].unique()) > 1
     return False
 
 
-def gap_of(graph: Graph) -> float | str | None:
-    """That which `split_nodes` was given."""
+def gap_of(graph: Graph) -> CheckedDuration:
+    """Returns the gap that `split_nodes` used, or else the graph's own delay of labels."""
     return check_duration('gap', graph.target.stores[0].get('split_gap', graph.label_delay))
 
 
 def check_order(graph: Graph, train: Tensor, others: Tensor, name: str) -> None:
-    """Refuses `others` before the last of `train`, unless the user has asked for a random split."""
+    """Raises if any of the nodes `others` is earlier than the last of `train`.
+
+    A random split that the user has asked for passes.
+    """
     if graph.times is None or graph.target.stores[0].get('split_by') == 'class':
         return
     times = graph.times.examples
@@ -131,11 +141,12 @@ def check_order(graph: Graph, train: Tensor, others: Tensor, name: str) -> None:
 
 
 def validation_part(
-    graph: Graph, nodes: Tensor, strata: Tensor, seed: int | None, delay: float | str | None
+    graph: Graph, nodes: Tensor, strata: Tensor, seed: int | None, delay: CheckedDuration
 ) -> list[Tensor]:
-    """Masks of the `nodes` to train on and to validate on. With times, those are the latest.
+    """Returns masks of the `nodes` to train on and of the `nodes` to validate on.
 
-    The graph's gap lies between them, or else the `delay` of its labels.
+    With times, the latest nodes validate, after the graph's gap or else after `delay`. Without
+    times, a random share of each of the `strata` does.
     """
     is_random = graph.target.stores[0].get('split_by') == 'class'
     if not is_random and _times_differ(graph, nodes):
@@ -145,10 +156,12 @@ def validation_part(
     return [~is_held, is_held]
 
 
-def by_time(
-    graph: Graph, nodes: Tensor, shares: Sequence[float], gap: float | str | None
-) -> list[Tensor]:
-    """A mask for the earliest `nodes`, and then one for each share, as nearly as ties allow."""
+def by_time(graph: Graph, nodes: Tensor, shares: list[float], gap: CheckedDuration) -> list[Tensor]:
+    """Returns a mask for the earliest `nodes`, and then one mask for each of `shares`.
+
+    The shares are met as nearly as ties allow. Nodes less than `gap` before the next part are in no
+    mask.
+    """
     assert graph.times is not None
     graph.times.check()
     times = graph.times.examples[nodes]
@@ -160,7 +173,7 @@ def by_time(
             f'A split by time into {len(taken) + 1} parts needs as many different times, but the '
             f'labelled nodes have {len(moments)}'
         )
-    # For each moment, the nodes that are earlier, and the first moment that is past its gap.
+    # `before` counts the nodes that precede each moment. `clear` is the first moment past its gap.
     before = counts.cumsum(0) - counts
     clear = torch.searchsorted(moments, torch.from_numpy(later(moments.numpy(), length)))
 
@@ -184,15 +197,15 @@ def by_time(
 
 
 def _strata(y: Tensor, labels: Labels) -> Tensor:
-    """`[n]`: the groups that are split alike, from the known labels `[n, c]`."""
+    """Returns the stratum `[n]` of each node, from the known labels `y` of shape `[n, c]`."""
     values, strata = y[:, 0].unique(return_inverse=True)
     if y.size(1) > 1 or len(values) > min(MAX_STRATA, len(y) // 2):
         return torch.zeros_like(strata)
-    return _rare_ones_grouped(strata) if labels.classes is None else strata
+    return _merge_rare_strata(strata) if labels.classes is None else strata
 
 
-def _rare_ones_grouped(strata: Tensor) -> Tensor:
-    """Many rare values are those of a quantity, so neighbouring ones become one stratum."""
+def _merge_rare_strata(strata: Tensor) -> Tensor:
+    """Merges neighbouring rare values, if there are so many that the label is a quantity."""
     count = strata.bincount()
     is_rare = count < RARE
     if is_rare.sum() < RARE:
@@ -203,8 +216,11 @@ def _rare_ones_grouped(strata: Tensor) -> Tensor:
     return torch.where(is_rare[strata], len(count) + group[strata], strata)
 
 
-def held_out(strata: Tensor, shares: Sequence[float], seed: int | None) -> list[Tensor]:
-    """A mask for each share. Each stratum keeps a node that is in none."""
+def held_out(strata: Tensor, shares: list[float], seed: int | None) -> list[Tensor]:
+    """Returns a stratified random mask for each share.
+
+    Each stratum keeps a node that is in none.
+    """
     generator = None if seed is None else torch.Generator().manual_seed(check_int('seed', seed, 0))
     order = torch.randperm(len(strata), generator=generator)
     order = order[strata[order].argsort(stable=True)]

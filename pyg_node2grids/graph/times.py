@@ -1,4 +1,8 @@
-"""When each node and edge appears, and when each example is asked about, as comparable ticks."""
+"""Reads when each node and edge appears, and when each example is asked about.
+
+All times of a graph get one unit and one number type, so that they can be compared. Dates become
+integer ticks: microseconds since 1970, or nanoseconds if some date needs them.
+"""
 
 import math
 from dataclasses import dataclass
@@ -19,25 +23,31 @@ from .ids import aligned
 if TYPE_CHECKING:
     from .graph import Graph
 
-ALWAYS, NEVER = -(2**62), 2**62  # The time of what has none, and of a date that is missing.
+ALWAYS, NEVER = -(2**62), 2**62  # A row without times exists `ALWAYS`. A missing date is `NEVER`.
 TIME_KEYS = ('time', 'edge_time')  # Either name reads both.
 OTHER_TIME_KEYS = ('t', 'ts', 'timestamp', 'timestamps', 'node_time', 'edge_timestamp', 'times')
 LAST_SECOND = 3e11  # The year 9999 is earlier.
 UNIX = 1e8  # Larger numbers count some unit since 1970.
-UNITS_APART = 100
+UNITS_APART = 100  # Times since 1970 that differ by this factor are in different units.
+ASKED = object()  # This key stands for `input_time` among the owners, and equals none of them.
 
-Owner: TypeAlias = str | EdgeType | None  # A type of node or of edge.
+Owner: TypeAlias = str | EdgeType | None  # The owner of times is a type of node or of edge.
 
 
 class LacksExampleTimes(ValueError):
-    pass
+    """The error for a graph that has times, but none for the nodes to predict."""
 
 
 class Stamps(NamedTuple):
-    """The times of one attribute or column, as int64 ticks, or as the float64 that they were."""
+    """The times of one attribute or column.
+
+    Attributes:
+        at: The times `[N]`, as int64, or as float64 if the user gave floats.
+        span: For dates, their `Dates.span` in ticks.
+    """
 
     at: np.ndarray
-    span: np.ndarray | None = None  # Of dates, as `Dates.span` but in ticks.
+    span: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -45,11 +55,11 @@ class Times:
     """All times of a graph, in one number type.
 
     Attributes:
-        own: Those of each type of node or edge that has any.
-        asked: Those at which the nodes of the target type are asked about.
-        per_second: The ticks in a second, if the times are dates.
-        is_zoned: Whether those have a time zone.
-        flaws: Why the times may mean something else than they are read as.
+        own: The times of each type of node or edge that has any.
+        asked: The times at which the nodes to predict are asked about.
+        per_second: The number of ticks in a second if the times are dates, and else `None`.
+        is_zoned: Whether the dates have a time zone.
+        flaws: Messages that say why the times may have been misread.
     """
 
     own: dict[Owner, Stamps]
@@ -60,14 +70,16 @@ class Times:
 
     @property
     def examples(self) -> Tensor:
+        """The times of `asked`, as a tensor `[N]`."""
         return torch.from_numpy(self.asked.at)
 
     def check(self) -> None:
+        """Raises the first of the `flaws`, if there is any."""
         if self.flaws:
             raise ValueError(self.flaws[0])
 
     def length(self, name: str, duration: float | str) -> float:
-        """The result of `check_duration`, in ticks."""
+        """Converts a result of `check_duration` to the unit of the times. `name` is for errors."""
         if duration in (0, '0.0s'):
             return 0
         if isinstance(duration, str) and self.per_second is not None:
@@ -85,12 +97,13 @@ class Times:
         )
 
     def of_dates(self, dates: Dates) -> Stamps:
+        """Converts other `dates` to the ticks of these times."""
         assert self.per_second is not None
         return _in_ticks(dates, self.per_second)
 
 
 def later(times: np.ndarray, length: float) -> np.ndarray:
-    """`times + length`, rounded up. It is never `times` itself, unless that is `ALWAYS`."""
+    """Returns `times + length`, rounded up. The result is strictly later, except for `ALWAYS`."""
     if times.dtype.kind == 'f':
         moved = np.maximum(times + length, np.nextafter(times, math.inf))
     else:
@@ -104,7 +117,7 @@ def earlier(times: np.ndarray) -> np.ndarray:
 
 
 def read_time_values(name: str, values: Any) -> Dates | Tensor:
-    """Dates, or else a vector of numbers."""
+    """Returns `values` as dates, or else as a vector of numbers. `name` is for errors."""
     try:
         dates = read_dates(values)
         return as_tensor(name, values).detach().cpu().reshape(-1) if dates is None else dates
@@ -115,6 +128,7 @@ def read_time_values(name: str, values: Any) -> Dates | Tensor:
 
 
 def check_complete(name: str, values: Dates | Tensor) -> None:
+    """Raises if any of the times `values` is missing or infinite."""
     numbers = torch.from_numpy(values.seconds) if isinstance(values, Dates) else values
     is_missing = ~numbers.isfinite() if numbers.is_floating_point() else numbers == NO_DATE
     if is_missing.any():
@@ -124,13 +138,21 @@ def check_complete(name: str, values: Dates | Tensor) -> None:
         )
 
 
+def time_keys(time_attr: Any) -> tuple[str, ...]:
+    """Returns the names of the attributes that the setting `time_attr` reads."""
+    return TIME_KEYS if time_attr in TIME_KEYS else (time_attr,)
+
+
 def read_times(graph: 'Graph', time_attr: str) -> Times:
+    """Reads and checks the times of all types of node and edge, and those of the examples."""
     flaws: list[str] = []
-    given: dict[Any, list[Dates | Tensor]] = {}  # For each owner, those in each graph.
-    zones: dict[bool, str] = {}
+    given: dict[Any, list[Dates | Tensor]] = {}  # This has each owner's times in each graph.
+    zones: dict[bool, str] = {}  # This names an attribute with a time zone, and one without.
 
     def read(owner: Any, key: str, stores: list[Store], sizes: list[int]) -> list[Dates | Tensor]:
-        found, name = [], f'{owner or "data"}.{key}'
+        """Returns the attribute `key` of `owner` in each graph, and notes its flaws and zone."""
+        name = f'{owner or "data"}.{key}'
+        parts = []
         for store, size in zip(stores, sizes, strict=True):
             if key not in store and size > 0:
                 raise ValueError(f'Only some of the graphs have times on {owner!r}')
@@ -144,39 +166,41 @@ def read_times(graph: 'Graph', time_attr: str) -> Times:
                 values = _as_dates(name, values, store.get(f'{key}_detail'))
             count = len(values.seconds if isinstance(values, Dates) else values)
             if count != size and (key, count) != ('input_time', 1):
-                raise ValueError(
-                    f"'{key}' of {owner or 'data'!r} has {count} times, but needs {size}"
-                )
+                where = owner or 'data'
+                raise ValueError(f"'{key}' of {where!r} has {count} times, but needs {size}")
             if has_zone and size > 0 and isinstance(values, Dates):
                 zones[values.is_zoned] = name
-            if count != size:
+            if count != size:  # A single `input_time` holds for all nodes.
                 rows = np.zeros(size, np.int64)
                 values = values.take(rows) if isinstance(values, Dates) else values[rows]
-            found.append(values)
-        return found
+            parts.append(values)
+        return parts
 
-    for key in reversed(TIME_KEYS if time_attr in TIME_KEYS else (time_attr,)):
+    for key in reversed(time_keys(time_attr)):  # Where a type has both keys, the first one wins.
         is_of_edges = _is_of_edges(graph, key, flaws)
-        for name, each in graph.nodes.items():  # The first name counts, where a type has both.
-            if any(key in store for store in each.stores) and not is_of_edges:
-                given[name] = read(name, key, each.stores, each.sizes)
+        for name, nodes in graph.nodes.items():
+            if any(key in store for store in nodes.stores) and not is_of_edges:
+                given[name] = read(name, key, nodes.stores, nodes.sizes)
         for edge_type, stores in graph.links.items():
             if any(key in store for store in stores) and (edge_type or is_of_edges):
                 sizes = [len(part.source) for part in graph.edges_in_each(edge_type)]
                 given[edge_type] = read(edge_type, key, stores, sizes)
-    if not given and not graph.target.has('input_time'):
+    if (target := graph.target).has('input_time'):
+        given[ASKED] = read(graph.target_type, 'input_time', target.stores, target.sizes)
+    if not given:
         raise ValueError(f"No node or edge has the times {time_attr!r}, which 'time_attr' names")
-    if graph.target.has('input_time'):
-        given[...] = read(graph.target_type, 'input_time', graph.target.stores, graph.target.sizes)
     if len(zones) > 1:
         flaws.append(mixed_zones(zones[True], zones[False]))
 
-    own, per_second = _in_one_form(graph, given, flaws)
-    asked = own.pop(..., own.get(graph.target_type)) or _inherited(graph, own)
+    own, per_second = _in_one_form(graph, given)
+    if per_second is None:
+        flaws.extend(_flaws_of_units(own))
+    asked = own.pop(ASKED, None) or own.get(graph.target_type) or _inherited(graph, own)
     return Times(own, asked, per_second, True in zones, flaws)
 
 
 def mixed_zones(zoned: str, naive: str) -> str:
+    """Returns the message for two attributes or columns of which only one has a time zone."""
     return (
         f'{zoned!r} has dates with a time zone, and {naive!r} dates without. Give all in one form, '
         "as with '.dt.tz_localize'"
@@ -184,6 +208,7 @@ def mixed_zones(zoned: str, naive: str) -> str:
 
 
 def _flaws_of_numbers(name: str, values: Tensor) -> list[str]:
+    """Returns a message if numeric times have been rounded, or spell dates such as 20240131."""
     if len(values) == 0:
         return []
     least, most = map(float, values.aminmax())
@@ -201,7 +226,10 @@ def _flaws_of_numbers(name: str, values: Tensor) -> list[str]:
 
 
 def _without_padding(values: Tensor, store: Store, type_key: str) -> Tensor:
-    """`to_homogeneous()` gives -1 or NaN to all rows of a type that has no times."""
+    """Returns `values` as int64 or float64, with `ALWAYS` for each type that has no times.
+
+    `to_homogeneous()` pads all rows of such a type with -1 or NaN.
+    """
     values = values.double() if values.is_floating_point() else values.long()
     types = store.get(type_key)
     if not isinstance(types, Tensor) or types.shape != values.shape:
@@ -211,6 +239,7 @@ def _without_padding(values: Tensor, store: Store, type_key: str) -> Tensor:
 
 
 def _as_dates(name: str, seconds: Tensor, detail: Tensor | None) -> Dates:
+    """Converts the seconds since 1970 that a graph of `from_tables` holds back to dates."""
     if len(seconds) > 0 and seconds.max() > LAST_SECOND:
         raise ValueError(
             f"'{name}' is too large for seconds since 1970, which the other times are. Pass dates"
@@ -218,61 +247,61 @@ def _as_dates(name: str, seconds: Tensor, detail: Tensor | None) -> Dates:
     return Dates.of_stored(seconds, detail)
 
 
-def _in_one_form(
-    graph: 'Graph', given: dict[Any, list[Any]], flaws: list[str]
-) -> tuple[dict[Any, Stamps], int | None]:
-    """Dates count microseconds, unless some need nanoseconds, which end in the year 2116."""
-    parts = [
-        part for each in given.values() for part in each if isinstance(part, Dates) or len(part)
-    ]
-    are_dates = {isinstance(part, Dates) for part in parts}
-    if len(are_dates) > 1:
-        raise ValueError('Some times are dates and others numbers. Give all in one form')
-    if True not in are_dates:
-        dtype = torch.double if any(part.is_floating_point() for part in parts) else torch.long
-        joined = {
-            key: torch.cat([t.to(dtype) for t in each]).numpy() for key, each in given.items()
-        }
-        flaws.extend(_flaws_of_units(joined))
-        return {key: Stamps(values) for key, values in joined.items()}, None
+def _in_one_form(graph: 'Graph', given: dict[Any, Any]) -> tuple[dict[Any, Stamps], int | None]:
+    """Returns each owner's times, joined over the graphs, and the number of ticks in a second.
 
-    stores = [store for each in graph.nodes.values() for store in each.stores]
-    nanos = [part.nanos for part in parts]
+    Dates count microseconds unless some need nanoseconds, because those end in the year 2116.
+    """
+    all_parts = [part for parts in given.values() for part in parts]
+    dates = [part for part in all_parts if isinstance(part, Dates)]
+    numbers = [part for part in all_parts if isinstance(part, Tensor) and len(part) > 0]
+    if dates and numbers:
+        raise ValueError('Some times are dates and others numbers. Give all in one form')
+    stamps = {}
+    if not dates:
+        dtype = torch.double if any(part.is_floating_point() for part in numbers) else torch.long
+        for owner, parts in given.items():
+            stamps[owner] = Stamps(torch.cat([part.to(dtype) for part in parts]).numpy())
+        return stamps, None
+
+    stores = [store for nodes in graph.nodes.values() for store in nodes.stores]
+    nanos = [part.nanos for part in dates]
     nanos += [store['column_details'][..., 0] for store in stores if 'column_details' in store]
-    per_second = 10**9 if any((each % 1000).any() for each in nanos) else 10**6
-    found = {}
-    for key, each in given.items():
-        ticks = [_in_ticks(part, per_second) for part in each if isinstance(part, Dates)]
-        found[key] = (
-            Stamps(*map(np.concatenate, zip(*ticks, strict=True)))
-            if ticks
-            else Stamps(np.arange(0))
-        )
-    return found, per_second
+    per_second = 10**9 if any((values % 1000).any() for values in nanos) else 10**6
+    for owner, parts in given.items():
+        ticks = [_in_ticks(part, per_second) for part in parts if isinstance(part, Dates)]
+        fields = [np.concatenate(field) for field in zip(*ticks, strict=True)]
+        stamps[owner] = Stamps(*fields) if ticks else Stamps(np.arange(0))
+    return stamps, per_second
 
 
 def _in_ticks(dates: Dates, per_second: int) -> Stamps:
+    """Converts `dates` to ticks, clipped to lie between `ALWAYS` and `NEVER`."""
     most = NEVER // per_second - 10**8
     ticks = dates.seconds.clip(-most, most) * per_second + dates.nanos // (10**9 // per_second)
     return Stamps(np.where(dates.seconds == NO_DATE, NEVER, ticks), dates.span * per_second)
 
 
-def _flaws_of_units(numbers: dict[Any, np.ndarray]) -> list[str]:
-    sizes = {'input_time' if k is ... else k: float(t.max()) for k, t in numbers.items() if len(t)}
-    sizes = {key: size for key, size in sizes.items() if size > 0}
-    if not sizes or not are_units_apart(min(sizes.values()), max(sizes.values())):
+def _flaws_of_units(stamps: dict[Any, Stamps]) -> list[str]:
+    """Returns a message if the numeric times of two owners seem to be in different units."""
+    named = {'input_time' if owner is ASKED else owner: at for owner, (at, _) in stamps.items()}
+    latest = {owner: float(at.max()) for owner, at in named.items() if at.max(initial=0) > 0}
+    if not latest or not are_units_apart(min(latest.values()), max(latest.values())):
         return []
-    found = ', and '.join(f'{key or "the edges"!r} {size:.3g}' for key, size in sizes.items())
-    return [f'The times seem to be in different units: they reach, in {found}. Give all in one']
+    reach = ', and '.join(f'{owner or "the edges"!r} {at:.3g}' for owner, at in latest.items())
+    return [f'The times seem to be in different units: they reach, in {reach}. Give all in one']
 
 
 def are_units_apart(one: float, other: float) -> bool:
-    """As seconds and milliseconds since 1970 are."""
+    """Returns whether two times differ as seconds and milliseconds since 1970 do."""
     return max(one, other) > UNIX and max(one, other) > UNITS_APART * min(one, other) > 0
 
 
 def _is_of_edges(graph: 'Graph', key: str, flaws: list[str]) -> bool:
-    """A `Data` keeps the times of nodes and edges side by side, so their number must tell."""
+    """Returns whether the attribute `key` of a `Data` holds the times of edges, not of nodes.
+
+    A `Data` keeps both in one store, so the length of the attribute must tell, or else its name.
+    """
     store = graph.stores(None)[0]
     if key not in store:
         return False
@@ -293,33 +322,35 @@ def _is_of_edges(graph: 'Graph', key: str, flaws: list[str]) -> bool:
 
 
 def inherited_times(graph: 'Graph', own: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Adds the tables without times that link to others: a row has the latest of its parents'."""
-    found = dict(own)
-    links = [
-        (key, graph.stored_edges(key).to(CPU)) for key in graph.declared_links if key[0] not in own
-    ]
+    """Returns `own`, and times for each table that has none but links to a table that has.
+
+    A row of such a table gets the latest time among its parents.
+    """
+    times = dict(own)
+    keys = [key for key in graph.declared_links if key[0] not in own]
+    links = [(key, graph.stored_edges(key).to(CPU)) for key in keys]
     has_changed = True
     while has_changed:
         has_changed = False
         for (child, _, parent), edges in links:
-            if parent not in found:
+            if parent not in times:
                 continue
-            before = found.get(child, np.full(len(graph.nodes[child]), ALWAYS, found[parent].dtype))
+            before = times.get(child, np.full(len(graph.nodes[child]), ALWAYS, times[parent].dtype))
             after = before.copy()
-            np.maximum.at(after, edges.source.numpy(), found[parent][edges.target.numpy()])
-            has_changed |= child not in found or bool((after != before).any())
-            found[child] = after
-    return found
+            np.maximum.at(after, edges.source.numpy(), times[parent][edges.target.numpy()])
+            has_changed |= child not in times or bool((after != before).any())
+            times[child] = after
+    return times
 
 
 def _inherited(graph: 'Graph', own: dict[Any, Stamps]) -> Stamps:
-    """The times of examples that have none of their own."""
-    found = inherited_times(graph, {name: stamps.at for name, stamps in own.items()})
-    if graph.target_type not in found:
+    """Returns the times that the nodes to predict inherit, because they have none of their own."""
+    times = inherited_times(graph, {name: stamps.at for name, stamps in own.items()})
+    if graph.target_type not in times:
         where = 'data' if graph.node_type is None else f'data[{graph.node_type!r}]'
         raise LacksExampleTimes(
             'The graph has times, but the nodes to predict have none, so nothing tells what '
             f"they may read. Set '{where}.input_time' to one time, or to one for each node. To "
             'read the whole graph, its future too, pass time_attr=None'
         )
-    return Stamps(found[graph.target_type])
+    return Stamps(times[graph.target_type])
