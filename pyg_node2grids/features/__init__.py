@@ -1,4 +1,4 @@
-"""Rows of `x`, wherever they live, and how their columns are read."""
+"""Reads the rows of `x`, wherever they live, and turns its columns into scaled features."""
 
 from .columns import Columns
 from .matrix import DenseFeatures, Features, SparseFeatures, as_features, concatenate, subset

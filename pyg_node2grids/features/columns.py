@@ -1,4 +1,4 @@
-"""How the features of one type are read. No label has a part in it."""
+"""The fitted steps that turn the raw features of one type into scaled ones. They use no labels."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,34 +9,35 @@ from torch import Tensor
 
 from ..devices import CPU
 from ..files import stored_as
-from . import cost
+from . import cost, scaling
 from .matrix import DenseFeatures, Features, LazyFeatures, SparseFeatures, concatenate, map_rows
-from .scaling import (
-    ColumnStatistics,
-    ScaledFeatures,
-    Scaler,
-    column_statistics,
-    first_row_not_finite,
-    is_bag,
-)
+from .scaling import ColumnStatistics, ScaledFeatures, Scaler
 from .schema import MISSING, RawFeatures, Schema
 from .tails import Gaps, Tails
 from .tokens import with_tokens
 
-DENSITY_ROWS = 256
-SAMPLE_ROWS, SAMPLE_ELEMENTS = 2**14, 2**24
+DENSITY_ROWS = 256  # The density of `x` is estimated from this many rows.
+SAMPLE_ROWS, SAMPLE_ELEMENTS = 2**14, 2**24  # These limit the sample that components are fitted on.
 POWER_STEPS = 3
 
 
 @stored_as('columns')
 @dataclass(frozen=True)
 class Columns:
-    """The steps from a table to scaled features, in order. Each appends to those before it.
+    """The steps from raw features to scaled ones, in order.
+
+    `gaps`, `tails` and the tokens of `schema` each append features to those before them.
 
     Attributes:
-        center: Beside tokens, it stands for the scaler's shift, which would fill in their zeros.
-        basis: `[components, f]`, which maps scaled features to the few that means and cards hold.
-        offset: `[components]`, taken off those.
+        schema: The features that are read, by name.
+        gaps: The imputation of missing values, if they are filled.
+        tails: The rank transform of the heavy-tailed columns, if there are any.
+        center: The means that are subtracted from the dense features when there are tokens. They
+            replace the scaler's shift, which would fill in the tokens' zeros.
+        scaler: The scaling of all features.
+        basis: A matrix `[components, f]` that maps scaled features to the few that means and cards
+            hold.
+        offset: A vector `[components]` that is subtracted after `basis`.
     """
 
     schema: Schema
@@ -50,33 +51,40 @@ class Columns:
     @classmethod
     def fit(
         cls,
-        table: RawFeatures,
+        raw: RawFeatures,
         schema: Schema,
-        scaling: str,
+        method: str,
         missing: str,
         adds_ranks: bool = True,
         device: torch.device = CPU,
     ) -> 'Columns':
-        """All but the `basis`. The sums over all rows are taken on `device`."""
+        """Fits every step except `basis` and `offset`.
+
+        Args:
+            method: The setting `scaling`, which is one of `SCALINGS`.
+            missing: The setting that says whether NaN is filled or refused.
+            adds_ranks: Whether heavy-tailed columns may get a second feature, their ranks.
+            device: The device on which the sums over all rows are taken.
+        """
 
         def measure(columns: Columns) -> ColumnStatistics:
-            statistics = column_statistics(columns.features(table), device)
+            statistics = scaling.column_statistics(columns.features(raw), device)
             if not statistics.is_finite:
-                columns.check_finite(table)
+                columns.check_finite(raw)
             return statistics
 
-        x, tokens = table.read(schema)
-        has_gaps = schema.width > 0 and any(part.marks_gaps for part in table.parts)
+        x, tokens = raw.read(schema)
+        has_gaps = schema.width > 0 and any(part.marks_gaps for part in raw.parts)
         fills_gaps = missing == 'mean' or (missing == 'auto' and has_gaps)
         columns = cls(schema, Gaps.fit(x) if fills_gaps else None)
         statistics = measure(columns)
         is_number = _is_number(schema, statistics)
         numbers = statistics.of(is_number)
-        if scaling != 'auto' or not (numbers.low < numbers.high).any() or is_bag(numbers):
-            return replace(columns, scaler=Scaler.fit(scaling, statistics))
+        if method != 'auto' or not (numbers.low < numbers.high).any() or scaling.is_bag(numbers):
+            return replace(columns, scaler=Scaler.fit(method, statistics))
 
         if adds_ranks and (tails := Tails.fit(x, statistics.of(slice(x.width)))) is not None:
-            first_rank = columns.narrow(table).width
+            first_rank = columns.narrow(raw).width
             columns = replace(columns, tails=tails)
             statistics = measure(columns)
             is_number = F.pad(is_number, (0, len(statistics.mean) - len(is_number)))
@@ -86,12 +94,12 @@ class Columns:
         scaler = Scaler.by_kind(statistics, is_number)
         if not tokens:
             return replace(columns, scaler=scaler)
-        center = (statistics.mean * is_number)[: columns.narrow(table).width]
+        center = (statistics.mean * is_number)[: columns.narrow(raw).width]
         return replace(columns, center=center, scaler=replace(scaler, shift=None))
 
-    def narrow(self, table: RawFeatures) -> Features:
-        """The unscaled features, but for the tokens."""
-        x = table.read(self.schema)[0]
+    def narrow(self, raw: RawFeatures) -> Features:
+        """Returns the unscaled features without the tokens."""
+        x = raw.read(self.schema)[0]
         if self.gaps is not None:
             x = self.gaps(x)
         if self.tails is not None:
@@ -100,42 +108,52 @@ class Columns:
             x = map_rows(x, partial(_subtract, self.center.to(x.device)), x.width)
         return x
 
-    def features(self, table: RawFeatures, may_convert: bool = True) -> Features:
-        """The unscaled features, and if it `may_convert`, sparse or dense as is cheaper."""
-        x = self.narrow(table)
-        if tokens := table.read(self.schema)[1]:
-            x = with_tokens(x, tokens, table.origin)
+    def features(self, raw: RawFeatures, may_convert: bool = True) -> Features:
+        """Returns the unscaled features, with the tokens.
+
+        If `may_convert` is true, they are sparse or dense, whichever is cheaper, and `raw` keeps
+        them for the next call.
+        """
+        x = self.narrow(raw)
+        if tokens := raw.read(self.schema)[1]:
+            x = with_tokens(x, tokens, raw.origin)
         if not may_convert:
             return x
         key = self.schema, self.gaps, self.tails, self.center
-        if key not in table.memo:
-            table.memo[key] = cheaper_form(x)
-        return table.memo[key]
+        if key not in raw.memo:
+            raw.memo[key] = cheaper_form(x)
+        return raw.memo[key]
 
-    def check_finite(self, table: RawFeatures) -> None:
-        if (row := first_row_not_finite(self.features(table))) is not None:
-            table.refuse_row(row)
+    def check_finite(self, raw: RawFeatures) -> None:
+        """Raises if a feature is NaN or infinite after the gaps have been filled."""
+        if (row := scaling.first_row_not_finite(self.features(raw))) is not None:
+            raw.refuse_row(row)
 
     def names(self) -> list[str]:
-        """The name of each of `features`."""
+        """Returns the name of each column of `features`."""
         names = list(self.schema.values()) or ['x[0]']
         if self.gaps is not None:
             names += [MISSING.format(names[i]) for i in self.gaps.flagged.tolist()]
         if (tails := self.tails) is not None:
             names += [f'rank of {names[i]}' for i in tails.columns.tolist()]
             names += [f'{names[i]} is wild' for i in tails.columns[tails.flagged].tolist()]
-        return names + [name for each in self.schema.vocabularies for name in each.names()]
+        for vocabulary in self.schema.vocabularies:
+            names += vocabulary.names()
+        return names
 
     def origins(self) -> Tensor:
-        """For each of `features`, the place of what it is made from, among those of the schema."""
+        """Returns, for each column of `features`, the position of the value that it is made from.
+
+        The positions count through `Schema.values`, and then through the tokens.
+        """
         width = max(len(self.schema.values()), 1)
-        found = [torch.arange(width)]
+        parts = [torch.arange(width)]
         if self.gaps is not None:
-            found.append(self.gaps.flagged)
+            parts.append(self.gaps.flagged)
         if self.tails is not None:
-            found += [self.tails.columns, self.tails.columns[self.tails.flagged]]
-        num_tokens = sum(len(each.tokens) for each in self.schema.vocabularies)
-        return torch.cat([*found, width + torch.arange(num_tokens)])
+            parts += [self.tails.columns, self.tails.columns[self.tails.flagged]]
+        num_tokens = sum(len(vocabulary.tokens) for vocabulary in self.schema.vocabularies)
+        return torch.cat([*parts, width + torch.arange(num_tokens)])
 
 
 def _subtract(center: Tensor, rows: Tensor) -> Tensor:
@@ -143,15 +161,16 @@ def _subtract(center: Tensor, rows: Tensor) -> Tensor:
 
 
 def _is_number(schema: Schema, statistics: ColumnStatistics) -> Tensor:
-    """`[f]`: which features are quantities of `x`, and not categories, flags or tokens."""
+    """Returns a mask `[f]` of the features that are quantities, not categories, flags or tokens."""
     is_number = [name == column for name, column in schema.values().items()] or [True]
-    is_changed = (statistics.low < 0) | (statistics.high > 1)  # By the user, in `x`.
-    own = torch.tensor(is_number) | is_changed[: len(is_number)]
-    return F.pad(own, (0, len(is_changed) - len(own)))
+    # A category outside 0 to 1 is one that the user has overwritten in `x`, so it is a quantity.
+    is_changed = (statistics.low < 0) | (statistics.high > 1)
+    mask = torch.tensor(is_number) | is_changed[: len(is_number)]
+    return F.pad(mask, (0, len(is_changed) - len(mask)))
 
 
 def cheaper_form(x: Features) -> Features:
-    """On the host, `x` as sparse if it is mostly zeros, at any size, and else as dense."""
+    """Returns `x` as a sparse or a dense matrix, whichever `cost` prefers on the CPU."""
     if x.is_sparse and isinstance(x, LazyFeatures) and x.num_rows > 0:
         x = concatenate([part for _, part in x.chunks()])
     if x.device.type != 'cpu' or x.num_rows == 0:
@@ -166,9 +185,11 @@ def cheaper_form(x: Features) -> Features:
 
 
 def leading_components(x: Features, scaler: Scaler, rank: int, num_first: int) -> Tensor:
-    """`[components, f]`: the columns that vary if they are few, else `rank` directions.
+    """Returns an orthonormal basis `[components, f]` for the scaled features of `x`.
 
-    If there are more than `num_first`, which go on the cards, they come in order of variance.
+    If at most `rank` columns are live, the basis spans just those. Otherwise it spans about the
+    `rank` leading singular directions of a sample. If it has more than `num_first` rows, the number
+    that goes on the cards, they are principal axes in order of variance.
     """
     live = scaler.live_columns(x.width)
     if len(live) <= min(rank, num_first):
@@ -182,13 +203,17 @@ def leading_components(x: Features, scaler: Scaler, rank: int, num_first: int) -
         basis[live] = torch.randn(len(live), rank, generator=generator)
     sample = shuffled_rows(ScaledFeatures(x, scaler), generator)
     if len(live) > rank:
-        basis = _power_steps(basis, live, sample)
+        basis = _subspace_iteration(basis, live, sample)
     basis = basis.t().contiguous()
     return basis if len(basis) <= num_first else _by_variance(basis, sample)
 
 
-def _power_steps(basis: Tensor, live: Tensor, sample: Features) -> Tensor:
-    """Turns the columns of `basis`, `[f, rank]`, towards the leading directions of `sample`."""
+def _subspace_iteration(basis: Tensor, live: Tensor, sample: Features) -> Tensor:
+    """Turns the columns of `basis`, `[f, rank]`, towards the leading directions of `sample`.
+
+    This is randomised subspace iteration (Halko, Martinsson and Tropp, "Finding structure with
+    randomness", 2011).
+    """
     transposed = sample.transposed() if isinstance(sample, SparseFeatures) else None
     for _ in range(POWER_STEPS):
         scores = sample.project(basis.t())
@@ -201,7 +226,7 @@ def _power_steps(basis: Tensor, live: Tensor, sample: Features) -> Tensor:
 
 
 def _by_variance(basis: Tensor, sample: Features) -> Tensor:
-    """Turns `basis` so that its first rows keep the most variance."""
+    """Rotates the rows of `basis` to the principal axes of `sample`, the largest variance first."""
     scores = sample.project(basis).double()
     scores -= scores.mean(0)
     turned = torch.linalg.eigh(scores.t() @ scores).eigenvectors.flip(1).t().float() @ basis
@@ -210,7 +235,7 @@ def _by_variance(basis: Tensor, sample: Features) -> Tensor:
 
 
 def shuffled_rows(x: Features, generator: torch.Generator) -> Features:
-    """Some thousand rows at random, on the CPU."""
+    """Returns a random sample of at most `SAMPLE_ROWS` distinct rows, on the CPU."""
     size = SAMPLE_ROWS
     if not x.is_sparse:
         size = min(size, max(SAMPLE_ELEMENTS // x.width, 256))

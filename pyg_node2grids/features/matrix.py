@@ -1,4 +1,4 @@
-"""Feature matrices that are read by row, and the one reader of `x`."""
+"""Feature matrices that are read by row, and `as_features`, which wraps any form of `x` in one."""
 
 import functools
 import math
@@ -26,65 +26,77 @@ NO_FEATURES = (
     "The paper's grid needs features. The estimators' default preset needs none, or add some "
     "with 'T.LocalDegreeProfile()' or 'T.OneHotDegree(max_degree)'"
 )
+RowReader = Callable[[Tensor], 'Features']  # A reader returns the rows with the given ids.
 
 
 class Features(ABC):
-    """A matrix of shape `[N, f]`, in whatever number type it came."""
+    """A matrix of shape `[N, f]`, in the number type that it came in.
+
+    Attributes:
+        stored: The row-major matrix of floats, if a kernel may read it in place. Any columns beyond
+            `width` are zeros.
+        dtype: The float type of the grids that are made of it.
+        is_large: Whether it must be read in parts, and never copied whole.
+    """
 
     is_sparse = False
-    # The row-major matrix of floats, if a kernel may read it in place. Extra columns are zeros.
     stored: Tensor | None = None
 
     def __init__(self, shape: tuple[int, int], like: Tensor, num_bytes: int) -> None:
         self.num_rows, self.width = shape
         self.device = like.device
-        self.dtype = like.dtype if like.is_floating_point() else torch.float32  # Of its grids.
+        self.dtype = like.dtype if like.is_floating_point() else torch.float32
         self.num_bytes = num_bytes
         self.is_large = num_bytes > LARGE_BYTES
 
     @abstractmethod
     def take(self, ids: Tensor) -> 'Features':
-        """A copy of the rows `ids`."""
+        """Returns a copy of the rows `ids`."""
 
     @abstractmethod
     def dense(self) -> Tensor:
-        """All rows. Meant for the result of `take`."""
+        """Returns all rows as a dense tensor. It is meant for small matrices, as from `take`."""
 
     def narrow(self, start: int, end: int) -> 'Features':
-        """The rows from `start` to `end`, as a view if possible."""
+        """Returns the rows from `start` to `end`, as a view if possible."""
         return self.take(torch.arange(start, end, device=self.device))
 
     def chunks(self, device: torch.device | None = None) -> Iterator[tuple[slice, 'Features']]:
-        """All rows in order, in parts that are small enough to copy, and moved to `device`."""
+        """Yields all rows as `split` does, in parts small enough to copy, moved to `device`."""
         device = device or self.device
         per_row = self.num_bytes // (12 * max(self.num_rows, 1)) if self.is_sparse else self.width
         for rows, part in self.split(max(CHUNK_ELEMENTS[device.type] // max(per_row, 1), 1)):
             yield rows, part if device == self.device else part.apply(lambda t: t.to(device))
 
     def split(self, size: int) -> Iterator[tuple[slice, 'Features']]:
+        """Yields parts of `size` rows in order, each after the slice that it covers."""
         for start in range(0, self.num_rows, size):
             end = min(start + size, self.num_rows)
             yield slice(start, end), self.narrow(start, end)
 
     @abstractmethod
     def apply(self, function: Callable[[Tensor], Tensor]) -> 'Features':
-        """Maps `function` over the stored tensors, to move or pin them."""
+        """Returns the matrix with `function` applied to its tensors, to move or pin them."""
 
     def map_values(self, function: Callable[[Tensor], Tensor]) -> 'Features':
-        """Maps an element-wise `function` that keeps zeros at zero."""
+        """Returns the matrix mapped by an element-wise `function` that keeps zeros at zero."""
         return DenseFeatures(function(self.dense()))
 
     def project(self, weight: Tensor) -> Tensor:
-        """`self @ weight.T`."""
+        """Returns `self @ weight.T`, with shape `[N, len(weight)]`."""
         return F.linear(self.dense().to(weight.dtype), weight)
 
     def project_rows(self, ids: Tensor, weight: Tensor) -> Tensor:
-        """`self[ids] @ weight.T`."""
+        """Returns `self[ids] @ weight.T`, with shape `[len(ids), len(weight)]`."""
         return self.take(ids).project(weight)
 
 
 class DenseFeatures(Features):
-    """With a `width`, the other columns are zeros that align each row for a GPU's widest loads."""
+    """A dense tensor as features.
+
+    If `width` is given, the columns beyond it are zeros that align each row for a GPU's widest
+    loads.
+    """
 
     def __init__(self, x: Tensor, width: int | None = None) -> None:
         self.x = x[:, None] if x.dim() == 1 else x
@@ -108,7 +120,10 @@ class DenseFeatures(Features):
 
 
 class SparseFeatures(Features):
-    """CSR. torch's own CSR tensors cannot select rows, nor be sent to a worker."""
+    """A sparse matrix in compressed sparse row (CSR) form.
+
+    torch's own CSR tensors can neither select rows nor be sent to a worker.
+    """
 
     is_sparse = True
 
@@ -120,6 +135,7 @@ class SparseFeatures(Features):
 
     @classmethod
     def from_tensor(cls, x: Tensor) -> 'SparseFeatures':
+        """Converts a sparse tensor of any layout."""
         if x.layout == torch.sparse_csr:
             return cls(x.crow_indices().long(), x.col_indices().long(), x.values(), x.size(1))
         x = x.to_sparse_coo().coalesce()
@@ -128,7 +144,8 @@ class SparseFeatures(Features):
 
     @classmethod
     def from_dense(cls, x: Tensor) -> 'SparseFeatures':
-        """Of a matrix on the host. NumPy finds the true values of a mask several times faster."""
+        """Converts a dense matrix on the host."""
+        # NumPy finds the true values of a mask several times faster than torch.
         at = torch.from_numpy(np.flatnonzero(x.bool().numpy()))
         ptr = torch.searchsorted(at, torch.arange(len(x) + 1) * x.size(1))
         return cls(ptr, at % x.size(1), x.reshape(-1)[at], x.size(1))
@@ -152,7 +169,7 @@ class SparseFeatures(Features):
         return SparseFeatures(ptr, self.rows()[order], self.value[order], self.num_rows)
 
     def rows(self) -> Tensor:
-        """The row of each stored value."""
+        """Returns the row of each stored value."""
         return ptr2index(self.ptr, len(self.col))
 
     def dense(self) -> Tensor:
@@ -165,11 +182,11 @@ class SparseFeatures(Features):
 
     def map_values(self, function: Callable[[Tensor], Tensor]) -> Features:
         mapped = SparseFeatures(self.ptr, self.col, function(self.value), self.width)
-        mapped._bags = self._bags  # So the values are sorted by column once, not in every step.
+        mapped._bags = self._bags  # Sharing them sorts by column once, not in every step.
         return mapped
 
     def repeated(self, times: int) -> Features:
-        """The rows `times` over. The result is kept for the next call."""
+        """Returns `times` copies of the matrix, stacked. The result is kept for the next call."""
         if times not in self._repeated:
             self._repeated[times] = concatenate([self] * times)
         return self._repeated[times]
@@ -187,14 +204,13 @@ class SparseFeatures(Features):
 
 
 class LazyFeatures(Features):
-    """Rows that `read` makes from their ids. By default it has the shape of `like`."""
+    """A matrix whose rows `read` makes when they are asked for.
+
+    It has the device and the dtype of `like`, and by default its shape too.
+    """
 
     def __init__(
-        self,
-        read: Callable[[Tensor], Features],
-        like: Features,
-        num_rows: int | None = None,
-        width: int | None = None,
+        self, read: RowReader, like: Features, num_rows: int | None = None, width: int | None = None
     ) -> None:
         self.read = read
         shape = like.num_rows if num_rows is None else num_rows, width or like.width
@@ -216,7 +232,7 @@ class LazyFeatures(Features):
 
 
 def map_rows(x: Features, function: Callable[[Tensor], Tensor], width: int) -> Features:
-    """`function` maps dense rows of `x` to rows of `width` columns, when they are read."""
+    """Returns a lazy matrix of `width` columns, which `function` makes from dense rows of `x`."""
     return LazyFeatures(functools.partial(_read_mapped, x, function), x, width=width)
 
 
@@ -225,7 +241,7 @@ def _read_mapped(x: Features, function: Callable[[Tensor], Tensor], ids: Tensor)
 
 
 def subset(x: Features, ids: Tensor) -> Features:
-    """The rows `ids`, copied unless `x` is large."""
+    """Returns the rows `ids`. They are copied, unless `x` is dense and large."""
     if x.is_sparse or not x.is_large:
         return x.take(ids)
     ids = ids.to(x.device)
@@ -233,6 +249,7 @@ def subset(x: Features, ids: Tensor) -> Features:
 
 
 def concatenate(parts: Sequence[Features]) -> Features:
+    """Returns the rows of all `parts`. Large or mixed parts are stacked lazily, without a copy."""
     if len(parts) == 1:
         return parts[0]
     widths = {part.width for part in parts}
@@ -240,12 +257,10 @@ def concatenate(parts: Sequence[Features]) -> Features:
         raise ValueError(f'The graphs differ in their number of features: {sorted(widths)}')
     sparse = [part for part in parts if isinstance(part, SparseFeatures)]
     if len(sparse) == len(parts):
-        return SparseFeatures(
-            cumsum(torch.cat([part.ptr.diff() for part in sparse])),
-            torch.cat([part.col for part in sparse]),
-            torch.cat([part.value for part in sparse]),
-            parts[0].width,
-        )
+        ptr = cumsum(torch.cat([part.ptr.diff() for part in sparse]))
+        col = torch.cat([part.col for part in sparse])
+        value = torch.cat([part.value for part in sparse])
+        return SparseFeatures(ptr, col, value, parts[0].width)
     if not sparse and not any(part.is_large for part in parts):
         rows = [part.dense() if part.stored is None else part.stored for part in parts]
         return DenseFeatures(torch.cat(rows), parts[0].width)
@@ -257,6 +272,7 @@ def concatenate(parts: Sequence[Features]) -> Features:
 
 
 def _read_stacked(parts: Sequence[Features], dtype: torch.dtype, ids: Tensor) -> Features:
+    """Returns the rows `ids` of the stacked `parts`, as a dense matrix of `dtype`."""
     ids = ids.cpu().long()
     starts = cumsum(torch.tensor([part.num_rows for part in parts]))
     owner = torch.bucketize(ids, starts[1:], right=True)
@@ -267,7 +283,7 @@ def _read_stacked(parts: Sequence[Features], dtype: torch.dtype, ids: Tensor) ->
 
 
 def as_features(x: Matrix) -> Features:
-    """Wraps a user's `x`. A dense one is not copied."""
+    """Checks a user's `x`, and wraps it as `Features`. A dense `x` is not copied."""
     if x is None:
         raise ValueError(f"There are no node features 'x'. {NO_FEATURES}")
     if isinstance(x, Features):
@@ -298,17 +314,18 @@ def as_features(x: Matrix) -> Features:
 
 
 def _numbers(x: Matrix) -> np.ndarray:
+    """Returns `x` as a NumPy array of numbers, or raises an error that names what is no number."""
     if not hasattr(x, '__len__') or isinstance(x, str):
         raise TypeError(f"'x' must be a tensor or a NumPy array (got '{type(x).__name__}')")
     array = as_array(x)
     if array.dtype.kind in 'biuf':
         return array
     if is_frame(x):
-        found: Any = [name for name, c in x.items() if as_array(c).dtype.kind not in 'biuf']
+        stray: Any = [name for name, c in x.items() if as_array(c).dtype.kind not in 'biuf']
     else:
-        found = next((item for item in array.flat if not isinstance(item, Number)), array.dtype)
+        stray = next((item for item in array.flat if not isinstance(item, Number)), array.dtype)
     raise TypeError(
-        f"'x' must hold numbers, which {found!r:.80} does not. 'from_pandas' encodes text and dates"
+        f"'x' must hold numbers, which {stray!r:.80} does not. 'from_pandas' encodes text and dates"
     )
 
 
@@ -330,7 +347,8 @@ class MappedFeatures(LazyFeatures):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker maps the file again, where pickling would copy it.
-        file, array = _file_of(self.array), self.array
+        array = self.array
+        file = _file_of(array)
         if file is None or file.mode == 'c' or file.filename is None:
             return DenseFeatures, (self.dense(),)
         offset = file.offset + array.ctypes.data - file.ctypes.data
@@ -338,10 +356,12 @@ class MappedFeatures(LazyFeatures):
 
 
 def _file_of(array: object) -> np.memmap | None:
+    """Returns the `memmap` of the file that `array` is a view of, or `None`."""
     while isinstance(array, np.ndarray) and not isinstance(array.base, mmap.mmap):
         array = array.base
     return array if isinstance(array, np.memmap) else None
 
 
 def _reopen(path: str, shape: Any, dtype: np.dtype, offset: int, strides: Any) -> Features:
+    """Maps the file of a pickled `MappedFeatures` again."""
     return MappedFeatures(np.ndarray(shape, dtype, np.memmap(path, mode='r'), offset, strides))

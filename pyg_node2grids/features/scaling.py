@@ -1,4 +1,4 @@
-"""The statistics of each column, and a scaling that can be applied to any rows on their own."""
+"""The statistics of each column, and a scaling that applies to any rows on their own."""
 
 from dataclasses import dataclass
 from types import ModuleType
@@ -14,17 +14,22 @@ from .. import compiled
 from ..files import as_bytes, stored_as
 from .matrix import DenseFeatures, Features, LazyFeatures, SparseFeatures
 
-STATISTICS_SAVING = 8 * compiled.ONCE  # torch's own passes are quick too.
+STATISTICS_SAVING = 8 * compiled.ONCE  # torch is quick too, so numba pays only on a larger `x`.
 SCALINGS = ('auto', 'none', 'l1', 'l2', 'standard')
 MIN_BAG_WIDTH = 32  # With fewer features, the length of a row is too valuable to lose.
-MAX_TABLE_WIDTH = 4096
-MAX_TABLE_COLUMNS = 24  # The values of a row that are not zero.
-CATEGORY_SCALE = 0.1  # Beside a number's spread. With more, a net learns rows by heart from them.
-MAX_FOLDED_SHIFT = 16  # In lengths of a scaled row. A larger one would cost a product its digits.
+MAX_TABLE_WIDTH = 4096  # A wider matrix is never taken for a table.
+MAX_TABLE_COLUMNS = 24  # A row of a table has at most this many values that are not zero.
+# A category gets this scale, where a number gets 1. With more, a net memorises rows by them.
+CATEGORY_SCALE = 0.1
+# A shift longer than this many scaled rows is not folded into a bias, as digits would cancel.
+MAX_FOLDED_SHIFT = 16
 
 
 class ColumnStatistics(NamedTuple):
-    """The tensors are float64 `[f]`, on the CPU."""
+    """The statistics of each column, as float64 tensors of shape `[f]` on the CPU.
+
+    `spread` is the standard deviation, and `low` and `high` are the minimum and the maximum.
+    """
 
     num_rows: int
     num_nonzero: Tensor
@@ -34,46 +39,57 @@ class ColumnStatistics(NamedTuple):
     high: Tensor
 
     def of(self, columns: Tensor | slice) -> 'ColumnStatistics':
+        """Returns the statistics of some of the columns."""
         return ColumnStatistics(self.num_rows, *(values[columns] for values in self[1:]))
 
     @property
     def is_finite(self) -> bool:
-        """Whether all of `x` is. A NaN shows in its column's least and largest value."""
+        """Whether all values are finite. A NaN shows in the `low` and `high` of its column."""
         return self.num_rows == 0 or bool((self.low.isfinite() & self.high.isfinite()).all())
 
 
 @torch.no_grad()
 def column_statistics(x: Features, device: torch.device | None = None) -> ColumnStatistics:
-    """The sums are taken on `device`, by default that of `x`."""
+    """Returns the statistics of `x`, from one pass on `device`, which by default is that of `x`.
+
+    The moments of the chunks are merged by the pairwise update of Chan, Golub and LeVeque
+    ("Updating formulae and a pairwise algorithm for computing sample variances", 1979), which stays
+    accurate for a column that is far from zero.
+    """
     device = device or x.device
     count = 0
     mean, squares, nonzero = torch.zeros(3, x.width, dtype=torch.double, device=device)
     low = torch.full_like(mean, torch.inf)
     high = torch.full_like(mean, -torch.inf)
     for _, part in x.chunks(device):
-        found = _moments(part, x.num_rows * x.width)
-        # Chan's update, which stays exact for a column that is far from zero.
+        moments = _moments(part, x.num_rows * x.width)
         share = part.num_rows / (count + part.num_rows)
-        step = found.mean - mean
-        squares += found.squares + step.square() * (count * share)
+        step = moments.mean - mean
+        squares += moments.squares + step.square() * (count * share)
         mean += step * share
-        low = low.minimum(found.low)
-        high = high.maximum(found.high)
-        nonzero += found.num_nonzero
+        low = low.minimum(moments.low)
+        high = high.maximum(moments.high)
+        nonzero += moments.num_nonzero
         count += part.num_rows
     spread = (squares / max(count, 1)).sqrt()
     return ColumnStatistics(count, *(t.cpu() for t in (nonzero, mean, spread, low, high)))
 
 
 class _Moments(NamedTuple):
+    """The statistics `[f]` of one chunk. `squares` sums the squared distances from `mean`."""
+
     num_nonzero: Tensor
     mean: Tensor
-    squares: Tensor  # About the mean.
+    squares: Tensor
     low: Tensor
     high: Tensor
 
 
 def _moments(part: Features, elements_in_all: int) -> _Moments:
+    """Returns the moments of one chunk.
+
+    `elements_in_all` decides whether numba is worth loading.
+    """
     if isinstance(part, SparseFeatures):
         return _of_sparse(part)
     rows = part.dense()
@@ -84,6 +100,7 @@ def _moments(part: Features, elements_in_all: int) -> _Moments:
 
 
 def _of_dense(x: Tensor) -> _Moments:
+    """Returns the moments of a dense chunk, in plain torch."""
     low = x.amin(0).double()
     high = x.amax(0).double()
     x = x.to(torch.double, copy=True)
@@ -93,6 +110,7 @@ def _of_dense(x: Tensor) -> _Moments:
 
 
 def _of_floats(loops: ModuleType, x: Tensor) -> _Moments:
+    """Returns the moments of a dense chunk of float32, from one compiled loop."""
     nonzero = x.new_zeros(x.size(1))  # A part has too few rows for float32 to miscount.
     low = x[0].clone()
     high = x[0].clone()
@@ -104,6 +122,7 @@ def _of_floats(loops: ModuleType, x: Tensor) -> _Moments:
 
 
 def _of_sparse(x: SparseFeatures) -> _Moments:
+    """Returns the moments of a sparse chunk, whose implicit zeros count too."""
     value = x.value.double()
     zeros = x.num_rows - x.col.bincount(minlength=x.width)
     mean = x.col.bincount(value, x.width) / x.num_rows
@@ -116,24 +135,25 @@ def _of_sparse(x: SparseFeatures) -> _Moments:
 
 
 def digest(x: Features) -> str:
-    """A hash of all values. Checkpoints hold it, so it must not change."""
-    digests = [xxhash.xxh3_128() for _ in range(3)]
+    """Returns a hash of all values. Checkpoints hold it, so it must not change."""
+    hashers = [xxhash.xxh3_128() for _ in range(3)]
     for _, part in x.chunks():
         if isinstance(part, SparseFeatures):
             tensors = [part.value, part.col, part.ptr.diff()]
         else:
             tensors = [part.dense()]
-        for each, tensor in zip(digests, tensors, strict=False):
-            each.update(as_bytes(tensor))
-    return ''.join(each.hexdigest() for each in digests)
+        for hasher, tensor in zip(hashers, tensors, strict=False):
+            hasher.update(as_bytes(tensor))
+    return ''.join(hasher.hexdigest() for hasher in hashers)
 
 
 def first_row_not_finite(x: Features) -> int | None:
+    """Returns the first row that has a NaN or an infinite value, or `None`."""
     for rows, part in x.chunks():
         values = part.value if isinstance(part, SparseFeatures) else part.dense()
         if not values.is_floating_point() or values.numel() == 0:
             continue
-        if not torch.stack(values.detach().aminmax()).isfinite().all():  # One pass, and no copy.
+        if not torch.stack(values.detach().aminmax()).isfinite().all():  # This makes no copy.
             at = (~values.isfinite()).nonzero()[0, 0]
             return rows.start + int(part.rows()[at] if isinstance(part, SparseFeatures) else at)
     return None
@@ -142,7 +162,10 @@ def first_row_not_finite(x: Features) -> int | None:
 @stored_as('scaler')
 @dataclass(frozen=True)
 class Scaler:
-    """`(x - shift) * scale`, then rows of length one in the p-norm `norm`, unless that is 0."""
+    """Computes `(x - shift) * scale`, and then divides each row by its p-norm, with p = `norm`.
+
+    A step is skipped if its field is `None` or 0.
+    """
 
     shift: Tensor | None = None
     scale: Tensor | None = None
@@ -150,6 +173,11 @@ class Scaler:
 
     @classmethod
     def fit(cls, scaling: str, columns: ColumnStatistics) -> 'Scaler':
+        """Returns the scaler for one of `SCALINGS`.
+
+        `'auto'` gives the rows of a bag of words an L2 norm of one, and standardises other
+        features.
+        """
         if scaling == 'none':
             return cls()
         peak = columns.high.maximum(-columns.low)
@@ -160,14 +188,18 @@ class Scaler:
         if scaling == 'standard' or not is_bag(columns):
             return cls.standard(columns, unit_rows=scaling == 'auto')
 
-        # Keep the zeros. A stray column in large units must not take over the row.
+        # A bag keeps its zeros. A stray column in large units must not take over the row.
         limit = 10 * peak[varies].median() if varies.any() else 1
         scale = torch.where(peak > limit, limit / peak, 1).masked_fill(~varies & (peak > 0), 0)
         return cls(scale=_unless_ones(scale * _unit(peak * scale)), norm=2)
 
     @classmethod
     def standard(cls, columns: ColumnStatistics, unit_rows: bool) -> 'Scaler':
-        """With `unit_rows`, rows have a length of about one, so a bag's learning rate fits too."""
+        """Returns the scaler that standardises each column, and zeroes the constant ones.
+
+        With `unit_rows`, rows get a length of about one, so that the learning rate for a bag of
+        words fits them too.
+        """
         varies = columns.low < columns.high
         scale = torch.where(varies, 1 / columns.spread, 0)
         if not (fits := scale.float().isfinite() & (scale.float() > 0) | ~varies).all():
@@ -181,14 +213,17 @@ class Scaler:
 
     @classmethod
     def by_kind(cls, columns: ColumnStatistics, is_number: Tensor) -> 'Scaler':
-        """Standardises the numbers. A category or a text counts as one column, however wide."""
+        """Returns the scaler that standardises numbers, and gives the rest `CATEGORY_SCALE`.
+
+        So a category or a text counts as one column, however many features it has.
+        """
         numbers = cls.standard(columns, unit_rows=False).scale
         assert numbers is not None
         scale = torch.where(is_number, numbers, CATEGORY_SCALE * (numbers > 0))
         return cls(columns.mean, scale / (scale * columns.spread).norm())
 
     def live_columns(self, width: int) -> Tensor:
-        """Those that are not ignored."""
+        """Returns the columns whose scale is not zero."""
         return torch.arange(width) if self.scale is None else self.scale.nonzero().view(-1).cpu()
 
     def to(self, device: torch.device) -> 'Scaler':
@@ -198,7 +233,10 @@ class Scaler:
         return Scaler(shift, scale, self.norm)
 
     def try_project(self, x: Features, weight: Tensor) -> Tensor | None:
-        """`self(x).project(weight)` in one pass, by scaling `weight`. `None` if that is inexact."""
+        """Returns `self(x).project(weight)` in one pass, by folding the scaler into `weight`.
+
+        The result is `None` where that would be inexact, or no faster.
+        """
         if not isinstance(x, DenseFeatures) or x.num_rows < len(weight) or self.norm:
             return None
         is_float = x.dense().dtype == weight.dtype == torch.float32
@@ -215,7 +253,7 @@ class Scaler:
     def __call__(
         self, x: Features, dtype: torch.dtype = torch.float32, inplace: bool = False
     ) -> Features:
-        """Scales to `dtype`. With `inplace`, a dense `x` may be overwritten."""
+        """Returns `x` scaled, as `dtype`. With `inplace`, a dense `x` may be overwritten."""
         if isinstance(x, SparseFeatures) and self.shift is None:
             value = x.value.to(_exact_dtype(x.value))
             if self.scale is not None:
@@ -240,35 +278,38 @@ class Scaler:
 
 
 def is_bag(columns: ColumnStatistics) -> bool:
-    """Mostly zeros, like words, and not a few measurements beside one-hot categories."""
+    """Returns whether the features are mostly zeros, as a bag of words is.
+
+    A table is not a bag, even if it has only a few measurements beside many one-hot categories.
+    """
     is_counted = (columns.low < columns.high) | (columns.high == 0)
     density = columns.num_nonzero[is_counted] / columns.num_rows
     is_full = density > 0.9
     is_flag = ((columns.low == 0) & (columns.high == 1))[is_counted]
     has_measurement = bool((is_full & ~is_flag).any()) and density.sum() <= MAX_TABLE_COLUMNS
-    is_table = len(density) <= MAX_TABLE_WIDTH and (
-        has_measurement or 5 * is_full.sum() > density.sum()
-    )
+    has_many_full = 5 * is_full.sum() > density.sum()
+    is_table = len(density) <= MAX_TABLE_WIDTH and (has_measurement or has_many_full)
     return len(density) >= MIN_BAG_WIDTH and bool(density.mean() < 0.5) and not is_table
 
 
 def _exact_dtype(x: Tensor) -> torch.dtype:
-    """A timestamp keeps its last digits until it has been shifted."""
+    """Returns the type to scale `x` in. A timestamp must keep its digits until it is shifted."""
     return torch.double if x.dtype in (torch.double, torch.long, torch.int) else torch.float
 
 
 def _unit(peak: Tensor) -> Tensor:
-    """A factor that keeps the squares of values up to `peak` within float32."""
+    """Returns a factor that keeps the squares of values up to `peak` within float32."""
     top = peak.max()
     return 1 / top if top > 1e9 or 0 < top < 1e-9 else torch.ones_like(top)
 
 
 def _unless_ones(scale: Tensor) -> Tensor | None:
+    """Returns `scale`, or `None` if it would change nothing."""
     return None if (scale == 1).all() else scale.contiguous()
 
 
 class ScaledFeatures(LazyFeatures):
-    """Leaves `x` as it is, and scales its rows as they are read."""
+    """A view of `x` that scales rows as they are read, and leaves `x` as it is."""
 
     def __init__(self, x: Features, scaler: Scaler, dtype: torch.dtype = torch.float) -> None:
         super().__init__(x.take, x)

@@ -1,4 +1,4 @@
-"""The features of one type as its graphs hold them, and their names, by which they are matched."""
+"""The raw features of one type, and the `Schema` that matches them to a model's by their names."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -17,30 +17,42 @@ from ..files import stored_as
 from .matrix import NO_FEATURES, DenseFeatures, Features, concatenate, map_rows, subset
 from .tokens import TOKEN_KINDS, Strings, Tokens, Vocabulary, kind_of
 
-EXACT_INTEGERS = 2**24  # In float32.
-MISSING = '{} is missing'
+EXACT_INTEGERS = 2**24  # float32 holds all integers up to this one exactly.
+MISSING = '{} is missing'  # This names the missing-value indicator of a column.
 MIN_ROWS = 20  # In a smaller table, all categories may happen to be new.
 
 
 class Part(NamedTuple):
-    """The features in one graph."""
+    """The features of one type in one graph.
+
+    Attributes:
+        size: The number of rows.
+        x: The feature matrix, if there is one.
+        names: The name of each feature and of the table's column that it comes from.
+        kinds: The kind of each column, as this graph's own table suggests it.
+        strings: For each column that holds no numbers, a function that returns its values.
+        marks_gaps: Whether the graph comes from `from_pandas`, where a NaN is a missing value.
+        exact: The float64 values of the columns that `x` holds too coarsely.
+        hint: A sentence for errors, which says where absent or NaN features may have been lost.
+    """
 
     size: int
     x: Features | None
-    names: Sequence[tuple[str, str]] | None = None  # Each feature's, and that of its column.
-    kinds: Mapping[str, str] = {}  # Of each column, as its own table suggests it.
-    strings: Mapping[str, Callable[[], Strings]] = {}  # Of the columns that hold no numbers.
-    marks_gaps: bool = False  # Whether it is of `from_pandas`, where a NaN is a gap.
-    exact: Mapping[str, Tensor] = {}  # float64, of the columns that `x` has too coarsely.
-    hint: str = ''  # Where features that are missing, or NaN, may have been lost.
+    names: Sequence[tuple[str, str]] | None = None
+    kinds: Mapping[str, str] = {}
+    strings: Mapping[str, Callable[[], Strings]] = {}
+    marks_gaps: bool = False
+    exact: Mapping[str, Tensor] = {}
+    hint: str = ''
 
     def features(self) -> Features:
+        """Returns `x`, and raises if there is none."""
         if self.x is None:
             raise ValueError(f"The graph has no node features 'x'. {self.hint or NO_FEATURES}")
         return self.x
 
     def as_strings(self, column: str) -> Strings:
-        """The values of a column as strings, even if this graph has them as numbers."""
+        """Returns the values of a column as strings, even if this graph has them as numbers."""
         if column in self.strings:
             return self.strings[column]()
         names = [name for name, _ in self.names or ()]
@@ -50,7 +62,7 @@ class Part(NamedTuple):
         numbers = rows[:, names.index(column)]
         if np.abs(numbers).max(initial=0) > EXACT_INTEGERS:
             raise _changed(column, 'categories', "numbers. Convert it with .astype('category')")
-        numbers = numbers.astype(str).astype(float)  # So that float32's 0.1 is 0.1 again.
+        numbers = numbers.astype(str).astype(float)  # This turns float32's 0.1 back into 0.1.
         if MISSING.format(column) in names:
             numbers[rows[:, names.index(MISSING.format(column))] != 0] = np.nan
         return Strings.of(numbers)
@@ -58,27 +70,33 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class RawFeatures:
-    """The features of one type of node or edge, in each of the graphs that were given.
+    """The features of one type of node or edge, as each of the given graphs holds them.
 
     Attributes:
-        name: That of the type, for errors.
-        origin: If only some rows count, the sorted number of each among all.
+        parts: The features in each graph.
+        name: The name of the type, for errors.
+        origin: If only some rows count, their sorted numbers among all rows.
+        memo: The matrices that have been made of these features during one call.
     """
 
     parts: Sequence[Part]
     name: object = None
     origin: Tensor | None = None
-    memo: dict[Hashable, Any] = field(default_factory=dict)  # What was made of it, for one call.
+    memo: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
     def num_rows(self) -> int:
         return sum(part.size for part in self.parts) if self.origin is None else len(self.origin)
 
     def take(self, rows: Tensor) -> 'RawFeatures':
+        """Returns the features of which only the sorted `rows` count."""
         return self if len(rows) == self.num_rows else replace(self, origin=rows, memo={})
 
     def read(self, schema: 'Schema') -> tuple[Features, list[Tokens]]:
-        """The features of `schema`, and its tokens. A schema without any has a column of zeros."""
+        """Returns the values that `schema` names, and the tokens of each of its vocabularies.
+
+        A schema without any values gives one column of zeros.
+        """
         if schema not in self.memo:
             with naming(self.name):
                 x = concatenate([schema.align(part) for part in self.parts])
@@ -87,7 +105,7 @@ class RawFeatures:
         return self.memo[schema]
 
     def refuse_row(self, row: int) -> NoReturn:
-        """Raises the error for a NaN or an infinite value."""
+        """Raises the error for a NaN or an infinite value in `row`."""
         row = row if self.origin is None else int(self.origin[row])
         starts = list(accumulate((part.size for part in self.parts), initial=0))
         i = bisect_right(starts, row) - 1
@@ -105,10 +123,11 @@ class Schema:
     """The features that a model was trained on.
 
     Attributes:
-        width: That of `x`, or 0 without one.
-        names: If the features have any, the column that each comes from. A feature is a number
-            that is named as its column, a category of its column, or its `MISSING`.
-        vocabularies: Of the columns that are read beside `x`.
+        width: The width of `x`, or 0 if there was none.
+        names: A map from each feature to the column that it comes from, if the features have names.
+            A feature is a number that is named as its column, a category of its column, or the
+            column's `MISSING` indicator.
+        vocabularies: The vocabularies of the columns that are read as tokens, beside `x`.
         exact: The columns whose differences float32 would lose.
     """
 
@@ -118,13 +137,13 @@ class Schema:
     exact: tuple[str, ...] = ()
 
     @classmethod
-    def fit(cls, table: RawFeatures, has_times: bool = False) -> 'Schema':
-        """All features of any of the graphs, with the tokens of the rows that count.
+    def fit(cls, raw: RawFeatures, has_times: bool = False) -> 'Schema':
+        """Returns the schema of all features of any graph, with tokens from the rows that count.
 
-        If it `has_times`, dates are left out. And all strings are tokens, whose kind is that of
-        the rows that count, so that later rows change nothing.
+        With `has_times`, dates are left out, and all strings become tokens. Their kind is then
+        decided on the rows that count, so that later rows change nothing.
         """
-        parts = table.parts
+        parts = raw.parts
         has_x = [part.x is not None for part in parts]
         if any(has_x) and not all(has_x) and not all(part.strings for part in parts):
             raise ValueError(f"Graph {has_x.index(False)} has no 'x', but others do")
@@ -133,24 +152,23 @@ class Schema:
 
         kinds = [pair for part in parts for pair in part.kinds.items()]
         token_kinds = (*TOKEN_KINDS, 'category', 'id') if has_times else TOKEN_KINDS
-        of_tokens = {column: kind for column, kind in kinds if kind in token_kinds}
-        left_out = {*of_tokens, *(c for c, kind in kinds if kind == 'date' and has_times)}
+        tokenized = {column: kind for column, kind in kinds if kind in token_kinds}
+        left_out = {*tokenized, *(c for c, kind in kinds if kind == 'date' and has_times)}
         pairs = [pair for part in parts for pair in part.names or ()]
         names = {name: column for name, column in pairs if column not in left_out}
         vocabularies = []
-        for column, kind in of_tokens.items():
+        for column, kind in tokenized.items():
             codes, distinct = Strings.joined([part.as_strings(column) for part in parts])
-            codes = codes if table.origin is None else codes[table.origin.numpy()]
-            kind = kind_of(Strings(codes, distinct)) if has_times and kind != 'tags' else kind
-            vocabularies.append(Vocabulary.fit(column, kind, Strings(codes, distinct)))
-        rows = slice(None) if table.origin is None or len(parts) > 1 else table.origin
-        exact = {
-            n
-            for p in parts
-            for n, v in p.exact.items()
-            if n in names and is_coarse(v[rows][v[rows] != 0])
-        }
-        vocabularies = [each for each in vocabularies if each.tokens]
+            strings = Strings(codes if raw.origin is None else codes[raw.origin.numpy()], distinct)
+            kind = kind_of(strings) if has_times and kind != 'tags' else kind
+            if (vocabulary := Vocabulary.fit(column, kind, strings)).tokens:
+                vocabularies.append(vocabulary)
+
+        rows = slice(None) if raw.origin is None or len(parts) > 1 else raw.origin
+        exact = set()
+        for part in parts:
+            precise = ((name, values[rows]) for name, values in part.exact.items() if name in names)
+            exact |= {name for name, values in precise if is_coarse(values[values != 0])}
         return cls(len(names), names, tuple(vocabularies), tuple(sorted(exact)))
 
     @property
@@ -158,7 +176,10 @@ class Schema:
         return self.width > 0 or len(self.vocabularies) > 0
 
     def values(self) -> dict[str, str]:
-        """The features of `align`: all but the flags of missing numbers, which become NaN."""
+        """Returns `names` without the missing-value indicators of numbers.
+
+        These are the features that `align` gives, where a missing number is a NaN.
+        """
         names = self.names
         if names is None:
             return {f'x[{i}]': f'x[{i}]' for i in range(self.width)}
@@ -166,7 +187,7 @@ class Schema:
         return {name: column for name, column in names.items() if name not in flags}
 
     def align(self, part: Part) -> Features:
-        """The features `values` of any graph. A category that it lacks is zero."""
+        """Returns one graph's features in the order of `values`. An absent category is zero."""
         if self.names is None or part.names is None:
             if self.width == 0 and part.x is not None and not part.kinds:
                 raise ValueError(
@@ -184,7 +205,7 @@ class Schema:
         position = {name: i for i, name in enumerate(given)}
         if exact := [name for name in self.exact if name in part.exact]:
             x = DenseFeatures(x.dense().to(torch.double, copy=True))
-        for name in exact:  # Unless the user has changed a value in `x`.
+        for name in exact:  # A value that the user has changed in `x` stays as it is.
             coarse, fine = x.dense()[:, position[name]], part.exact[name].to(x.device)
             coarse.copy_(fine.where(fine.float() == coarse, coarse))
         values = self.values().items()
@@ -197,31 +218,38 @@ class Schema:
 
 
 def _forms(names: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """How each column that has any value stands in `x`."""
+    """Returns whether each column is in `x` as 'numbers' or as 'categories'.
+
+    A column that has only its missing-value indicator is left out.
+    """
     pairs = [(name, column) for name, column in names if name != MISSING.format(column)]
     return {column: 'numbers' if name == column else 'categories' for name, column in pairs}
 
 
 def _completed(part: Part, wanted: dict[str, str]) -> tuple[Features, list[str]]:
-    """`x` and its names, followed by the `wanted` columns that it lacks or has in another form."""
-    x, given = part.x or DenseFeatures(torch.zeros(part.size, 1)), part.names or ()
+    """Returns `x` and its names, with the `wanted` columns that it lacks or has in another form.
+
+    Those columns are appended, in the form that they had in training.
+    """
+    x = part.x or DenseFeatures(torch.zeros(part.size, 1))
+    given = part.names or ()
     present = {column for _, column in given}
     if lacking := sorted(set(wanted.values()) - {*present, *part.kinds}):
         raise _missing(lacking)
-    theirs = _forms(given)
+    given_forms = _forms(given)
     added: dict[str, np.ndarray] = {}
     for column, form in _forms(wanted.items()).items():
         names = [name for name, origin in wanted.items() if origin == column]
         if form == 'categories' and column in part.kinds:
             _check_categories(part, column, [n.removeprefix(f'{column}=') for n in names])
-        if column in present and theirs.get(column, form) == form:
+        if column in present and given_forms.get(column, form) == form:
             continue
         size = 8 * part.size * (x.width + len(names))
         check_memory(f"The column '{column}'", size, CPU, 'Pass fewer rows.')
-        are_numbers = any(_is_number(name[len(column) + 1 :]) for name in names)
-        is_changed = theirs.get(column) == 'numbers' and not are_numbers
+        are_numbers = any(_is_numeral(name[len(column) + 1 :]) for name in names)
+        is_changed = given_forms.get(column) == 'numbers' and not are_numbers
         if column not in part.kinds or (is_changed and column not in part.strings):
-            raise _changed(column, form, theirs[column])
+            raise _changed(column, form, given_forms[column])
         strings = part.as_strings(column)
         if form == 'numbers':
             added |= _as_numbers(column, strings)
@@ -232,15 +260,16 @@ def _completed(part: Part, wanted: dict[str, str]) -> tuple[Features, list[str]]
     names = [*(name for name, _ in given), *added]  # Of two equal names, the later one counts.
     if not added:
         return x, names
-    own = x.dense()[:, : len(given)].to(x.dtype)
+    kept = x.dense()[:, : len(given)].to(x.dtype)
     rows = torch.from_numpy(np.stack(list(added.values()), axis=1)).to(x.device, x.dtype)
-    return DenseFeatures(torch.cat([own, rows], dim=1)), names
+    return DenseFeatures(torch.cat([kept, rows], dim=1)), names
 
 
 def _tokens(vocabulary: Vocabulary, parts: Sequence[Part]) -> Tokens:
+    """Returns the tokens of one column in all graphs, and raises if its kind has changed."""
     for part in parts:
         now = None if vocabulary.column in part.strings else part.kinds.get(vocabulary.column)
-        if now == 'date' or (now == 'number' and not any(map(_is_number, vocabulary.tokens))):
+        if now == 'date' or (now == 'number' and not any(map(_is_numeral, vocabulary.tokens))):
             raise _changed(vocabulary.column, vocabulary.kind, 'numbers')
         if vocabulary.kind in ('category', 'large category'):
             _check_categories(part, vocabulary.column, vocabulary.tokens)
@@ -249,7 +278,10 @@ def _tokens(vocabulary: Vocabulary, parts: Sequence[Part]) -> Tokens:
 
 
 def _check_categories(part: Part, column: str, known: Sequence[str]) -> None:
-    """A category may be new. But if all are, or one is spelt anew, the column has changed."""
+    """Raises if a column's categories have changed since training.
+
+    A new category is fine. It is an error if all are new, or if a known one is spelt differently.
+    """
     if column not in part.strings:
         return
     codes, distinct = part.strings[column]()
@@ -257,33 +289,37 @@ def _check_categories(part: Part, column: str, known: Sequence[str]) -> None:
     if not new:
         return
     gone = {_plain_spelling(name): name for name in set(known).difference(distinct)}
-    for name in sorted(new) if gone else ():
-        if (before := gone.get(_plain_spelling(name))) is not None:
-            raise _changed(column, repr(before), f'{name!r} in its place. Spell it as before')
+    if gone and (respelt := [name for name in new if _plain_spelling(name) in gone]):
+        before = gone[_plain_spelling(min(respelt))]
+        raise _changed(column, repr(before), f'{min(respelt)!r} in its place. Spell it as before')
     if len(new) == len(distinct) and (codes >= 0).sum() >= MIN_ROWS:
         now = f'only others, such as {sorted(new)[:3]}. If that is right, set them to None'
         raise _changed(column, f'categories such as {list(known[:3])}', now)
 
 
 def _plain_spelling(text: str) -> str | float:
-    return float(text) if _is_number(text) else text.strip().casefold()
+    """Returns a key that is equal for spellings such as '1' and '1.0', or 'Red' and ' red'."""
+    return float(text) if _is_numeral(text) else text.strip().casefold()
 
 
 def is_coarse(values: Tensor) -> bool:
-    """Whether float32 would lose the differences between some float64 `values`."""
-    errors, spreads = ((values - v).abs().nanmean(0) for v in (values.float(), values.nanmean(0)))
+    """Returns whether float32 would lose the differences between some float64 `values`."""
+    errors = (values - values.float()).abs().nanmean(0)
+    spreads = (values - values.nanmean(0)).abs().nanmean(0)
     return bool((errors > 1e-5 * spreads).any())
 
 
 def _as_numbers(column: str, strings: Strings) -> dict[str, np.ndarray]:
+    """Parses a column of strings, and returns its numbers and its missing-value indicator."""
     texts = [text.strip() or 'nan' for text in strings.distinct]
-    if strays := [text for text in texts if not _is_number(text)]:
+    if strays := [text for text in texts if not _is_numeral(text)]:
         raise _changed(column, 'numbers', f'{strays[:5]}')
     numbers = np.array([*texts, 'nan'], float)[strings.codes]
     return {column: numbers, MISSING.format(column): np.isnan(numbers)}
 
 
-def _is_number(text: str) -> bool:
+def _is_numeral(text: str) -> bool:
+    """Returns whether `text` spells a number."""
     try:
         float(text)
     except ValueError:
@@ -292,13 +328,19 @@ def _is_number(text: str) -> bool:
 
 
 def _missing(columns: list[str]) -> ValueError:
+    """Returns the error for columns of the training data that a later graph lacks."""
     return ValueError(f'The model was trained with the columns {columns}, which are missing')
 
 
 def _changed(column: str, before: str, now: str) -> ValueError:
+    """Returns the error for a column that holds something else than in training."""
     return ValueError(f"The column '{column}' held {before} in training, but now holds {now}")
 
 
 def _gather_columns(indices: Tensor, rows: Tensor) -> Tensor:
-    rows = torch.cat([rows, rows.new_zeros(len(rows), 1, dtype=torch.float)], dim=1)  # At -1.
+    """Returns the columns `indices[0]` of `rows`, with NaN where the columns `indices[1]` are set.
+
+    The index -1 stands for a column of zeros.
+    """
+    rows = torch.cat([rows, rows.new_zeros(len(rows), 1, dtype=torch.float)], dim=1)
     return rows[:, indices[0]].masked_fill_(rows[:, indices[1]] != 0, torch.nan)

@@ -1,4 +1,4 @@
-"""Weighted sums of rows: the one sparse product that the package needs."""
+"""Weighted sums of rows, which are the one sparse product that the package needs."""
 
 from functools import cached_property
 from typing import Any
@@ -11,11 +11,15 @@ from torch_geometric.utils import cumsum
 
 from .. import compiled, devices
 
-SAVING = 16  # A sort is quick enough until there are this many times the usual elements.
+SAVING = 16  # The plain gradient is quick, so numba pays only at this many times the usual size.
+MARKS_PER_ID = 16  # Reading this many marks takes as long as sorting one id.
 
 
 class Bags:
-    """The rows that each sum reads: `index[ptr[i] : ptr[i + 1]]`, of `num_rows` in all."""
+    """The sparsity pattern of a CSR matrix with `num_rows` columns.
+
+    As in `embedding_bag`, bag `i` sums the rows `index[ptr[i] : ptr[i + 1]]` of another matrix.
+    """
 
     def __init__(self, index: Tensor, ptr: Tensor, num_rows: int) -> None:
         self.index = index
@@ -23,7 +27,7 @@ class Bags:
         self.num_rows = num_rows
 
     def sums(self, rows: Tensor, weight: Tensor) -> Tensor:
-        """Sums `weight * rows[index]` over each bag, in at least float32."""
+        """Returns the sum of `weight * rows[index]` over each bag, in at least float32."""
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
         weight = weight.to(rows.dtype)
         if rows.requires_grad and not compiled.is_traced():
@@ -32,14 +36,22 @@ class Bags:
 
     @cached_property
     def by_row(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The order that sorts the entries by row, their bags then, and where each row starts."""
+        """The transposed pattern, which the gradient needs.
+
+        It is the order that sorts the entries by row, the bag of each sorted entry, and the
+        position at which each row starts.
+        """
         order, starts = _group(self.index, self.num_rows)
         bags = ptr2index(self.ptr, len(self.index)).index_select(0, order).long()
         return order, bags, starts
 
 
 def weighted_sums(rows: Tensor, index: Tensor, weight: Tensor) -> Tensor:
-    """Sums `weight * rows[index]` over the last dimension of `index`, and writes no copy of it."""
+    """Returns the sum of `weight * rows[index]` over the last dimension of `index`.
+
+    `rows` is `[N, f]`, `index` and `weight` are `[..., k]`, and the result is `[..., f]`. The
+    gathered rows are never written out.
+    """
     size = index.size(-1)
     ptr = torch.arange(0, index.numel() + 1, size, dtype=index.dtype, device=index.device)
     out = Bags(index.reshape(-1), ptr, rows.size(0)).sums(rows, weight.reshape(-1))
@@ -47,21 +59,20 @@ def weighted_sums(rows: Tensor, index: Tensor, weight: Tensor) -> Tensor:
 
 
 def row_sums(ptr: Tensor, index: Tensor, weight: Tensor | None, rows: Tensor) -> Tensor:
-    """The product of a CSR matrix and `rows`. Without a `weight`, its values are ones."""
+    """Returns the product of a CSR matrix and `rows`. Without a `weight`, its values are ones."""
     weight = None if weight is None else weight.to(rows.dtype)
     ptr = ptr.to(index.dtype) if len(index) < 2**31 else ptr
+    index = index.to(ptr.dtype)
     return F.embedding_bag(
-        index.to(ptr.dtype),
-        rows,
-        ptr,
-        mode='sum',
-        per_sample_weights=weight,
-        include_last_offset=True,
+        index, rows, ptr, mode='sum', per_sample_weights=weight, include_last_offset=True
     )
 
 
 class _WeightedSums(torch.autograd.Function):
-    """torch's own gradient of `embedding_bag` is not vectorised, and sorts in every call."""
+    """A form of `row_sums` that has a faster gradient.
+
+    torch's own gradient of `embedding_bag` is not vectorised, and sorts in every call.
+    """
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bags: Bags) -> Tensor:
@@ -71,20 +82,15 @@ class _WeightedSums(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        rows, weight = ctx.saved_tensors  # `rows` only if `weight` needs a gradient.
+        rows, weight = ctx.saved_tensors  # `rows` is `None` unless `weight` needs a gradient.
         bags = ctx.bags
         grad = grad.contiguous()
         loops = compiled.load(len(weight) * grad.size(1) // SAVING, grad, weight)
         if loops is not None and not torch.is_grad_enabled():
             rows_grad = grad.new_zeros(bags.num_rows, grad.size(1))
             weight_grad = weight.new_empty(0 if rows is None else len(weight))
-            inputs = (
-                grad,
-                bags.ptr.long(),
-                bags.index.long(),
-                weight,
-                grad if rows is None else rows,
-            )
+            values = grad if rows is None else rows  # The loop needs an array, even if unread.
+            inputs = grad, bags.ptr.long(), bags.index.long(), weight, values
             loops.sum_gradients(*compiled.arrays(*inputs, rows_grad, weight_grad))
             return rows_grad, None if rows is None else weight_grad, None
 
@@ -98,7 +104,7 @@ class _WeightedSums(torch.autograd.Function):
 
 
 def _group(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """The order that sorts `index`, and where each of its `size` values then starts."""
+    """Returns the order that sorts `index`, and where each of its `size` values then starts."""
     if devices.is_gpu(index.device):  # `bincount` would wait for the host.
         values, order = index.sort(stable=True)
         return order, torch.searchsorted(values, torch.arange(size + 1, device=index.device))
@@ -109,23 +115,27 @@ def _group(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
     return order, cumsum(index.bincount(minlength=size))
 
 
-MARKS_PER_ID = 16  # Reading so many marks takes as long as sorting one id.
-
-
 def ranges(begin: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-    """Joins the ranges `begin[i] : begin[i] + count[i]`. Returns where each starts, and them."""
+    """Concatenates the ranges `begin[i] : begin[i] + count[i]`.
+
+    Returns:
+        The CSR pointer `[n + 1]` to the start of each range, and the concatenated ranges.
+    """
     ptr = cumsum(count.long())
     index = (begin - ptr[:-1]).repeat_interleave(count)
     return ptr, index.add_(torch.arange(len(index), device=index.device))
 
 
 def distinct(ids: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """`ids.unique(return_inverse=True)` for ids under `size`. Marking them is often faster."""
+    """Returns `ids.unique(return_inverse=True)`, for ids below `size`.
+
+    Unless the ids are few, it marks them in a mask, which is faster than a sort.
+    """
     if size > MARKS_PER_ID * ids.numel():
         return ids.unique(return_inverse=True)
     flat = ids.reshape(-1).long()
     is_used = torch.zeros(size, dtype=torch.bool, device=ids.device).index_fill_(0, flat, True)
-    found = is_used.nonzero().view(-1)
-    number = torch.empty(size, dtype=torch.long, device=ids.device)
-    number.index_copy_(0, found, torch.arange(len(found), device=ids.device))
-    return found, number.index_select(0, flat).view(ids.shape)
+    used = is_used.nonzero().view(-1)
+    position = torch.empty(size, dtype=torch.long, device=ids.device)
+    position.index_copy_(0, used, torch.arange(len(used), device=ids.device))
+    return used, position.index_select(0, flat).view(ids.shape)

@@ -1,7 +1,6 @@
-"""Text, tags and large categories as sparse features: one for each of their commonest tokens."""
+"""Encodes text, tags and large categories as a sparse bag of their commonest tokens."""
 
 import re
-import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -19,58 +18,71 @@ from .matrix import Features, LazyFeatures, SparseFeatures
 
 TOKEN_KINDS = ('large category', 'text', 'tags')
 MAX_CATEGORIES = 200  # With more, a column is a 'large category'.
-MIN_WORDS_OF_TEXT = 3  # On average,
-SAMPLE_WORDS = 1000  # in so many values.
-MAX_TOKENS = 2**14  # Of one column.
-SAMPLE_TEXTS = 2**17  # Words are counted in so many different texts at most.
-# Scripts without spaces between words: Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese.
+MIN_WORDS_OF_TEXT = 3  # A column is text if its values have this many words on average.
+SAMPLE_WORDS = 1000  # That average is taken over about this many values.
+MAX_TOKENS = 2**14  # One column has at most this many tokens.
+SAMPLE_TEXTS = 2**17  # Words are counted in at most this many distinct texts.
+# These scripts put no spaces between words: Thai, Lao, Tibetan, Burmese, Khmer, Japanese, Chinese.
 UNSPACED = '\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f'
 TAG_SEPARATOR = '\x1f'
-TOKENS_PER_ROW = 16  # A guess, by which it is read in parts.
+TOKENS_PER_ROW = 16  # This guess sets the size of the chunks in which tokens are read.
 
 
 class Strings(NamedTuple):
-    codes: np.ndarray  # For each row a position in `distinct`, or -1 where it has no value.
-    distinct: np.ndarray  # Of `str` objects.
+    """A column of strings in dictionary encoding.
+
+    Attributes:
+        codes: For each row, a position in `distinct`, or -1 if its value is missing.
+        distinct: The values, as an array of `str` objects.
+    """
+
+    codes: np.ndarray
+    distinct: np.ndarray
 
     @classmethod
     def of(cls, values: Any) -> 'Strings':
+        """Encodes a column of any values by their text."""
         import pandas as pd
 
-        codes, found = pd.factorize(values)
-        texts = np.array([as_text(value) for value in found], object)
+        codes, uniques = pd.factorize(values)
+        texts = np.array([as_text(value) for value in uniques], object)
         position, distinct = pd.factorize(texts)  # The number 1 and the string '1' are one value.
         return cls(np.append(position, -1)[codes], distinct)
 
     def sorted(self) -> 'Strings':
+        """Returns the same column with `distinct` in ascending order."""
         order = self.distinct.argsort()
         return Strings(np.append(order.argsort(), -1)[self.codes], self.distinct[order])
 
     @classmethod
     def joined(cls, parts: Sequence['Strings']) -> 'Strings':
-        """The rows of one after another. A value that several have stands several times."""
+        """Concatenates columns. A value that several of them have is repeated in `distinct`."""
         starts = accumulate((len(part.distinct) for part in parts), initial=0)
-        codes = [
-            np.where(p.codes < 0, -1, p.codes + at) for p, at in zip(parts, starts, strict=False)
-        ]
+        pairs = zip(parts, starts, strict=False)
+        codes = [np.where(part.codes < 0, -1, part.codes + start) for part, start in pairs]
         return cls(np.concatenate(codes), np.concatenate([part.distinct for part in parts]))
 
 
 def as_text(value: object) -> str:
-    """Whole numbers turn into floats when a value is missing, and keep their names."""
+    """Returns `value` as a string, in which a whole float is spelt as an integer.
+
+    pandas turns integers into floats when one is missing, and that must not change their names.
+    """
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 @stored_as('vocabulary')
 @dataclass(frozen=True)
 class Vocabulary:
+    """The sorted tokens that become features of one column, and the `kind` of that column."""
+
     column: str
     kind: str
     tokens: tuple[str, ...]
 
     @classmethod
     def fit(cls, column: str, kind: str, strings: Strings) -> 'Vocabulary':
-        """Keeps the commonest of the tokens that two rows or more have."""
+        """Returns the vocabulary of the commonest tokens, among those in at least two rows."""
         split = splitter(kind)
         counts: Counter[str] = Counter()
         uses = np.bincount(strings.codes[strings.codes >= 0], minlength=len(strings.distinct))
@@ -86,12 +98,13 @@ class Vocabulary:
         return splitter(self.kind)(text)
 
     def names(self) -> list[str]:
+        """Returns the name of each token's feature."""
         joint = '=' if self.kind.endswith('category') else ' has '
         return [f'{self.column}{joint}{token}' for token in self.tokens]
 
 
 def splitter(kind: str) -> Callable[[str], list[str]]:
-    """The function from a value of a column to its tokens."""
+    """Returns the function that splits a value of a column of this `kind` into its tokens."""
     if kind == 'text':
         return _words
     if kind == 'tags':
@@ -100,7 +113,10 @@ def splitter(kind: str) -> Callable[[str], list[str]]:
 
 
 def _words(text: str) -> list[str]:
-    """Where a script has no spaces, each sign and each pair of signs counts as a word."""
+    """Returns the lower-case words of `text`.
+
+    In a script without spaces, each character and each pair of characters counts as a word.
+    """
     if text.isascii():
         return re.findall(r'\w+', text.lower())
     words = []
@@ -111,83 +127,93 @@ def _words(text: str) -> list[str]:
 
 @cache
 def _word_pattern() -> re.Pattern[str]:
-    """For `re`, a combining mark, such as a vowel of Hindi, is no part of a word."""
-    signs = map(chr, range(min(sys.maxunicode, 0x1FFFF)))
+    """Returns a pattern that matches either a run of a script without spaces, or a word.
+
+    It lists the combining marks, such as the vowels of Hindi, because `re` does not count them as
+    part of a word.
+    """
+    signs = map(chr, range(0x1FFFF))
     marks = ''.join(sign for sign in signs if unicodedata.category(sign).startswith('M'))
     return re.compile(rf'([{UNSPACED}]+)|((?:(?![{UNSPACED}])[\w{marks}])+)')
 
 
 def kind_of(strings: Strings) -> str:
-    """'text' or 'category', by the rows alone that `strings` has."""
+    """Returns 'text' or 'category', by only those values that the rows of `strings` have."""
     used = strings.distinct[np.unique(strings.codes[strings.codes >= 0])]
     is_varied = len(used) > min(MAX_CATEGORIES, len(strings.codes) / 2)
     return 'text' if is_varied and is_wordy(np.sort(used[:SAMPLE_TEXTS])) else 'category'
 
 
 def is_wordy(texts: np.ndarray) -> bool:
+    """Returns whether `texts` have enough words on average to be text, not categories."""
     sample = texts[:: max(len(texts) // SAMPLE_WORDS, 1)]
     return bool(np.mean(list(map(_count_words, sample))) >= MIN_WORDS_OF_TEXT)
 
 
 def _count_words(text: str) -> float:
-    """In a script without spaces, a word has about two signs."""
+    """Returns the number of words. In a script without spaces, two characters count as one."""
     return max(len(text.split()), len(re.findall(f'[{UNSPACED}]', text)) / 2)
 
 
 class Tokens:
-    """The tokens of one column, for each node. A few nodes' are found without reading all."""
+    """The tokens of one column for each row. A few rows can be read without splitting all texts.
+
+    Attributes:
+        codes: For each row, the number of its distinct value. The number 0 means a missing value.
+    """
 
     def __init__(self, vocabulary: Vocabulary, strings: Strings) -> None:
         from sklearn.feature_extraction.text import CountVectorizer
 
-        self.width = len(vocabulary.tokens)
         self.vocabulary = vocabulary
         self.codes = strings.codes + 1
-        self._distinct = np.concatenate([np.array([''], object), strings.distinct])  # '' is none.
+        self._distinct = np.concatenate([np.array([''], object), strings.distinct])
         self._counter = CountVectorizer(
-            analyzer=vocabulary.split,
-            vocabulary=vocabulary.tokens,
-            binary=True,
-            dtype=np.float32,
+            analyzer=vocabulary.split, vocabulary=vocabulary.tokens, binary=True, dtype=np.float32
         )
         self._num_read = 0
 
     def take(self, rows: np.ndarray) -> Any:
-        """CSR `[len(rows), width]`, with rows of length one, or zero without a known token."""
+        """Returns the tokens of `rows` as a SciPy CSR matrix `[len(rows), tokens]`.
+
+        Each row has an L2 norm of one, or is zero if it has no known token.
+        """
         codes = self.codes[rows]
         self._num_read += len(rows)
-        if (
-            'of_all' not in vars(self)
-            and 10 * self._num_read < len(self._distinct)
-            and len(rows) > 0
-        ):
+        reads_few = len(rows) > 0 and 10 * self._num_read < len(self._distinct)
+        if reads_few and 'of_all' not in vars(self):  # Once it is cached, `of_all` is faster.
             return self._count(codes)
         return self.of_all[codes]
 
     @cached_property
     def of_all(self) -> Any:
-        """As `take`, for each of the `codes`."""
+        """The tokens of every distinct value, in the form of `take`, to be indexed by `codes`."""
         return self._count(np.arange(len(self._distinct)))
 
     def _count(self, codes: np.ndarray) -> Any:
+        """Splits the distinct values `codes`, and returns their rows."""
         from sklearn.preprocessing import normalize
 
-        found = normalize(self._counter.transform(self._distinct[codes]), copy=False)
-        found.data[np.repeat(codes == 0, np.diff(found.indptr))] = 0
-        return found
+        rows = normalize(self._counter.transform(self._distinct[codes]), copy=False)
+        rows.data[np.repeat(codes == 0, np.diff(rows.indptr))] = 0
+        return rows
 
 
 def with_tokens(x: Features, tokens: Sequence[Tokens], origin: Tensor | None) -> Features:
-    """`x` and the tokens side by side, in sparse rows. `origin` has the node of each row of `x`."""
-    width = x.width + sum(part.width for part in tokens)
+    """Returns `x` and the `tokens` side by side, as a lazy sparse matrix.
+
+    `origin` has the node of each row of `x`, if `x` has only some of the nodes.
+    """
+    width = x.width + sum(len(part.vocabulary.tokens) for part in tokens)
 
     def read(ids: Tensor) -> Features:
         from scipy import sparse
 
-        own = x.take(ids).dense().detach().to(torch.promote_types(x.dtype, torch.float))
+        dense = x.take(ids).dense().detach().to(torch.promote_types(x.dtype, torch.float))
         nodes = ids.cpu() if origin is None else origin[ids.cpu()]
-        parts = [sparse.csr_matrix(own.cpu().numpy()), *(t.take(nodes.numpy()) for t in tokens)]
-        rows = sparse.hstack(parts, format='csr')
+        bags = [part.take(nodes.numpy()) for part in tokens]
+        rows = sparse.hstack([sparse.csr_matrix(dense.cpu().numpy()), *bags], format='csr')
+
         ptr, col, value = map(torch.from_numpy, (rows.indptr, rows.indices, rows.data))
         return SparseFeatures(ptr.long(), col.long(), value, width).apply(lambda t: t.to(x.device))
 
