@@ -1,4 +1,4 @@
-"""What is predicted: the labels, the loss, the answer and the score of each kind of task."""
+"""The kinds of task, each with its labels, its loss, its predictions and its score."""
 
 from .base import UNKNOWN, Labels, Task, plain_names
 from .classes import Classes, MultiLabel, classification

@@ -1,4 +1,4 @@
-"""The tasks whose labels are classes: one for each node, or any number."""
+"""The tasks whose labels are classes, with either one class for each node or any number."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,12 +17,12 @@ MANY_CLASSES = 100
 
 @stored_as('classes')
 class Classes(Task):
-    """One of several classes: `y` is `[n]` ids."""
+    """Multi-class classification, in which `y` holds one class id for each node."""
 
     metric = 'accuracy'
 
     def encode(self, labels: Labels) -> Tensor:
-        """A class that is none of this task's gets an id of `out_channels` or more."""
+        """Returns class ids `[n]`. A class that the task lacks gets `out_channels` or more."""
         if labels.classes is not None:
             return labels.renumbered(self.names or range(self.out_channels))
         if num_columns(labels) != 1:
@@ -53,13 +53,14 @@ class Classes(Task):
         return logits.argmax(1)
 
     def class_weights(self, class_weight: ClassWeight) -> Tensor:
+        """Returns the class weights, scaled so that their mean over the training labels is one."""
         weight = super().class_weights(class_weight)
         return weight / (weight @ torch.tensor(self.prior)).clamp(min=1e-30)
 
 
 @stored_as('one_hot')
 class OneHot(Classes):
-    """Classes that the user gives, and gets, as rows with a single 1."""
+    """Multi-class classification whose labels and predictions are one-hot rows for the user."""
 
     def encode(self, labels: Labels) -> Tensor:
         rows = _whole_numbers(self._columns(labels), labels.nodes, 1)
@@ -77,7 +78,10 @@ class OneHot(Classes):
 
 @stored_as('multi_label')
 class MultiLabel(Task):
-    """Any of several labels: `y` is `[n, c]` zeros and ones. A class weight is that of a one."""
+    """Multi-label classification, in which `y` is `[n, c]`, with 1, 0, or -1 for unknown.
+
+    A class weight applies to the ones of its column.
+    """
 
     metric = 'f1_micro'
 
@@ -105,15 +109,17 @@ class MultiLabel(Task):
         return (logits > 0).long()
 
     def _input_values(self, targets: Tensor) -> Tensor:
+        """Maps the labels to -1 and +1, so that an unknown label can be 0."""
         return 2 * targets - 1
 
     def class_weights(self, class_weight: ClassWeight) -> Tensor:
+        """Returns the weight of a 1 in each column. 'balanced' is the ratio of zeros to ones."""
         weight = super().class_weights(class_weight)
         return weight if isinstance(class_weight, Mapping) else (weight - 1).clamp(min=1e-3)
 
 
 def classification(parts: Sequence[Labels]) -> Task:
-    """The task of the training labels and the validation labels."""
+    """Returns the kind of classification that `parts`, the training and validation labels, show."""
     if (width := num_columns(parts[0])) > 1:
         task: Task = MultiLabel(width, parts[0].columns)
     elif (names := joint_classes(parts)) is not None:
@@ -135,24 +141,24 @@ def classification(parts: Sequence[Labels]) -> Task:
 
 
 def check_negatives(y: Tensor) -> None:
-    """One negative integer stands for unknown labels. Several are values."""
-    if len(found := y[y < 0].unique()) > 1:
+    """Raises if `y` has several negative integers, which then cannot all mean unknown."""
+    if len(negatives := y[y < 0].unique()) > 1:
         raise ValueError(
-            f"'y' has the negative integers {found[:5].long().tolist()}, and a negative class "
+            f"'y' has the negative integers {negatives[:5].long().tolist()}, and a negative class "
             "means unknown. Pass quantities as floats, and classes as a 'category' or from 0"
         )
 
 
 def _check_classes(task: Task, y: Tensor) -> None:
+    """Raises if the known labels `y` have only one class, or look like a quantity."""
     distinct = y[y >= 0].unique() if y.dim() == 1 else [v for v in (0, 1) if (y == v).any()]
     if len(distinct) == 1:
         raise ValueError(
             "Only one class has labels in 'y'. A negative value means unknown, so turn labels of "
             "-1 and +1 into 0 and 1 with '(y > 0).long()'"
         )
-    has_gaps = (
-        type(task) is Classes and task.names is None and task.out_channels > 2 * len(distinct)
-    )
+    are_ids = type(task) is Classes and task.names is None
+    has_gaps = are_ids and task.out_channels > 2 * len(distinct)
     if has_gaps and len(distinct) > min(MANY_CLASSES, max(len(y) / 5, 20)):
         raise ValueError(
             f"'y' has {len(distinct)} scattered values among {len(y)} labels. For a quantity, use "
@@ -161,16 +167,21 @@ def _check_classes(task: Task, y: Tensor) -> None:
 
 
 def _by_value(values: Tensor, names: Sequence[Name]) -> Tensor:
-    """Positions among classes that are numbers. Another negative number is unknown."""
+    """Returns the position of each of `values` among class `names` that are numbers.
+
+    Any other value is unknown if it is negative or NaN, and else gets `len(names)`.
+    """
     distinct, at = values.nan_to_num(-math.inf, neginf=-math.inf).unique(return_inverse=True)
     position = {name: i for i, name in enumerate(names)}
-    found = [
-        position.get(value, UNKNOWN if value < 0 else len(names)) for value in distinct.tolist()
-    ]
-    return torch.tensor(found, dtype=torch.long)[at]
+    ids = [position.get(value, UNKNOWN if value < 0 else len(names)) for value in distinct.tolist()]
+    return torch.tensor(ids, dtype=torch.long)[at]
 
 
 def _whole_numbers(y: Tensor, nodes: Tensor, largest: float) -> Tensor:
+    """Checks that `y` holds integers up to `largest`, and returns them as int64.
+
+    NaN and negative numbers become `UNKNOWN`. `nodes` is for the error.
+    """
     y = y.masked_fill(y.isnan(), UNKNOWN) if y.is_floating_point() else y.long()
     if (bad := (y != y.long()) | (y > largest)).any():
         raise ValueError(

@@ -3,8 +3,8 @@
 import inspect
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,10 +13,14 @@ from .base import Task
 from .classes import Classes, MultiLabel
 from .quantities import Regression
 
-LOWER_IS_BETTER = ('_error', '_loss', '_deviance')  # The ends of such names in scikit-learn.
+if TYPE_CHECKING:
+    from .scorers import Samples
+
+LOWER_IS_BETTER = ('_error', '_loss', '_deviance')  # scikit-learn's losses have such endings.
 
 
 def check_metric(name: str, metric: Metric) -> Metric:
+    """Checks that `metric` is 'auto', a callable, or the name of a scorer of scikit-learn."""
     if callable(metric) or (isinstance(metric, str) and metric == 'auto'):
         return metric
     from sklearn.metrics import get_scorer_names
@@ -30,7 +34,11 @@ def check_metric(name: str, metric: Metric) -> Metric:
 
 
 def sign_of(metric: Metric) -> int:
-    """-1 for one of scikit-learn's losses, of which lower is better. Else 1."""
+    """Returns -1 for one of scikit-learn's losses, of which lower is better, and else 1.
+
+    Raises:
+        ValueError: If a user's own function is named like a loss.
+    """
     function = getattr(metric, '_score_func', metric)
     function = getattr(function, 'func', function)
     name = getattr(function, '__name__', '')
@@ -48,25 +56,23 @@ def sign_of(metric: Metric) -> int:
 def evaluate(
     metric: Metric, task: Task, logits: Tensor, y: Tensor, weight: Tensor | None = None
 ) -> float:
-    """`y` is as the task encodes it, and has a label in every row. Each counts by its `weight`."""
+    """Returns the score of `logits` against `y`, with each row counted by its `weight`.
+
+    `y` is as the task encodes it, and has a known label in every row.
+    """
     if weight is None and (score := _on_device(metric, task, logits, y)) is not None:
         return score
     from . import scorers  # Importing scikit-learn would slow every start.
 
-    logits = logits.cpu()
-    y = y.cpu()
-    if isinstance(task, Regression):
-        true = task.decode(y).numpy()
-        outputs = task.in_units(logits).numpy()
-    else:
-        true = y.long().numpy()
-        outputs = task.outputs(logits.double()).numpy()
+    true = task.decode(y.cpu()) if isinstance(task, Regression) else y.cpu().long()
+    outputs = task.decode(task.outputs(logits.cpu().double()))
     weights = None if weight is None else weight.cpu().numpy()
+    samples = scorers.Samples(true.numpy(), outputs.numpy(), weights)
     try:
         if isinstance(metric, str) or scorers.is_scikit_learns(metric):
-            score = scorers.score(metric, task, scorers.Samples(true, outputs, weights))
+            score = scorers.score(metric, task, samples)
         else:
-            score = _by_function(metric, task, true, outputs, weights)
+            score = _by_function(metric, task, samples)
     except (ValueError, AttributeError) as error:
         if not isinstance(metric, str):
             raise
@@ -80,9 +86,9 @@ def evaluate(
 
 
 def _on_device(metric: Metric, task: Task, logits: Tensor, y: Tensor) -> float | None:
-    """scikit-learn's value for the commonest metrics, without its checks and a copy to the host.
+    """Returns scikit-learn's score for the commonest metrics, on the device and without checks.
 
-    It is `None` for any other metric, and where the score is not defined.
+    The result is `None` for any other metric, and where the score is not defined.
     """
     y = y.to(logits.device)
     if metric == 'accuracy' and isinstance(task, Classes):
@@ -99,30 +105,31 @@ def _on_device(metric: Metric, task: Task, logits: Tensor, y: Tensor) -> float |
         score = (1 - (true - task.outputs(logits)).square().nansum(0) / variation).mean()
     else:
         return None
-    found = float(score)
-    return found if math.isfinite(found) else None
+    value = float(score)
+    return value if math.isfinite(value) else None
 
 
 def _area_under_curve(scores: Tensor, y: Tensor) -> Tensor:
-    """How often a node of class 1 scores above one of class 0. A tie counts half."""
+    """Returns the area under the ROC curve, as the normalised Mann-Whitney U statistic.
+
+    That is how often a node of class 1 scores above a node of class 0. A tie counts half.
+    """
     zeros = scores[y == 0].sort().values
     ones = scores[y == 1]
-    if len(zeros) + len(ones) < len(y):  # A third class.
+    if len(zeros) + len(ones) < len(y):  # There is a third class.
         return scores.new_tensor(math.nan)
     below = torch.searchsorted(zeros, ones) + torch.searchsorted(zeros, ones, right=True)
     return below.sum().double() / (2 * len(zeros) * len(ones))
 
 
-def _by_function(
-    metric: Callable[..., float],
-    task: Task,
-    true: np.ndarray,
-    outputs: np.ndarray,
-    weights: np.ndarray | None,
-) -> float:
-    """The name of its second parameter says what a function expects, as in scikit-learn."""
+def _by_function(metric: Callable[..., float], task: Task, samples: 'Samples') -> float:
+    """Calls a user's own function.
+
+    As in scikit-learn, the name of its second parameter says whether it expects classes or scores.
+    """
+    true, outputs, weights = samples
     parameters = list(inspect.signature(metric).parameters)
-    wanted = [*parameters, '', ''][1]
+    wanted = parameters[1] if len(parameters) > 1 else None
     if isinstance(task, Regression):
         if task.is_vector:
             true = true[:, 0]
@@ -137,7 +144,7 @@ def _by_function(
 
 
 def metric_for(metric: Metric, task: Task, class_weight: object) -> Metric:
-    """Replaces 'auto'."""
+    """Returns `metric`, or for 'auto' the task's own, which is balanced if the classes are."""
     if metric != 'auto':
         return metric
     is_weighted = class_weight is not None and isinstance(task, Classes)

@@ -13,13 +13,15 @@ from ..files import stored_as
 from .base import UNKNOWN, Labels, Task, num_columns
 from .classes import classification
 
-MAX_INPUT = 8  # Spreads, of a value as input.
+MAX_INPUT = 8  # A label as input is clipped at this many spreads.
 MAX_LOG_RATE = 15
 
 
 class Loss(NamedTuple):
+    """A loss function, the `metric` that it optimises, and whether it is robust to outliers."""
+
     function: Callable[..., Tensor]
-    metric: str  # The one that it is best for.
+    metric: str
     is_robust: bool
 
 
@@ -34,12 +36,21 @@ LOSSES = {
 @stored_as('regression')
 @dataclass(frozen=True)
 class Regression(Task):
-    """Real values: `y` is `[n, t]` and standardised, and so are the logits."""
+    """Regression, in which `y` and the logits are `[n, t]` and standardised.
+
+    Attributes:
+        mean: The centre of each target. Under a robust loss, it is the median.
+        spread: The unit of each target: its standard deviation, or under a robust loss the median
+            of its absolute deviations that are not zero.
+        is_vector: Whether the user's `y` has shape `[N]`.
+        is_double: Whether predictions are float64, because `y` is or float32 would lose digits.
+        loss_name: The key of the loss in `LOSSES`.
+    """
 
     mean: tuple[float, ...] = ()
     spread: tuple[float, ...] = ()
-    is_vector: bool = True  # Whether the user's `y` is `[N]`,
-    is_double: bool = False  # and whether float32 would lose its digits.
+    is_vector: bool = True
+    is_double: bool = False
     loss_name: str = 'squared_error'
 
     unknown = math.nan
@@ -49,12 +60,13 @@ class Regression(Task):
         return LOSSES[self.loss_name].metric
 
     def with_prior(self, y: Tensor, weight: Tensor | None = None) -> Task:
+        """Returns the task with its `prior`. Under a robust loss, outliers are clipped first."""
         if LOSSES[self.loss_name].is_robust:
             y = y.clamp(-MAX_INPUT, MAX_INPUT)
         return super().with_prior(y, weight)
 
     def values(self, labels: Labels) -> Tensor:
-        """`[n, t]` in the user's units."""
+        """Checks the labels, and returns them as float64 `[n, t]` in the user's units."""
         values = self._columns(labels).double()
         if (bad := values.isinf().any(1)).any():
             node = int(labels.nodes[bad][0])
@@ -68,8 +80,11 @@ class Regression(Task):
     def loss(
         self, logits: Tensor, y: Tensor, smoothing: float = 0.0, weight: Tensor | None = None
     ) -> Tensor:
-        errors = LOSSES[self.loss_name].function(logits, y.nan_to_num(0), reduction='none')
-        return (errors * ~y.isnan()).mean(1)
+        return (self._errors(logits, y.nan_to_num(0)) * ~y.isnan()).mean(1)
+
+    def _errors(self, logits: Tensor, y: Tensor) -> Tensor:
+        """Returns the loss `[n, t]` of each value. `y` has no NaN."""
+        return LOSSES[self.loss_name].function(logits, y, reduction='none')
 
     def targets(self, y: Tensor) -> Tensor:
         return y
@@ -81,6 +96,7 @@ class Regression(Task):
         return outputs
 
     def in_units(self, logits: Tensor) -> Tensor:
+        """Returns the predictions as float64 `[n, t]` in the user's units."""
         return self.decode(self.outputs(logits.double()))
 
     def decode(self, outputs: Tensor) -> Tensor:
@@ -96,15 +112,17 @@ class Regression(Task):
         return ~y.isnan().all(1)
 
     def _input_values(self, targets: Tensor) -> Tensor:
+        """Clips the values, and rounds them to multiples of `2**-10`."""
         return (targets.clamp(-MAX_INPUT, MAX_INPUT) * 2**10).round() / 2**10
 
     def disagreement(self, logits: Tensor, temperature: float, bias: Tensor | float = 0) -> Tensor:
+        """Returns the variance among the views. The mean of a quantity is not sharpened."""
         return super().disagreement(logits, 1.0)
 
 
 @stored_as('counts')
 class Counts(Regression):
-    """Values of at least 0 under the Poisson loss. A logit is the log of a rate over the mean."""
+    """Poisson regression, for values of at least 0. A logit is the log of a rate over the mean."""
 
     def encode(self, labels: Labels) -> Tensor:
         if (bad := (self.values(labels) < 0).any(1)).any():
@@ -114,14 +132,9 @@ class Counts(Regression):
             )
         return super().encode(labels)
 
-    def loss(
-        self, logits: Tensor, y: Tensor, smoothing: float = 0.0, weight: Tensor | None = None
-    ) -> Tensor:
-        rates = (1 + self._times_variation(y.nan_to_num(0), 1)).clamp(min=0)
-        errors = LOSSES[self.loss_name].function(
-            logits.clamp(max=MAX_LOG_RATE), rates, reduction='none'
-        )
-        return (errors * ~y.isnan()).mean(1)
+    def _errors(self, logits: Tensor, y: Tensor) -> Tensor:
+        rates = (1 + self._times_variation(y, 1)).clamp(min=0)
+        return super()._errors(logits.clamp(max=MAX_LOG_RATE), rates)
 
     def outputs(self, logits: Tensor) -> Tensor:
         return self._times_variation(logits.clamp(-MAX_LOG_RATE, MAX_LOG_RATE).exp() - 1, -1)
@@ -133,20 +146,21 @@ class Counts(Regression):
         return super().decode(outputs).clamp(min=0)
 
     def _times_variation(self, values: Tensor, power: int) -> Tensor:
-        """Column by column, as a CUDA graph cannot copy the factors from the host."""
+        """Multiplies each column by its coefficient of variation, `spread / mean`, to a `power`.
+
+        It goes column by column, because a CUDA graph cannot copy the factors from the host.
+        """
         columns = zip(values.unbind(-1), self.spread, self.mean, strict=True)
-        return torch.stack(
-            [column * (spread / mean) ** power for column, spread, mean in columns], -1
-        )
+        products = [column * (spread / mean) ** power for column, spread, mean in columns]
+        return torch.stack(products, -1)
 
 
 def regression(parts: Sequence[Labels], loss: str = 'squared_error') -> Task:
-    """The units are those of the training labels, which come first."""
+    """Returns the regression task for `loss`, in the units of `parts[0]`, the training labels."""
     train = parts[0]
     if train.classes is not None:
-        raise ValueError(
-            f"'y' holds classes, {list(train.classes[:3])}: use 'Node2GridsClassifier'"
-        )
+        examples = list(train.classes[:3])
+        raise ValueError(f"'y' holds classes, {examples}: use 'Node2GridsClassifier'")
     task = Regression(num_columns(train), train.columns)
     values = task.values(train)
     mean = values.nanmean(0)
@@ -154,7 +168,7 @@ def regression(parts: Sequence[Labels], loss: str = 'squared_error') -> Task:
         column = int(mean.isnan().nonzero()[0])
         raise ValueError(f"Column {column} of 'y' is NaN for every training node")
     spread = (values - mean).square().nanmean(0).sqrt()
-    if LOSSES[loss].is_robust and len(values) > 0:  # A few wild values must not set the units.
+    if LOSSES[loss].is_robust and len(values) > 0:  # A few outliers must not set the units.
         mean = values.nanmedian(0).values
         distances = (values - mean).abs()
         spread = distances.where(distances > 0, torch.nan).nanmedian(0).values.nan_to_num(0)
@@ -168,7 +182,11 @@ def regression(parts: Sequence[Labels], loss: str = 'squared_error') -> Task:
 
 
 def any_task(parts: Sequence[Labels]) -> Task:
-    """A regression if the training labels are floats, and not all 0 or 1. Else a classification."""
+    """Returns the task that the labels suggest.
+
+    It is a regression if the training labels are floats other than just 0, 1 and `UNKNOWN`, and
+    else a classification.
+    """
     values = parts[0].values
     if values.is_floating_point():
         known = values[~values.isnan()]
