@@ -19,13 +19,16 @@ from ..checks import warn
 
 T = TypeVar('T')
 
-MIN_ELEMENTS = 2**15  # In the tensor that a loop writes or reads in each training step.
+MIN_ELEMENTS = 2**15  # A loop that runs in every training step pays from this size on.
 ONCE = 2**6  # Work that is done once must be this many times as large.
-NUMBA = 'A compiled loop'
+NUMBA = 'A compiled loop'  # This names the fast path in warnings and in `devices.fallbacks`.
 
 
 def load(num_elements: int, *tensors: Tensor) -> ModuleType | None:
-    """The module of the loops, or `None` if the plain form must run on `tensors`."""
+    """Returns the module of the loops, or `None` if the plain form must run on `tensors`.
+
+    The loops take float32 on the CPU, and pay only from `MIN_ELEMENTS` elements of work.
+    """
     if is_traced() or num_elements < MIN_ELEMENTS or torch.is_autocast_enabled('cpu'):
         return None
     for tensor in tensors:
@@ -37,26 +40,29 @@ def load(num_elements: int, *tensors: Tensor) -> ModuleType | None:
 
 
 def is_usable() -> bool:
-    """Whether numba may stand in for plain torch."""
+    """Returns whether numba may stand in for plain torch."""
     return devices.may_try(NUMBA, devices.CPU) and has_numba()
 
 
 def is_traced() -> bool:
-    """Whether torch is recording operations, and would miss the work of a loop."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
+    """Returns whether torch is recording operations, and would miss the work of a loop."""
+    is_captured = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return is_captured or torch._C._are_functorch_transforms_active()
 
 
-def arrays(*tensors: Tensor) -> list[np.ndarray]:
-    """Each in row-major order, since numba would compile a loop again for another."""
-    return [tensor.detach().contiguous().numpy() for tensor in tensors]
+def arrays(*tensors: Tensor) -> tuple[np.ndarray, ...]:
+    """Returns the tensors as NumPy arrays, which share the memory of those that are contiguous.
+
+    All are in row-major order, since numba would compile a loop again for any other layout.
+    """
+    return tuple(tensor.detach().contiguous().numpy() for tensor in tensors)
 
 
 def in_threads(task: Callable[[T], object], items: Sequence[T]) -> None:
-    """The threads live for this call. So unlike numba's own, they are safe in a forked process."""
+    """Calls `task` on each of `items`, in as many threads as torch uses.
+
+    The threads live only for this call, so unlike numba's own they are safe in a forked process.
+    """
     if len(items) == 1:
         task(items[0])
         return
@@ -65,20 +71,22 @@ def in_threads(task: Callable[[T], object], items: Sequence[T]) -> None:
 
 
 def over_rows(num_rows: int, size: int, task: Callable[[slice], object]) -> None:
-    """Calls `task` in threads, with each run of `size` rows."""
+    """Calls `task` in threads, once for each slice of `size` rows."""
     in_threads(task, [slice(start, start + size) for start in range(0, num_rows, size)])
 
 
 @functools.cache
 def _module() -> ModuleType:
-    """Returns the loops, of which any that fails gives all of them up."""
-    guarded, guard = ModuleType('loops'), devices.blaming(NUMBA, devices.CPU)
-    loops = vars(importlib.import_module(f'{__name__}.loops'))
-    vars(guarded).update({name: guard(each) for name, each in loops.items() if callable(each)})
+    """Returns the loops, each wrapped so that its failure turns all of them off."""
+    guarded = ModuleType('loops')
+    for name, loop in vars(importlib.import_module(f'{__name__}.loops')).items():
+        if callable(loop):
+            setattr(guarded, name, devices.blaming(NUMBA, devices.CPU)(loop))
     return guarded
 
 
 def require_numba() -> None:
+    """Raises an `ImportError` that names the cure if numba does not import."""
     try:
         importlib.import_module('numba')
     except (ImportError, OSError) as error:
@@ -87,6 +95,7 @@ def require_numba() -> None:
 
 @functools.cache
 def has_numba() -> bool:
+    """Returns whether numba imports, and warns once if it does not."""
     try:
         require_numba()
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""How the loops are compiled: once, into numba's cache, and to run without the GIL."""
+"""The decorators that compile a loop once, into numba's cache, to run without the GIL."""
 
 import pickle
 from collections.abc import Callable
@@ -13,10 +13,16 @@ DAMAGED = (OSError, EOFError, pickle.UnpicklingError)
 
 
 class OptionalCache(FunctionCache):
-    """numba's own cache fails the call if the disk is full, or if a file was cut short."""
+    """A cache of compiled code whose failures only cost a compilation.
+
+    numba's own cache fails the call if the disk is full, or if a file was cut short.
+    """
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
-        """numba freezes constants into a loop, and would not notice when another file's change."""
+        """Returns numba's key, extended by the upper-case constants of the loop's module.
+
+        numba freezes constants into a loop, and would not notice a change in one that is imported.
+        """
         names = self._py_func.__globals__.items()
         constants = [pair for pair in names if pair[0].isupper() and isinstance(pair[1], Number)]
         return *super()._index_key(signature, codegen), tuple(sorted(constants))
@@ -35,7 +41,7 @@ class OptionalCache(FunctionCache):
 
 
 def exact_jit(function: Callable[..., Any], **options: Any) -> Any:
-    """Each operation on floats is done as it is written."""
+    """Compiles `function` so that each operation on floats is done as it is written."""
     loop = numba.njit(nogil=True, error_model='numpy', **options)(function)
     with suppress(RuntimeError):  # No folder is writable, so there can be no cache.
         loop._cache = OptionalCache(function)
@@ -43,5 +49,8 @@ def exact_jit(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def jit(function: Callable[..., Any]) -> Any:
-    """Sums may be reordered, to use vector instructions. NaN and infinity stay as they are."""
+    """Compiles `function` with leave to reorder sums, so that it can use vector instructions.
+
+    NaN and infinity keep their meaning.
+    """
     return exact_jit(function, fastmath={'reassoc', 'contract', 'nsz'})

@@ -1,4 +1,8 @@
-"""The loops of preparation, over all edges and features, and then those of a training step."""
+"""The compiled loops: first those that prepare a graph, then those of a training step.
+
+The loops write into arrays that the caller allocates. They cast indices to `np.uint64`, since numba
+tests a signed index for being negative on every access.
+"""
 
 from typing import Any
 
@@ -7,13 +11,15 @@ from numpy import float32, ndarray
 
 from .jit import exact_jit, jit
 
+Arrays = tuple[ndarray, ...]
+
 LOW_BITS = 2**32 - 1
 LIMIT = float32(6.5)  # The normal density is under 1e-9 from here on.
 
 
 @jit
 def write_keys(source: ndarray, target: ndarray, mix: int, keys: ndarray) -> None:
-    """`target << 32 | scrambled source`, or -1 for a loop."""
+    """Writes `target << 32 | scrambled source` for each edge, or -1 for a self-loop."""
     for e in range(len(keys)):
         u = np.int64(source[e])
         v = np.int64(target[e])
@@ -22,9 +28,9 @@ def write_keys(source: ndarray, target: ndarray, mix: int, keys: ndarray) -> Non
 
 @jit
 def read_keys(keys: ndarray, unmix: int, cap: int, degree: ndarray, col: ndarray) -> int:
-    """Counts the distinct sorted `keys` of each target, and lists its first sources in `col`.
+    """Counts the distinct sorted `keys` of each target into `degree`, and lists its sources.
 
-    Returns how many it has listed.
+    The first `cap` sources of each target go to `col`. Returns the number that were listed.
     """
     size = 0
     last = -1
@@ -43,7 +49,7 @@ def read_keys(keys: ndarray, unmix: int, cap: int, degree: ndarray, col: ndarray
 def find_centers(
     ptr: ndarray, col: ndarray, centers: ndarray, slots: ndarray, out: ndarray
 ) -> None:
-    """Writes to `out`, `[n, k]`, whether the row of each slot holds its grid's centre."""
+    """Writes to `out`, `[n, k]`, whether the CSR row of each slot holds its grid's centre."""
     for i in range(len(centers)):
         center = np.int32(centers[i])
         for j in range(slots.shape[1]):
@@ -56,7 +62,7 @@ def find_centers(
 
 @jit
 def write_pairs(begin: int, end: int, ptr: ndarray, col: ndarray, pairs: ndarray) -> None:
-    """Writes each entry of those rows as `lower id << 32 | higher id`."""
+    """Writes each entry of the CSR rows from `begin` to `end` as `lower id << 32 | higher id`."""
     for row in range(begin, end):
         for e in range(np.uint64(ptr[row]), np.uint64(ptr[row + 1])):
             pairs[e] = min(row, col[e]) << 32 | max(row, col[e])
@@ -64,7 +70,10 @@ def write_pairs(begin: int, end: int, ptr: ndarray, col: ndarray, pairs: ndarray
 
 @jit
 def add_twice(pairs: ndarray, unit: ndarray, out: ndarray) -> None:
-    """Where the sorted `pairs` repeat one, adds the `unit` of each end to the other's `out`."""
+    """Adds the `unit` of each end to the other end's `out`, for each pair that stands twice.
+
+    `pairs` is sorted, and a pair that stands twice is an edge in both directions.
+    """
     for e in range(1, len(pairs)):
         if pairs[e] == pairs[e - 1]:
             low = np.uint64(pairs[e] >> 32)
@@ -77,9 +86,10 @@ def add_twice(pairs: ndarray, unit: ndarray, out: ndarray) -> None:
 def add_rows(
     x: ndarray, nonzero: ndarray, low: ndarray, high: ndarray, total: ndarray, squares: ndarray
 ) -> None:
-    """Updates each of these for each column. A NaN shows in `total` alone.
+    """Adds the rows of `x` to the running statistics of its columns, each of shape `[width]`.
 
-    The sums are of distances from the first row, so a column far from zero loses no digits.
+    The sums are of distances from the first row, so a column far from zero loses no digits. A NaN
+    shows in `total` alone.
     """
     num_rows, width = x.shape
     for i in range(num_rows):
@@ -96,25 +106,25 @@ def add_rows(
 
 @jit
 def gather_cards(
-    table: ndarray, slots: ndarray, near: ndarray, means: ndarray, out: ndarray
+    cards: ndarray, slots: ndarray, near: ndarray, means: ndarray, out: ndarray
 ) -> None:
-    """Writes each slot's row of `table` to `out`, and then in the first hop its row of `means`.
+    """Writes each slot's row of `cards` to `out`, followed in the first hop by its row of `means`.
 
-    It is the twin of `CardSlots.gather`. A part that the cards lack has no columns. `near` is
-    `[n, k]`, the weight in the first hop.
+    The plain form is `CardSlots.gather`. `near`, `[n, k]`, is each slot's weight in the first hop.
+    `means` has no columns if the cards have no means.
     """
     n, k = slots.shape
-    width = np.uint64(table.shape[1])  # An unsigned index needs no test of its sign.
+    width = np.uint64(cards.shape[1])
     for i in range(n):
-        for j in range(k):  # In a loop of their own, the misses of the cache overlap.
+        for j in range(k):  # In a loop of their own, the cache misses overlap.
             card = np.uint64(max(slots[i, j], 0))
-            out[i, j, 0] = table[card, 0]
+            out[i, j, 0] = cards[card, 0]
             if means.shape[1] > 0:
                 out[i, j, width] = means[card, 0]
         for j in range(k):
             card = np.uint64(max(slots[i, j], 0))
             for c in range(width):
-                out[i, j, c] = table[card, c]
+                out[i, j, c] = cards[card, c]
             for c in range(np.uint64(means.shape[1])):
                 out[i, j, width + c] = means[card, c]
             if near[i, j] == 0:
@@ -124,30 +134,35 @@ def gather_cards(
 
 @exact_jit
 def sums_to_shares(
-    own: ndarray, own_weights: ndarray, near: ndarray, least: float, out: ndarray
+    labels: ndarray, center_weights: ndarray, near: ndarray, least: float, out: ndarray
 ) -> None:
-    """Turns the sums of labels in the second half of `out` into what a card shows of them.
+    """Turns the sums of labels in the second half of `out` into the shares that a card shows.
 
-    `own`, `[n, c + 1]`, has each centre's label, which is taken out of the sums first.
+    `labels`, `[n, c + 1]`, has each centre's label, which is taken out of the sums first. The
+    shares are multiplied by the log count, which becomes the last column.
     """
     n, k = near.shape
-    width = np.uint64(own.shape[1])
+    width = np.uint64(labels.shape[1])
     last = out.shape[2] - 1
     for i in range(n):
         for j in range(k):
             if near[i, j] == 0:
                 continue
-            weight = own_weights[i, j]
-            count = max(out[i, j, last] - weight * own[i, own.shape[1] - 1], float32(0))
+            weight = center_weights[i, j]
+            count = max(out[i, j, last] - weight * labels[i, labels.shape[1] - 1], float32(0))
             log_count = np.log(count + float32(1))
             factor = log_count / max(count, float32(least))
             for c in range(width):
-                out[i, j, width + c] = (out[i, j, width + c] - weight * own[i, c]) * factor
+                out[i, j, width + c] = (out[i, j, width + c] - weight * labels[i, c]) * factor
             out[i, j, last] = log_count
 
 
 @jit
 def _hash(key: Any, place: int) -> Any:
+    """Returns 32 random bits for `place` under `key`.
+
+    The mixer is lowbias32 (Wellons, "Prospecting for Hash Functions", 2018).
+    """
     z = np.uint32(key + np.uint32(place) * np.uint32(0x9E3779B1))
     z = np.uint32(np.uint32(z ^ (z >> np.uint32(16))) * np.uint32(0x7FEB352D))
     z = np.uint32(np.uint32(z ^ (z >> np.uint32(15))) * np.uint32(0x846CA68B))
@@ -155,13 +170,13 @@ def _hash(key: Any, place: int) -> Any:
 
 
 @jit
-def drop_dense_rows(
-    x: ndarray, ids: ndarray, seed: int, dropped: int, boost: float, out: ndarray
-) -> None:
-    """Writes `x[ids]` under dropout to `out`. A hash of each value's place stands for a mask.
+def drop_dense_rows(x: ndarray, ids: ndarray, mask: tuple[int, int, float], out: ndarray) -> None:
+    """Writes `x[ids]` under dropout to `out`. A hash of each value's place decides its fate.
 
-    `dropped` of 65,536 values become zero, and the others are multiplied by `boost`.
+    `mask` is a `noise.Mask`: `dropped` in 65,536 values become zero, and the others are multiplied
+    by `boost`.
     """
+    seed, dropped, boost = mask
     limit = np.uint32(dropped << 16)
     factor = np.float32(boost)
     for i in range(len(ids)):
@@ -172,19 +187,11 @@ def drop_dense_rows(
 
 
 @jit
-def drop_sparse_rows(
-    ptr: ndarray,
-    col: ndarray,
-    value: ndarray,
-    ids: ndarray,
-    seed: int,
-    dropped: int,
-    boost: float,
-    out_ptr: ndarray,
-    out_col: ndarray,
-    out_value: ndarray,
-) -> None:
-    """Writes the rows `ids` of a CSR matrix, without the values that are dropped."""
+def drop_sparse_rows(x: Arrays, ids: ndarray, mask: tuple[int, int, float], out: Arrays) -> None:
+    """Writes the rows `ids` of the CSR matrix `x` to `out`, without the values that are dropped."""
+    ptr, col, value = x
+    out_ptr, out_col, out_value = out
+    seed, dropped, boost = mask
     limit = np.uint32(dropped << 16)
     factor = np.float32(boost)
     size = np.uint64(0)
@@ -201,9 +208,9 @@ def drop_sparse_rows(
 
 @jit
 def _gelu(z: Any) -> tuple[Any, Any]:
-    """GELU and its slope, to about 1e-6, in arithmetic that vector instructions can do."""
+    """Returns GELU and its slope at `z`, to about 1e-6, in arithmetic that can be vectorised."""
     size = min(abs(z), LIMIT)
-    # exp(-size² / 2), as the 16th power of a Taylor series.
+    # `bell` is exp(-size² / 2), as the 16th power of a Taylor series.
     y = size * size * float32(-1 / 32)
     series = float32(1 / 720) + y * (float32(1 / 5040) + y * float32(1 / 40320))
     series = float32(1 / 6) + y * (float32(1 / 24) + y * (float32(1 / 120) + y * series))
@@ -211,7 +218,8 @@ def _gelu(z: Any) -> tuple[Any, Any]:
     for _ in range(4):
         bell *= bell
 
-    # The tail of the normal distribution: Abramowitz and Stegun, 26.2.17.
+    # The tail of the normal distribution follows formula 26.2.17 of Abramowitz and Stegun,
+    # "Handbook of Mathematical Functions", 1964.
     t = float32(1) / (float32(1) + float32(0.2316419) * size)
     tail = float32(1.781477937) + t * (float32(-1.821255978) + t * float32(1.330274429))
     tail = t * (float32(0.319381530) + t * (float32(-0.356563782) + t * tail))
@@ -237,16 +245,12 @@ def pool(z: ndarray, bias: ndarray, gain: ndarray, out: ndarray) -> None:
 
 
 @jit
-def pool_gradients(
-    z: ndarray,
-    bias: ndarray,
-    gain: ndarray,
-    grad: ndarray,
-    z_grad: ndarray,
-    bias_grad: ndarray,
-    gain_grad: ndarray,
-) -> None:
-    """Writes `z_grad` and `gain_grad`, and adds to `bias_grad`."""
+def pool_gradients(z: ndarray, bias: ndarray, gain: ndarray, grad: ndarray, out: Arrays) -> None:
+    """Writes the gradients of the three inputs of `pool` to `out`, given `grad` of its result.
+
+    The gradient of the bias is added to, so it must start at zero.
+    """
+    z_grad, bias_grad, gain_grad = out
     n, k, channels = z.shape
     h = np.empty(channels, float32)
     slope = np.empty(channels, float32)
@@ -278,7 +282,10 @@ def sum_gradients(
     rows_grad: ndarray,
     weight_grad: ndarray,
 ) -> None:
-    """Of `weighted_sums`: adds to `rows_grad`, and writes `weight_grad` unless that is empty."""
+    """Computes the gradients of `weighted_sums`, given `grad` of its result.
+
+    The loop adds to `rows_grad`, and writes `weight_grad` unless that is empty.
+    """
     width = grad.shape[1]
     for bag in range(len(grad)):
         for e in range(np.uint64(ptr[bag]), np.uint64(ptr[bag + 1])):

@@ -1,8 +1,9 @@
-"""The Triton kernels of `gather_conv`. Their twin is `plain.py`.
+"""The Triton kernels of `gather_conv`. `_triton.twin` is the same layer in plain torch.
 
-A tile has `ROWS` rows: `ROWS // PP` grids, each with its `length` positions padded to `PP`. It
-reads `BF` features for `BC` channels at a time. There are `T` taps and `G` groups. `x` stores
-`stride` columns, of which `width` are features, and the cards have `extra` channels.
+A tile has `ROWS` rows, which are `ROWS // PP` grids, each with its `length` positions padded to
+`PP`. A tile reads `BF` features for `BC` channels at a time. There are `T` taps and `G` groups. `x`
+stores `stride` columns, of which `width` are features, and the cards have `extra` channels.
+`OWN_FUSION`, `OWN_BIAS` and `OWN_GAIN` say that each grid has its own row of that tensor.
 
 Upper-case arguments are fixed at compile time, and so is whether a pointer is `None`. Widths are
 not, so that graphs with other features or classes share one compiled kernel.
@@ -22,42 +23,45 @@ def _fused_rows(
     grid: tl.tensor,
     n: tl.tensor,
     tap: tl.tensor,
-    columns: tl.tensor,
+    cols: tl.tensor,
     stride: tl.tensor,
     k: tl.tensor,
     length: tl.tensor,
     PP: tl.constexpr,
     OWN_FUSION: tl.constexpr,
 ) -> tl.tensor:
-    """Eq. 1 for the slots under one tap: `[len(grid) * PP, len(columns)]` in float32."""
-    position, exists, stored = tl.arange(0, PP)[None, :], grid < n, columns < stride
+    """Returns the slots under one tap, fused with their centres as in Eq. 1 of the paper.
+
+    The result is float32, of shape `[len(grid) * PP, len(cols)]`.
+    """
+    position, exists, stored = tl.arange(0, PP)[None, :], grid < n, cols < stride
     live = exists[:, None] & (position < length)
     node = tl.load(slots + grid[:, None] * k + position + tap, live, -1).to(tl.int64)
     filled = node >= 0
-    at = x + node[:, :, None] * stride + columns[None, None, :]
+    at = x + node[:, :, None] * stride + cols[None, None, :]
     rows = tl.load(at, filled[:, :, None] & stored[None, None, :], 0.0).to(tl.float32)
     if keep is not None:
         rows *= tl.load(keep + grid[:, None] * (k + 1) + position + tap + 1, live, 0.0)[:, :, None]
     if fusion is not None:
         if OWN_FUSION:
             theta = tl.load(fusion + 2 * grid, exists, 0.0)[:, None]
-            own = tl.where(filled, theta, tl.load(fusion + 2 * grid + 1, exists, 0.0)[:, None])
+            share = tl.where(filled, theta, tl.load(fusion + 2 * grid + 1, exists, 0.0)[:, None])
             rows *= (1 - theta)[:, :, None]
         else:
-            own = tl.where(filled, tl.load(fusion), tl.load(fusion + 1))
+            share = tl.where(filled, tl.load(fusion), tl.load(fusion + 1))
             rows *= 1 - tl.load(fusion)
         if keep is not None:
-            own *= tl.load(keep + grid * (k + 1), exists, 0.0)[:, None]
+            share *= tl.load(keep + grid * (k + 1), exists, 0.0)[:, None]
         center = tl.load(centers + grid, exists, 0).to(tl.int64)
-        where = x + center[:, None] * stride + columns[None, :]
+        where = x + center[:, None] * stride + cols[None, :]
         center_row = tl.load(where, exists[:, None] & stored[None, :], 0.0).to(tl.float32)
-        rows += own[:, :, None] * center_row[:, None, :]
-    return tl.reshape(rows, (grid.shape[0] * PP, columns.shape[0]))
+        rows += share[:, :, None] * center_row[:, None, :]
+    return tl.reshape(rows, (grid.shape[0] * PP, cols.shape[0]))
 
 
 @triton.jit
 def _activate(z: tl.tensor, ACT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The activation and its slope."""
+    """Returns the activation and its slope at `z`."""
     if ACT == 'relu':
         h, slope = tl.where(z < 0, 0.0, z), tl.where(z > 0, 1.0, 0.0)  # NaN stays NaN.
     elif ACT == 'relu6':
@@ -87,7 +91,10 @@ def _activate(z: tl.tensor, ACT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 def _is_kept(
     seed: tl.tensor, row: tl.tensor, channel: tl.tensor, dropped: tl.tensor, channels: tl.tensor
 ) -> tl.tensor:
-    """Hashes each element's place to 16 bits. Philox would cost more than the convolution."""
+    """Returns the dropout mask, from a 16-bit hash of each element's place.
+
+    Triton's own generator, Philox, would cost more than the convolution.
+    """
     z = (row * channels).to(tl.uint32)[:, None] + channel.to(tl.uint32)[None, :]
     z = z * 0x9E3779B1 + tl.load(seed).to(tl.uint32)
     z = (z ^ (z >> 16)) * 0x7FEB352D
@@ -132,7 +139,11 @@ def convolve(
     BF: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
-    """The whole layer. Given `grad`, it writes the gradient before the activation instead."""
+    """Writes the whole layer's result to `out`.
+
+    Given `grad`, the kernel instead writes the gradient before the activation to `out`, and the
+    gradient of the gain to `gain_grad`.
+    """
     length = k - T + 1
     GRIDS: tl.constexpr = ROWS // PP
     first = tl.program_id(0).to(tl.int64) * GRIDS
@@ -146,19 +157,17 @@ def convolve(
     dtype: tl.constexpr = weight.dtype.element_ty
 
     z = tl.zeros((ROWS, BC), tl.float32)
-    PAIR: tl.constexpr = 2 - T % 2  # Taps that share the centre's load. More would overflow.
+    PAIR: tl.constexpr = 2 - T % 2  # Paired taps share the centre's load. More would overflow.
     for turn in range((width + BF - 1) // BF * (T // PAIR)):
-        columns = turn // (T // PAIR) * BF + tl.arange(0, BF)
+        cols = turn // (T // PAIR) * BF + tl.arange(0, BF)
         for i in tl.static_range(PAIR):
             tap = turn % (T // PAIR) * PAIR + i
             rows = _fused_rows(
-                x, centers, slots, fusion, keep, grids, n, tap, columns,
+                x, centers, slots, fusion, keep, grids, n, tap, cols,
                 stride, k, length, PP, OWN_FUSION,
             )  # fmt: skip
-            at = (
-                weight + (tap * width + columns.to(tl.int64))[:, None] * channels + channel[None, :]
-            )
-            taps = tl.load(at, (columns < width)[:, None] & wanted, 0.0)
+            at = weight + (tap * width + cols.to(tl.int64))[:, None] * channels + channel[None, :]
+            taps = tl.load(at, (cols < width)[:, None] & wanted, 0.0)
             z = tl.dot(rows.to(dtype), taps, z, input_precision=PRECISION)
     if cards is not None:
         for start in range(0, extra, 16):
@@ -182,7 +191,7 @@ def convolve(
         noise = tl.where(_is_kept(seed, row, channel, dropped, channels), boost, 0.0)
         h, slope = h * noise, slope * noise
 
-    each, inside = row[:, None] * channels + channel[None, :], live[:, None] & wanted
+    offset, inside = row[:, None] * channels + channel[None, :], live[:, None] & wanted
     h_grad = tl.zeros((ROWS, BC), tl.float32)
     for group in tl.static_range(G):
         gains = gain + group * length + position
@@ -190,7 +199,7 @@ def convolve(
             gains += grid * (G * length)
         factor = tl.load(gains, live, 0.0).to(tl.float32)[:, None]
         if grad is not None:
-            source = (grid * G + group)[:, None] * channels + channel[None, :] if POOL else each
+            source = (grid * G + group)[:, None] * channels + channel[None, :] if POOL else offset
             incoming = tl.load(grad + source, inside, 0.0).to(tl.float32)
             h_grad += incoming * factor
             place = ((tl.program_id(1).to(tl.int64) * n + grid) * G + group) * length + position
@@ -200,9 +209,9 @@ def convolve(
             target = out + (grids * G + group)[:, None] * channels + channel[None, :]
             tl.store(target, pooled.to(dtype), (grids < n)[:, None] & wanted)
         else:
-            tl.store(out + each, (h * factor).to(dtype), inside)
+            tl.store(out + offset, (h * factor).to(dtype), inside)
     if grad is not None:
-        tl.store(out + each, (h_grad * slope).to(dtype), inside)
+        tl.store(out + offset, (h_grad * slope).to(dtype), inside)
 
 
 @triton.jit(do_not_specialize=['n'])
@@ -232,14 +241,16 @@ def weight_gradient(
     BF: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
-    """Each program sums its share of the grids, with no atomics, so that the result repeats.
+    """Writes one partial sum of the weight's gradient for each share of the grids.
 
-    `grad` is the gradient before the activation. Or, given `out`, it is that of the output of a
-    ReLU layer, whose zeros show both what was inactive and what was dropped.
+    Each program sums its own share, with no atomics, so that the result is deterministic. `grad` is
+    the gradient before the activation. Given `out`, it is instead the gradient of the output of a
+    ReLU layer, whose zeros show both what was inactive and what was dropped. The kernel then also
+    writes `bias_grad` and `gain_grad`.
     """
     length = k - T + 1
     GRIDS: tl.constexpr = ROWS // PP
-    tap, columns = tl.program_id(0) % T, tl.program_id(0) // T * BF + tl.arange(0, BF)
+    tap, cols = tl.program_id(0) % T, tl.program_id(0) // T * BF + tl.arange(0, BF)
     share, channel = tl.program_id(1).to(tl.int64), tl.program_id(2) * BC + tl.arange(0, BC)
     position, wanted = tl.arange(0, ROWS) % PP, (channel < channels)[None, :]
     dtype: tl.constexpr = grad.dtype.element_ty
@@ -251,36 +262,23 @@ def weight_gradient(
     for tile in range(tl.program_id(1), tl.cdiv(n, GRIDS), tl.num_programs(1)):
         first = tl.cast(tile, tl.int64) * GRIDS
         grid = first + tl.arange(0, ROWS) // PP
-        each = (grid * length + position)[:, None] * channels + channel[None, :]
+        offset = (grid * length + position)[:, None] * channels + channel[None, :]
         inside = ((grid < n) & (position < length))[:, None] & wanted
-        z_grad = tl.load(grad + each, inside, 0.0)
+        z_grad = tl.load(grad + offset, inside, 0.0)
         if out is not None:
-            h, incoming = tl.load(out + each, inside, 0.0).to(tl.float32), z_grad.to(tl.float32)
+            h, incoming = tl.load(out + offset, inside, 0.0).to(tl.float32), z_grad.to(tl.float32)
             gain_total += tl.sum(incoming * h, 1)
             active = tl.where(h != 0, incoming * (factor * boost)[:, None], 0.0)
             bias_total += active
             z_grad = active.to(dtype)
         grids = first + tl.arange(0, GRIDS)
         rows = _fused_rows(
-            x,
-            centers,
-            slots,
-            fusion,
-            keep,
-            grids,
-            n,
-            tap,
-            columns,
-            stride,
-            k,
-            length,
-            PP,
-            OWN_FUSION,
+            x, centers, slots, fusion, keep, grids, n, tap, cols, stride, k, length, PP, OWN_FUSION
         )
         total = tl.dot(tl.trans(rows.to(dtype)), z_grad, total, input_precision=PRECISION)
 
-    at = weight_grad + ((share * T + tap) * width + columns)[:, None] * channels + channel[None, :]
-    tl.store(at, total, (columns < width)[:, None] & wanted)
+    at = weight_grad + ((share * T + tap) * width + cols)[:, None] * channels + channel[None, :]
+    tl.store(at, total, (cols < width)[:, None] & wanted)
     if out is not None:  # noqa: SIM102 (only the outer test is made at compile time)
         if tl.program_id(0) == 0:
             tl.store(

@@ -1,31 +1,25 @@
 """The Triton form of `gather_conv`: when it applies, its gradient, and its check on first use."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import devices
 from ..encoding import Grids
 from ..features import as_features
 from . import _launch
-from .conv import KERNEL, CardTerm, Readout, convolve
+from .base import activation
+from .conv import KERNEL, CardTerm, Readout, Terms, convolve
 
-ACTIVATIONS: dict[str, nn.Module] = {
-    'none': nn.Identity(),
-    'relu': nn.ReLU(),
-    'relu6': nn.ReLU6(),
-    'leaky_relu': nn.LeakyReLU(),
-    'elu': nn.ELU(),
-    'gelu': nn.GELU(),
-    'silu': nn.SiLU(),
-    'tanh': nn.Tanh(),
-}
+# The kernel has these activations built in.
+ACTIVATION_NAMES = ('none', 'relu', 'relu6', 'leaky_relu', 'elu', 'gelu', 'silu', 'tanh')
+ACTIVATIONS = {name: activation(name) for name in ACTIVATION_NAMES}
 MAX_SLOTS = 256  # A tile holds a whole grid.
-CHECKED_TILES, CHECKED_ROWS = 3, 29
+CHECKED_TILES = 3  # The check on first use fills this many tiles, and starts one more.
+CHECKED_ROWS = 29  # The `x` of that check has this many rows.
 
 
 class Launch(NamedTuple):
@@ -49,18 +43,14 @@ class Launch(NamedTuple):
     precision: str
 
 
-LEARNED = ('weight', 'bias', 'gain', 'cards_weight')  # In the order of `_launch.backward`.
+LEARNED = ('weight', 'bias', 'gain', 'cards_weight')  # `_launch.backward` has this order.
 NUM_TENSORS = Launch._fields.index('act')
 
 
 def try_gather_conv(
-    grids: Grids,
-    weight: Tensor,
-    bias: Tensor,
-    readout: Readout | None,
-    cards: Sequence[CardTerm],
+    grids: Grids, weight: Tensor, bias: Tensor, readout: Readout | None, cards: Terms
 ) -> Tensor | None:
-    """The result, or `None` if the plain form must run."""
+    """Returns the result of `gather_conv` from the kernel, or `None` if the plain form must run."""
     x = grids.x.stored
     k = grids.shape[1]
     fixed = [x, *(part.values for part in cards)]  # The kernel gives them no gradient.
@@ -68,6 +58,7 @@ def try_gather_conv(
     if x is None or needs_grad or k > MAX_SLOTS:
         return None
 
+    # A readout whose activation the kernel lacks runs after it, in plain torch.
     act = None if readout is None else _name_of(readout)
     if readout is not None and act is not None:
         inside, after = readout, None
@@ -77,17 +68,17 @@ def try_gather_conv(
         inside = Readout(ACTIVATIONS['none'], 0.0, ones, False)
         after = readout
     seed = None
-    if inside.dropout > 0:  # A tensor, so that a CUDA graph draws it anew.
+    if inside.dropout > 0:  # The seed is a tensor, so that a CUDA graph draws it anew.
         seed = torch.randint(2**31, (1,), generator=grids.generator, device=x.device)
     dtype = weight.dtype
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-    joined = [torch.cat(parts, dim=-1) for parts in zip(*cards, strict=True)]
-    tensors: Any = (
-        *(x, grids.centers, grids.slots, grids.fusion, grids.keep),
-        *(weight, bias.view(-1, len(weight)), *(joined or (None, None)), inside.gain, seed),
-    )
-    tensors = [None if t is None else t.contiguous() for t in tensors]
+    joined_cards: list[Tensor | None] = [None, None]  # These are the values and their weight.
+    if cards:
+        joined_cards = [torch.cat(parts, dim=-1) for parts in zip(*cards, strict=True)]
+    inputs = x, grids.centers, grids.slots, grids.fusion, grids.keep
+    layer = weight, bias.view(-1, len(weight)), *joined_cards, inside.gain, seed
+    tensors = [None if t is None else t.contiguous() for t in (*inputs, *layer)]
     call = Launch._make((*tensors, act, inside.dropout, inside.pool, dtype, _precision()))
 
     with torch.cuda.device_of(x):
@@ -102,12 +93,12 @@ def try_gather_conv(
 
 
 def _name_of(readout: Readout) -> str | None:
-    """The kernel's name for the activation, if it has one."""
+    """Returns the kernel's name for the activation of `readout`, or `None` if it lacks that."""
     return next((name for name, known in ACTIVATIONS.items() if readout.acts_as(known)), None)
 
 
 def _precision() -> str:
-    """That of float32 products, as torch's own convolution would take them."""
+    """Returns the precision in which torch's own convolution would take float32 products."""
     cudnn: Any = torch.backends.cudnn
     allowed = cudnn.conv.fp32_precision == 'tf32' if hasattr(cudnn, 'conv') else cudnn.allow_tf32
     return 'tf32' if allowed else 'ieee'
@@ -119,30 +110,32 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Returns the gradient of each argument of `_launch.forward`, or `None` where it has none."""
     out, *tensors = ctx.saved_tensors
     call = Launch._make((*tensors, *ctx.options))
-    if torch.is_grad_enabled():  # A gradient that will be differentiated in its turn.
+    if torch.is_grad_enabled():  # The gradient will be differentiated, which a kernel cannot be.
         learned = _learned(call)
         grads = torch.autograd.grad(twin(call), list(learned.values()), grad, create_graph=True)
-        found = dict(zip(learned, grads, strict=True))
+        by_name = dict(zip(learned, grads, strict=True))
     else:
         options = call.act, call.p, call.pool, call.precision
         with devices.blaming(KERNEL, grad.device):
             computed = _launch.backward(grad.contiguous(), out, *tensors, *options)
-        found = dict(zip(LEARNED, computed, strict=False))
-    return tuple(found.get(name) for name in Launch._fields)
+        by_name = dict(zip(LEARNED, computed, strict=False))
+    return tuple(by_name.get(name) for name in Launch._fields)
 
 
 _launch.forward.register_autograd(_backward, setup_context=_save)
 
 
 def _learned(call: Launch) -> dict[str, Tensor]:
+    """Returns the tensors of `call` that need a gradient, by their names."""
     tensors = {name: getattr(call, name) for name in LEARNED}
     return {name: t for name, t in tensors.items() if t is not None and t.requires_grad}
 
 
 def twin(call: Launch) -> Tensor:
-    """The same call in plain torch and float64. Only the dropout mask is the kernel's."""
+    """Computes `call` in plain torch and float64. Only the dropout mask comes from the kernel."""
     x = as_features(call.x[:, : call.weight.size(1)])
     grids = Grids(x, call.centers, call.slots, call.fusion, call.keep).compact(False)
     grid = grids.over(grids.x.map_values(Tensor.double)).dense()
@@ -157,7 +150,7 @@ def twin(call: Launch) -> Tensor:
 
 @torch.no_grad()
 def kept(call: Launch) -> Tensor:
-    """The dropout mask of a call: its output if every value before dropout is one."""
+    """Returns the dropout mask of `call`, by running it with every value before dropout at one."""
     ones = call._replace(
         weight=torch.zeros_like(call.weight),
         bias=torch.ones_like(call.bias),
@@ -172,7 +165,10 @@ def kept(call: Launch) -> Tensor:
 
 @torch.compiler.disable
 def _is_sound(call: Launch) -> bool:
-    """Each shape is checked on its own. Its gradient is compiled only once one is needed."""
+    """Returns whether the kernel agrees with its twin on calls of this shape.
+
+    Each shape is checked once. Its gradient is compiled and checked only when one is needed.
+    """
     learns = torch.is_grad_enabled() and len(_learned(call)) > 0
     shapes = tuple(
         (value.dtype, value.shape[1:], len(value) == 1) if isinstance(value, Tensor) else value
@@ -185,6 +181,7 @@ def _is_sound(call: Launch) -> bool:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _check(like: Launch, with_gradient: bool) -> None:
+    """Raises an error if the kernel and its twin differ on a small version of the call `like`."""
     call = _small_call(like)
     with devices.autocast(call.x.device, torch.float32):
         results = [_launch.forward(*call), twin(call)]
@@ -203,13 +200,17 @@ def _check(like: Launch, with_gradient: bool) -> None:
 
 
 def _small_call(like: Launch) -> Launch:
-    """A few grids of the same shapes. Their sums are exact in any type, and never at a kink."""
+    """Returns a call with a few random grids in the shapes of `like`.
+
+    Their sums are exact in any type, and never lie at a kink of the activation.
+    """
     generator = torch.Generator().manual_seed(0)
     unit = 2.0 ** -math.ceil(math.log2(like.weight[0].numel()) / 2)
 
     def draw(
         name: str, rows: int | None, low: int, high: int, step: float, shift: float = 0
     ) -> Any:
+        """Returns random multiples of `step`, plus `shift`, in place of the tensor `name`."""
         if (t := getattr(like, name)) is None:
             return None
         shape = (len(t) if rows is None or len(t) == 1 else rows, *t.shape[1:])

@@ -27,7 +27,7 @@ ACTIVATIONS = ('elu', 'relu', 'relu6', 'leaky_relu', 'gelu', 'silu', 'tanh', 'so
 
 @dataclass(frozen=True)
 class NetSettings(Checked):
-    """The arguments of the two nets, which explain them."""
+    """The checked arguments of the two nets, whose docstrings explain them."""
 
     theta: float = setting(0.4, check_float, 1)
     depth: int = setting(0, check_int, 0, is_fixed=True)
@@ -43,6 +43,7 @@ class NetSettings(Checked):
 
 
 def activation(name: str | None) -> Module:
+    """Returns the module for one of `ACTIVATIONS`. `None` stands for the identity."""
     if name in (None, 'none'):
         return torch.nn.Identity()
     return torch.nn.Softmax(dim=-1) if name == 'softmax' else activation_resolver(name)
@@ -75,13 +76,16 @@ class Net(Module, ABC):
         """The layer that reads the slots' features."""
 
     @abstractmethod
-    def reset_parameters(self, generator: torch.Generator | None = None) -> None: ...
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """Draws all parameters anew."""
 
     @abstractmethod
-    def _embed(self, grids: Any) -> Tensor: ...
+    def _embed(self, grids: Any) -> Tensor:
+        """Returns the input of the last layer, for grids that are on the net's device."""
 
     @abstractmethod
-    def _grids_of_graph(self, x: Matrix, edge_index: Matrix, edge_weight: Matrix) -> Grids: ...
+    def _grids_of_graph(self, x: Matrix, edge_index: Matrix, edge_weight: Matrix) -> Grids:
+        """Returns the grids of all nodes, for a call as `model(x, edge_index)`."""
 
     def forward(
         self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
@@ -98,7 +102,7 @@ class Net(Module, ABC):
         h = self._drop(h, self.dropout, x)
         if not torch.is_autocast_enabled(h.device.type):
             return self.lin2(h)
-        with torch.autocast(h.device.type, enabled=False):  # In 8 bits, many logits would tie.
+        with torch.autocast(h.device.type, enabled=False):  # bfloat16 would tie many logits.
             return self.lin2(h.to(self.lin2.weight.dtype))
 
     def embed(
@@ -110,7 +114,7 @@ class Net(Module, ABC):
     def _grids(self, x: Any, edge_index: Matrix | None, edge_weight: Matrix | None) -> Any:
         """Returns the grids that the arguments of `forward` stand for, on the net's device."""
         if edge_index is not None:
-            if torch.jit.is_tracing():  # It would keep this graph's neighbours for every other.
+            if torch.jit.is_tracing():  # A trace would freeze this graph's neighbours.
                 raise RuntimeError("Selection cannot be traced: use 'torch.export' on grids")
             x = self._grids_of_graph(x, edge_index, edge_weight)
         elif isinstance(x, Data):
@@ -120,11 +124,14 @@ class Net(Module, ABC):
         return self._on_device(x)
 
     def _on_device(self, grids: Any) -> Any:
-        """An estimator takes a GPU unasked, so its net must move the graphs that it is given."""
+        """Returns `grids` on the net's device.
+
+        An estimator takes a GPU unasked, so its net must move the graphs that it is given.
+        """
         if isinstance(grids, dict):
             return {name: self._on_device(block) for name, block in grids.items()}
-        place = grids.x.device if isinstance(grids, Grids) else grids.device
-        return grids if place == self.attention.device else grids.to(self.attention.device)
+        device = grids.x.device if isinstance(grids, Grids) else grids.device
+        return grids if device == self.attention.device else grids.to(self.attention.device)
 
     def attention_penalty(self) -> Tensor:
         r"""Returns the sum of the squared attention weights, to add to the loss (Eq. 3)."""
@@ -132,25 +139,28 @@ class Net(Module, ABC):
 
     @property
     def in_channels(self) -> int:
+        """The number of features that the net reads."""
         return self.conv.in_channels
 
     @property
     def has_batch_norm(self) -> bool:
+        """Whether the net normalises over the batch."""
         return hasattr(self.norm, 'running_mean')
 
     def _gain(self) -> Tensor:
-        """The factor of each position: 1 plus the mean of the heads."""
-        if self.heads == 0:
+        """Returns the factor of each position, which is 1 plus the mean of the attention heads."""
+        if self.heads == 0:  # The mean of no heads would be NaN.
             return 1 + self.attention.sum(0)
         return 1 + self.attention.mean(0)
 
     def _drop(self, h: Tensor, p: float, grids: object) -> Tensor:
-        """Dropout in training, which draws from the generator of `grids` if they have one."""
+        """Applies dropout in training. It draws from the generator of `grids`, if they have one."""
         if not self.training:
             return h
         return dropout(h, p, grids.generator if isinstance(grids, Grids) else None)
 
     def _normalize(self, h: Tensor) -> Tensor:
+        """Applies the net's batch or layer normalisation, if it has one."""
         norm = self.norm
         if norm is None:
             return h
@@ -160,6 +170,7 @@ class Net(Module, ABC):
         return norm(h)
 
     def _grids_of_data(self, data: Store) -> Tensor | Grids:
+        """Returns the grids that a loader or a transform has put on `data`."""
         if 'grid_batch' in data:
             parts = data.grid_batch
             if isinstance(parts, Grids):
@@ -174,7 +185,7 @@ class Net(Module, ABC):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the arguments and the weights, so that it outlives changes of the layers.
+        """Returns the arguments and the weights, so that a pickle outlives changes of the layers.
 
         Only a net that its user has altered, as by pruning or by hooks, is pickled whole.
         """
@@ -204,15 +215,15 @@ class Net(Module, ABC):
         upgrade_pickled_net(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> 'Net':
+        """Copies the modules as they are, without the detour that a pickle takes."""
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(super().__getstate__(), memo))
         return twin
 
 
 def _outline(net: Net) -> list[object]:
-    """All but the values of its weights."""
+    """Returns all that describes `net` but the values of its weights, to compare two nets."""
     shapes = [(name, t.shape) for name, t in net.state_dict().items()]
-    hooks = [
-        value for m in net.modules() for key, value in vars(m).items() if key.endswith('_hooks')
-    ]
-    return [repr(net), shapes, any(hooks), [module.training for module in net.modules()]]
+    attributes = [item for module in net.modules() for item in vars(module).items()]
+    has_hooks = any(value for key, value in attributes if key.endswith('_hooks'))
+    return [repr(net), shapes, has_hooks, [module.training for module in net.modules()]]

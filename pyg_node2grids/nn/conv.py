@@ -1,4 +1,8 @@
-"""The first layer, a convolution over slots: its plain form, and the choice of a faster one."""
+"""The first layer, a convolution over slots: its plain form, and the choice of a faster one.
+
+A tap is one offset of the convolution's kernel, and a position is one place of its output. So `k`
+slots under `taps` taps give `k - taps + 1` positions.
+"""
 
 import importlib
 import math
@@ -20,13 +24,13 @@ from ..features import cost, weighted_sums
 from .noise import dropout
 
 GELU_MODULE = GELU()
-SAVING = 4  # The plain form is quick enough until there are this many times the usual elements.
-KERNEL = 'The Triton convolution'
+POOL_SIZE_FACTOR = 4  # The compiled pool pays from this many times `compiled.MIN_ELEMENTS` on.
+KERNEL = 'The Triton convolution'  # This names the fast path in warnings.
 
 
 @dataclass
 class Readout:
-    """What follows the convolution: the activation, dropout, and a gain for each position."""
+    """The steps after the convolution: the activation, dropout, and a gain for each position."""
 
     act: Module
     dropout: float
@@ -35,10 +39,11 @@ class Readout:
 
     @property
     def is_linear_pool(self) -> bool:
+        """Whether the readout is only a weighted sum over the positions."""
         return self.pool and self.dropout == 0 and isinstance(self.act, torch.nn.Identity)
 
     def acts_as(self, known: Module) -> bool:
-        """Whether a kernel for `known` may replace `act`, which may have hooks that must run."""
+        """Returns whether a kernel for `known` may replace `act`, whose hooks it would skip."""
         act = self.act
         if act._forward_hooks or act._forward_pre_hooks or act._backward_hooks:
             return False
@@ -51,31 +56,32 @@ class Readout:
 
 
 class CardTerm(NamedTuple):
-    """Some narrow channels of each position, which are no part of `x`, and their weights."""
+    """The cards' term in the convolution: a few channels at each position, and their weights."""
 
     values: Tensor  # [n, positions, e]
     weight: Tensor  # [channels, e]
 
 
-def convolve(
-    grid: Tensor, weight: Tensor, bias: Tensor | None, cards: Sequence[CardTerm] = ()
-) -> Tensor:
-    """`Conv1d` with channels last: `[n, k, f]` to `[n, k - kernel_size + 1, channels]`.
+Terms = Sequence[CardTerm]
+
+
+def convolve(grid: Tensor, weight: Tensor, bias: Tensor | None, cards: Terms = ()) -> Tensor:
+    """Applies `Conv1d` with channels last, from `[n, k, f]` to `[n, positions, channels]`.
 
     `bias` has shape `[channels]`, or `[n, channels]` if each grid has its own.
     """
     grid = grid.to(weight.dtype)
-    shared = bias if bias is not None and bias.dim() == 1 else None
+    shared_bias = bias if bias is not None and bias.dim() == 1 else None
     if weight.size(2) == 1:
-        h = F.linear(grid, weight.squeeze(2), shared)
+        h = F.linear(grid, weight.squeeze(2), shared_bias)
     else:  # Seen as [n, f, 1, k], a grid is already in the channels-last layout.
         image = grid.unsqueeze(1).permute(0, 3, 1, 2)
-        h = F.conv2d(image, weight.unsqueeze(2), shared).squeeze(2).transpose(1, 2)
-    return add_terms(h, bias if shared is None else None, cards)
+        h = F.conv2d(image, weight.unsqueeze(2), shared_bias).squeeze(2).transpose(1, 2)
+    return add_terms(h, bias if shared_bias is None else None, cards)
 
 
-def add_terms(h: Tensor, bias: Tensor | None, cards: Sequence[CardTerm]) -> Tensor:
-    """Adds the linear map of each of `cards`, and the bias. It may overwrite `h`."""
+def add_terms(h: Tensor, bias: Tensor | None, cards: Terms) -> Tensor:
+    """Adds the linear map of each of `cards`, and the bias, to `h`, which it may overwrite."""
     in_place = not torch.is_grad_enabled()  # Autograd would copy a view.
     if cards:
         rows = h.flatten(0, 1)
@@ -91,17 +97,21 @@ def add_terms(h: Tensor, bias: Tensor | None, cards: Sequence[CardTerm]) -> Tens
 
 
 def try_readout(z: Tensor, bias: Tensor, readout: Readout) -> Tensor | None:
-    """`readout(z + bias[:, None])` for `z` of shape `[n, k, channels]`, or `None` if it cannot."""
+    """Returns `readout(z + bias[:, None])` from a compiled loop, or `None` if none applies.
+
+    `z` has shape `[n, k, channels]`.
+    """
     if not (readout.pool and readout.dropout == 0 and readout.acts_as(GELU_MODULE)):
         return None
-    loops = compiled.load(z.numel() // SAVING, z, bias, readout.gain)
+    loops = compiled.load(z.numel() // POOL_SIZE_FACTOR, z, bias, readout.gain)
     if loops is None:
         return None
-    n = len(z)
-    return _Pool.apply(z, bias.expand(n, -1), readout.gain.expand(n, -1, -1), loops)
+    return _Pool.apply(z, bias.expand(len(z), -1), readout.gain.expand(len(z), -1, -1), loops)
 
 
 class _Pool(torch.autograd.Function):
+    """The compiled form of `_plain_pool`, which stores no activations for its gradient."""
+
     @staticmethod
     def forward(ctx: Any, z: Tensor, bias: Tensor, gain: Tensor, loops: ModuleType) -> Tensor:
         ctx.save_for_backward(z, bias, gain)
@@ -113,20 +123,20 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         z, bias, gain = ctx.saved_tensors
-        if torch.is_grad_enabled():  # A gradient that will be differentiated in its turn.
-            _, of_plain_form = torch.func.vjp(_plain, z, bias, gain)[:2]
-            return *of_plain_form(grad), None
+        if torch.is_grad_enabled():  # The gradient will be differentiated, which a loop cannot be.
+            vjp = torch.func.vjp(_plain_pool, z, bias, gain)[1]
+            return *vjp(grad), None
         grads = z.new_empty(z.shape), z.new_zeros(bias.shape), z.new_empty(gain.shape)
-        ctx.loops.pool_gradients(*compiled.arrays(z, bias, gain, grad, *grads))
+        ctx.loops.pool_gradients(*compiled.arrays(z, bias, gain, grad), compiled.arrays(*grads))
         return *grads, None
 
 
-def _plain(z: Tensor, bias: Tensor, gain: Tensor) -> Tensor:
+def _plain_pool(z: Tensor, bias: Tensor, gain: Tensor) -> Tensor:
     return Readout(GELU_MODULE, 0.0, gain, pool=True)(z + bias[:, None])
 
 
 class GridConv(torch.nn.Module):
-    """`Conv1d` with channels last: `[n, k, f]` to `[n, k - kernel_size + 1, channels]`."""
+    """A `Conv1d` with channels last, from `[n, k, f]` to `[n, positions, channels]`."""
 
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int) -> None:
         super().__init__()
@@ -141,6 +151,7 @@ class GridConv(torch.nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """Draws the weight by Glorot's uniform rule, and zeroes the bias."""
         if not isinstance(self.weight, UninitializedParameter):
             bound = math.sqrt(6 / (self.weight[0].numel() + self.out_channels))
             torch.nn.init.uniform_(self.weight, -bound, bound, generator)
@@ -151,9 +162,12 @@ class GridConv(torch.nn.Module):
         grid: Tensor | Grids,
         readout: Readout | None = None,
         shift: Tensor | None = None,
-        cards: Sequence[CardTerm] = (),
+        cards: Terms = (),
     ) -> Tensor:
-        """With `readout`, what follows may run in the same kernel. `shift` is `[n, channels]`."""
+        """Returns the convolution, followed by any `readout`, which may run in the same kernel.
+
+        `shift`, of shape `[n, channels]`, is added to the bias of each grid.
+        """
         self._check_width(grid.shape[2])
         bias = self.bias if shift is None else self.bias + shift
         if isinstance(grid, Grids):
@@ -162,13 +176,19 @@ class GridConv(torch.nn.Module):
         return h if readout is None else readout(h)
 
     def of_centers(self, grids: Tensor | Grids) -> Tensor:
-        """`[n, channels]`, of the centres alone. A tensor has them in row 0."""
+        """Returns the convolution of the centres alone, `[n, channels]`. It must have one tap.
+
+        Dense grids have their centres in row 0.
+        """
         if isinstance(grids, Tensor):
             return self(grids[:, :1]).squeeze(1)
         if devices.is_gpu(grids.x.device):  # Sparse rows would have no fixed shape.
             return self(grids.only_center()).squeeze(1)
         self._check_width(grids.x.width)
-        return project_centers(grids, self.weight) + self.bias
+        shared = grids.projections
+        if shared is not None and cost.keeps_centers(grids.x, shared.num_grids, len(self.weight)):
+            return shared.of(grids.x, self.weight).index_select(0, grids.centers) + self.bias
+        return grids.x.project_rows(grids.centers, self.weight.squeeze(2)) + self.bias
 
     def _check_width(self, width: int) -> None:
         if width != self.weight.size(1):
@@ -179,13 +199,9 @@ class GridConv(torch.nn.Module):
             )
 
     def read_out(
-        self,
-        grid: Tensor | Grids,
-        readout: Readout,
-        shift: Tensor | None = None,
-        cards: Sequence[CardTerm] = (),
+        self, grid: Tensor | Grids, readout: Readout, shift: Tensor | None = None, cards: Terms = ()
     ) -> Tensor:
-        """The convolution and then `readout`, in one kernel unless hooks must see it alone."""
+        """Returns `readout` of the convolution, fused unless hooks must see the convolution."""
         if self._forward_hooks or self._backward_hooks:
             generator = grid.generator if isinstance(grid, Grids) else None
             return readout(self(grid, shift=shift, cards=cards), generator)
@@ -196,11 +212,11 @@ class GridConv(torch.nn.Module):
 
 
 class LazyGridConv(LazyModuleMixin, GridConv):
-    """Becomes a `GridConv` on its first input."""
+    """A `GridConv` that takes its number of features from its first input."""
 
     cls_to_become = GridConv
 
-    @torch.inference_mode(False)  # Or the weight could never be trained.
+    @torch.inference_mode(False)  # A weight from inference mode could never be trained.
     def initialize_parameters(self, grid: Tensor | Grids, *args: Any, **kwargs: Any) -> None:
         if isinstance(self.weight, UninitializedParameter):
             self.in_channels = grid.shape[2]
@@ -210,25 +226,26 @@ class LazyGridConv(LazyModuleMixin, GridConv):
 
 
 def gather_conv(
-    grids: Grids,
-    weight: Tensor,
-    bias: Tensor,
-    readout: Readout | None = None,
-    cards: Sequence[CardTerm] = (),
+    grids: Grids, weight: Tensor, bias: Tensor, readout: Readout | None = None, cards: Terms = ()
 ) -> Tensor:
-    """`readout(convolve(grids.dense(), weight, bias, cards))`, by the cheapest way."""
+    """Returns `readout(convolve(grids.dense(), weight, bias, cards))` by the cheapest way.
+
+    That is the Triton kernel where it applies. Otherwise the rows of `x` are pooled first,
+    projected first, or gathered first.
+    """
     if (kernel := _kernel_for(grids, weight)) is not None:
         grids = grids if grids.x.stored is not None else grids.compact(once=False)
         if (out := kernel.try_gather_conv(grids, weight, bias, readout, cards)) is not None:
             return out
 
-    is_linear_pool = readout is not None and not cards and readout.is_linear_pool
+    taps = weight.size(2)
     grids, projected = _project_if_it_pays(grids, weight)
-    if readout is not None and is_linear_pool and weight.size(2) == 1:
+    if readout is not None and readout.is_linear_pool and not cards and taps == 1:
         return _pool_first(grids, projected, weight, bias, readout.gain)
     if projected is not None:
-        z = _gather(grids, projected, weight.size(2))
-    elif grids.x.stored is None and _has_plain_rows(grids) and weight.size(2) == 1:
+        z = _gather(grids, projected, taps)
+    elif grids.x.stored is None and grids.fusion is None and grids.keep is None and taps == 1:
+        # Each slot is one plain row, which `x` can project as it makes it.
         z = grids.x.project_rows(grids.rows_read()[:, 1:].flatten(), weight.squeeze(2))
         z = z.unflatten(0, grids.slots.shape) * (grids.slots >= 0)[..., None]
     else:
@@ -240,20 +257,8 @@ def gather_conv(
     return h if readout is None else readout(h, grids.generator)
 
 
-def project_centers(grids: Grids, weight: Tensor) -> Tensor:
-    """`[n, channels]`: the centres' rows of `x` times a `weight` of one tap, on the CPU."""
-    kept = grids.projections
-    if kept is not None and cost.keeps_centers(grids.x, kept.num_grids, len(weight)):
-        return kept.of(grids.x, weight).index_select(0, grids.centers)
-    return grids.x.project_rows(grids.centers, weight.squeeze(2))
-
-
-def _has_plain_rows(grids: Grids) -> bool:
-    return grids.fusion is None and grids.keep is None
-
-
 def _kernel_for(grids: Grids, weight: Tensor) -> ModuleType | None:
-    """The Triton form, unless it has no way or no gradient for this input."""
+    """Returns the module of the Triton form, or `None` if it cannot run on this input."""
     x = grids.x
     name = f'{__package__}._triton'
     if not devices.runs_kernels(x.device) or x.is_sparse or len(grids) == 0:
@@ -266,12 +271,16 @@ def _kernel_for(grids: Grids, weight: Tensor) -> ModuleType | None:
 
 
 def _project_if_it_pays(grids: Grids, weight: Tensor) -> tuple[Grids, Tensor | None]:
-    """The convolution is linear, so each row of `x` needs to meet each tap only once."""
+    """Returns the grids, perhaps compacted, and their `x` times each tap, or `None` for that.
+
+    The convolution is linear, so each row of `x` needs to meet each tap only once. The projection
+    has shape `[rows, taps * channels]`.
+    """
     k = grids.shape[1]
     outputs = len(weight) * weight.size(2)
-    kept = grids.projections
-    if kept is not None and cost.keeps_projection(grids.x, kept.num_grids * k, outputs):
-        return grids, kept.of(grids.x, weight)
+    shared = grids.projections
+    if shared is not None and cost.keeps_projection(grids.x, shared.num_grids * k, outputs):
+        return grids, shared.of(grids.x, weight)
     reads = len(grids) * k
     if not grids.is_compact and cost.finds_repeats(grids.x, reads, outputs):
         grids = grids.compact(once=True)
@@ -283,32 +292,34 @@ def _project_if_it_pays(grids: Grids, weight: Tensor) -> tuple[Grids, Tensor | N
 def _pool_first(
     grids: Grids, projected: Tensor | None, weight: Tensor, bias: Tensor, gain: Tensor
 ) -> Tensor:
-    """Without an activation, the pooled rows are one weighted sum."""
+    """Returns the pools, `[n, groups, channels]`, of a readout that has no activation.
+
+    Each pool is then one weighted sum of rows, so no position is computed on its own.
+    """
     if projected is None and grids.x.stored is None:
         grids = grids.compact(once=False)
     index, factor = grids.terms()
     factor = (gain[..., None] * factor[:, None]).flatten(2)  # [n, groups, k * terms]
     index = index.flatten(1)[:, None].expand_as(factor)
     if projected is None:
-        h = F.linear(
-            weighted_sums(grids.x.dense(), index, factor).to(weight.dtype), weight.squeeze(2)
-        )
+        pooled = weighted_sums(grids.x.dense(), index, factor)
+        h = F.linear(pooled.to(weight.dtype), weight.squeeze(2))
     else:
         h = weighted_sums(projected, index, factor)
     return (h + gain.sum(2, keepdim=True) * bias.unsqueeze(-2)).to(weight.dtype)
 
 
 def _gather(grids: Grids, projected: Tensor, taps: int) -> Tensor:
+    """Returns the convolution without its bias, as weighted sums of the `projected` rows."""
     index, weight = grids.terms()
     if taps > 1:
         # A position sums `taps * terms` neighbouring entries of the flattened row.
         n, k, terms = index.shape
         shape = (n, k - taps + 1, taps * terms)
-        device = index.device
-        starts = torch.arange(shape[1], device=device)
-        within = torch.arange(shape[2], device=device)
-        columns = (starts[:, None] * terms + within).view(-1)
+        starts = torch.arange(shape[1], device=index.device)
+        within = torch.arange(shape[2], device=index.device)
+        columns = (starts[:, None] * terms + within).view(-1).expand(n, -1)
         tap = (within // terms).repeat(shape[1])
-        index = tap.add(index.flatten(1).gather(1, columns.expand(n, -1)), alpha=taps).view(shape)
-        weight = weight.flatten(1).gather(1, columns.expand(n, -1)).view(shape)
+        index = tap.add(index.flatten(1).gather(1, columns), alpha=taps).view(shape)
+        weight = weight.flatten(1).gather(1, columns).view(shape)
     return weighted_sums(projected.view(-1, projected.size(1) // taps), index, weight)

@@ -16,23 +16,14 @@ from ..encoding.registry import block_layers, output_layers
 from ..encoding.source import BlockLayer
 from ..features import as_features
 from ..typing import Matrix
+from . import layers
 from .base import Net, NetSettings
 from .conv import GridConv
-from .layers import (
-    CardLayer,
-    CenterLayer,
-    GridFeatures,
-    MeansLayer,
-    PoolLayer,
-    Residual,
-    ShortcutLayer,
-    SlotLayer,
-    reset_linear,
-)
 from .noise import Noise
 
-BLOCK_DROPOUT = 1.5  # Times `conv_dropout`, on whole typed blocks, so that the net needs no one.
-POOLS = 2  # The first hop, and the rest.
+# Whole typed blocks are dropped at this multiple of `conv_dropout`, so that the net relies on none.
+BLOCK_DROPOUT = 1.5
+POOLS = 2  # The slots of the first hop are pooled apart from the rest.
 CURE = "This net takes those of its 'GridEncoder', or of 'clf.transform'"
 
 
@@ -135,43 +126,44 @@ class GridNet(Net):
         self.norm = BatchNorm1d(hidden) if batch_norm else None
         self.means = ModuleDict()
         self.residuals = ModuleList()
-        self.typed = ModuleList()  # Their names need not be those of attributes.
-        self.slots: SlotLayer | PoolLayer | None = None
-        self.shortcut: ShortcutLayer | None = None
+        self.typed = ModuleList()  # A `ModuleDict` would refuse some blocks' names.
+        self.slots: layers.SlotLayer | layers.PoolLayer | None = None
+        self.shortcut: layers.ShortcutLayer | None = None
         if self.pool_first:
             if 'slots' not in channels:
                 raise ValueError("The mean net cannot read 'HeteroData' or times")
-            self.slots = PoolLayer(channels['slots'], hidden, self.theta)
+            self.slots = layers.PoolLayer(channels['slots'], hidden, self.theta)
         else:
             self.lin1 = Linear(self._add_block_layers(), hidden)
             if any(block.shortcuts for block in channels.values()):
-                self.shortcut = ShortcutLayer(self.channels, hidden)
+                self.shortcut = layers.ShortcutLayer(self.channels, hidden)
             if self.norm is None:
                 self.norm = LayerNorm(hidden)
-            self.residuals.extend(Residual(hidden) for _ in range(depth))
+            self.residuals.extend(layers.Residual(hidden) for _ in range(depth))
         self.lin2 = Linear(hidden, self.out_channels)
         self.reset_parameters()
 
     def _add_block_layers(self) -> int:
         """Gives each block a layer by its kind, and returns the width of all their outputs."""
         width = self.conv_channels
-        self.center = CenterLayer(self.channels['center'], width)
-        widths, own_layers = [width], block_layers()
+        self.center = layers.CenterLayer(self.channels['center'], width)
+        widths = [width]
+        source_layers = block_layers()
         for name, block in self.channels.items():
             if name == 'center' or block.kind in output_layers():
                 continue
-            if block.kind in own_layers:
-                self.typed.append(own_layers[block.kind](block))
+            if block.kind in source_layers:
+                self.typed.append(source_layers[block.kind](block))
             elif block.kind == 'slots':
-                self.slots = SlotLayer(block, width, self.theta)
+                self.slots = layers.SlotLayer(block, width, self.theta)
             elif block.kind == 'cards':
-                self.typed.append(CardLayer(block, width, self.theta))
+                self.typed.append(layers.CardLayer(block, width, self.theta))
             elif name in PLAIN:
-                self.means[name] = MeansLayer(block, width)
+                self.means[name] = layers.MeansLayer(block, width)
             else:
-                self.typed.append(MeansLayer(block, width))
+                self.typed.append(layers.MeansLayer(block, width))
             pools = POOLS if block.kind == 'slots' else 1
-            widths.append(block.width if block.kind in own_layers else pools * width)
+            widths.append(block.width if block.kind in source_layers else pools * width)
         return sum(widths)
 
     @property
@@ -185,6 +177,7 @@ class GridNet(Net):
 
     @property
     def _layout(self) -> Layout:
+        """The place of each block in a dense grid."""
         return Layout.of(self.channels['center'].features, self.channels)
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
@@ -198,13 +191,13 @@ class GridNet(Net):
             torch.nn.init.xavier_uniform_(self.lin2.weight, generator=generator)
             torch.nn.init.zeros_(self.lin2.bias)
             return
-        layers: list[Any] = [self.center, *self.means.values(), *self.typed, *self.residuals]
+        modules: list[Any] = [self.center, *self.means.values(), *self.typed, *self.residuals]
+        for module in modules:
+            module.reset_parameters(generator)
         if self.shortcut is not None:
-            layers.append(self.shortcut)
-        for layer in layers:
-            layer.reset_parameters(generator)
-        reset_linear(self.lin1, generator)
-        reset_linear(self.lin2, generator)
+            self.shortcut.reset_parameters(generator)
+        layers.reset_linear(self.lin1, generator)
+        layers.reset_linear(self.lin2, generator)
 
     def forward(
         self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
@@ -218,6 +211,7 @@ class GridNet(Net):
         return out
 
     def _blocks_of(self, grids: Any) -> dict[str, Block]:
+        """Returns the blocks of `grids` by their names, without noise."""
         if isinstance(grids, Grids):
             return unpack(grids.blocks, self.channels)
         return self._read_dense(grids)[1]
@@ -225,7 +219,7 @@ class GridNet(Net):
     def _embed(self, grids: Any) -> Tensor:
         rows, blocks = self._read(grids)
         gain = self._gain().clamp(min=0.01)  # The weights are normalised, so none may be negative.
-        if isinstance(self.slots, PoolLayer):
+        if isinstance(self.slots, layers.PoolLayer):
             h = self.slots(rows, blocks['center'], blocks['slots'], gain)
             return self.act(self._normalize(self._drop(h, self.conv_dropout, rows)))
 
@@ -246,9 +240,9 @@ class GridNet(Net):
         return self.act(h)
 
     def _embed_typed(
-        self, rows: GridFeatures, blocks: dict[str, Block], center: Tensor, gain: Tensor
+        self, rows: layers.GridFeatures, blocks: dict[str, Block], center: Tensor, gain: Tensor
     ) -> list[Tensor]:
-        """Returns the outputs of the layers in `typed`, each of shape `[n, channels]`."""
+        """Returns the outputs of the layers in `typed`, in parts of shape `[n, channels]`."""
         drop = partial(self._drop, p=self.conv_dropout, grids=rows)
         others = {name: c for name, c in self.channels.items() if name not in PLAIN}
         names = [name for name, block in others.items() if block.kind not in output_layers()]
@@ -256,7 +250,7 @@ class GridNet(Net):
         for name, layer in zip(names, self.typed, strict=True):
             if isinstance(layer, BlockLayer):
                 columns.append(layer(blocks[name]))
-            elif isinstance(layer, CardLayer):
+            elif isinstance(layer, layers.CardLayer):
                 pooled.append(layer(blocks[name], center, gain, self.act))
             else:
                 pooled.append(self.act(layer(blocks[name], drop)))
@@ -267,31 +261,33 @@ class GridNet(Net):
         keep = self._drop(torch.ones_like(h[..., :1]), rate, rows)
         return [(h * keep).flatten(1), *columns]
 
-    def _read(self, grids: Any) -> tuple[GridFeatures, dict[str, Block]]:
-        """The features and the blocks, checked, and in training under noise."""
+    def _read(self, grids: Any) -> tuple[layers.GridFeatures, dict[str, Block]]:
+        """Returns the features and the checked blocks, both under noise in training."""
         noise = Noise(0.0, self.node_dropout, self.feature_dropout, self.label_dropout)
         is_noisy = self.training and any(noise)
-        if not isinstance(grids, Grids):
+        if isinstance(grids, Grids):
+            blocks = unpack(grids.blocks, self.channels)
+            if torch.is_autocast_enabled('cpu'):  # The CPU's autocast cannot concatenate float16.
+                blocks = {name: block.apply(Tensor.float) for name, block in blocks.items()}
+            self._check_blocks(blocks)
+            grids = replace(grids, blocks=blocks)
+        else:
             rows, blocks = self._read_dense(grids)
             if not is_noisy:
                 return rows, blocks
+            # Noise works on `Grids`, so each row of the dense grids becomes a row of an `x`.
             at = torch.arange(len(rows) * rows.size(1), device=rows.device).view(rows.shape[:2])
             x = as_features(rows.flatten(0, 1))
             grids = Grids(x, at[:, 0], at[:, 1:].int(), blocks=blocks, is_compact=True)
-        else:
-            grids = replace(grids, blocks=unpack(grids.blocks, self.channels))
-            if torch.is_autocast_enabled('cpu'):  # It cannot join float16.
-                grids = replace(
-                    grids, blocks={k: b.apply(Tensor.float) for k, b in grids.blocks.items()}
-                )
-            self._check_blocks(grids.blocks)
         if is_noisy:
             grids = noise(grids, self.k)
         return replace(grids, blocks={}), grids.blocks
 
     def _read_dense(self, grid: Tensor | dict[str, Tensor]) -> tuple[Tensor, dict[str, Block]]:
+        """Splits dense grids into their features, `[n, rows, f]`, and their blocks."""
         if isinstance(grid, Tensor):
-            rows, width = 1 if self.slots is None else 1 + self.k, self._layout.width + POOLS
+            rows = 1 if self.slots is None else 1 + self.k
+            width = self._layout.width + POOLS
             if grid.shape[1:] != (rows, width):
                 raise ValueError(
                     f'Expected grids of shape [n, {rows}, {width}] (got {list(grid.shape)}). {CURE}'
@@ -301,15 +297,17 @@ class GridNet(Net):
         if self.slots is not None or set(grid) != set(self.channels):
             raise TypeError(f'Expected grids with the blocks {list(self.channels)}. {CURE}')
         blocks = {name: Block.of(grid[name], block) for name, block in self.channels.items()}
-        own = grid['center'].new_zeros(grid['center'].size(0), 1, 1)  # It has only its features.
-        blocks['center'] = Block(own, weights=own + 1)
+        # In a dict, the centre has only its features, so its one column is zero.
+        zeros = grid['center'].new_zeros(grid['center'].size(0), 1, 1)
+        blocks['center'] = Block(zeros, weights=zeros + 1)
         self._check_blocks(blocks)
         return grid['center'], blocks
 
     def _check_blocks(self, blocks: dict[str, Block]) -> None:
         for name, block in self.channels.items():
             given = blocks[name].channels() if name in blocks else None
-            if (shape := given and (given.rows, given.width)) != (block.rows, block.width):
+            shape = None if given is None else (given.rows, given.width)
+            if shape != (block.rows, block.width):
                 raise ValueError(
                     f"Expected grids with a block '{name}' of {block.rows} rows and {block.width} "
                     f'channels (got {shape}). {CURE}'

@@ -12,13 +12,17 @@ from ..encoding import Block, Channels, Grids
 from .conv import CardTerm, GridConv, Readout
 
 GridFeatures = Tensor | Grids  # The features of centres and slots. A tensor is `[n, 1 + k, f]`.
-Drop = Callable[[Tensor], Tensor]  # Dropout, at the net's rate and with its generator.
+Drop = Callable[[Tensor], Tensor]  # A `Drop` is dropout at the net's rate, with its generator.
 
-LIMIT = 4.0  # In spreads. Later times can have values that training hardly saw.
+# Standardised values are clipped here, since later times can bring values that training never saw.
+LIMIT = 4.0
 
 
 class Standardize(Module):
-    """Applies the `shift` and the `scale` of `channels` to `[n, rows, width]` values."""
+    """Applies the `shift` and the `scale` of `channels` to values of shape `[n, rows, width]`.
+
+    If the channels have a `relevance`, the result is also clipped and multiplied by it.
+    """
 
     shift: Tensor
     scale: Tensor
@@ -90,7 +94,10 @@ class SlotLayer(Module):
     def forward(
         self, rows: GridFeatures, block: Block, center: Tensor, gain: Tensor, act: Module
     ) -> Tensor:
-        """`center` is `[n, out_channels]` and `gain` `[k]`. Returns `[n, pools * out_channels]`."""
+        """Returns the pools side by side, of shape `[n, pools * out_channels]`.
+
+        `center` has shape `[n, out_channels]`, and `gain` has shape `[k]`.
+        """
         assert block.weights is not None
         weights = block.weights.transpose(1, 2) * gain
         weights = weights / weights.sum(2, keepdim=True).clamp(min=1e-9)
@@ -99,7 +106,10 @@ class SlotLayer(Module):
         return self.conv.read_out(slots, readout, self.mix * center, self._cards(block)).flatten(1)
 
     def _cards(self, block: Block) -> list[CardTerm]:
-        """The labels can be many, and have no shift. So their weights are scaled in their place."""
+        """Returns the standardised columns and labels of the cards, each with its weights.
+
+        The labels can be many and have no shift, so their weights are scaled in their place.
+        """
         assert block.columns is not None
         columns = block.columns
         num_labels = self.cards.size(1) - columns.size(2)
@@ -131,14 +141,15 @@ class PoolLayer(Module):
         self.conv.reset_parameters(generator)
 
     def forward(self, rows: GridFeatures, center: Block, slots: Block, gain: Tensor) -> Tensor:
-        """`gain` is `[k]`. Returns `[n, out_channels]`."""
+        """Returns the map of the mean, of shape `[n, out_channels]`. `gain` has shape `[k]`."""
         assert center.weights is not None and slots.weights is not None
         if self.theta == 1:  # The slots have no share, so they need not be read.
             return self.conv.of_centers(rows)
-        own = center.weights.sum(2)
-        others = slots.weights.sum(2) * gain
-        factor = (1 - self.theta) / (own + others.sum(1, keepdim=True)).clamp(min=1e-9)
-        weights = torch.cat([own * factor + self.theta, others * factor], dim=1)
+        center_weight = center.weights.sum(2)
+        slot_weights = slots.weights.sum(2) * gain
+        total = center_weight + slot_weights.sum(1, keepdim=True)
+        factor = (1 - self.theta) / total.clamp(min=1e-9)
+        weights = torch.cat([center_weight * factor + self.theta, slot_weights * factor], dim=1)
         if isinstance(rows, Grids):
             rows = rows.with_center()
         readout = Readout(self.identity, 0.0, weights[:, None], pool=True)
@@ -160,13 +171,13 @@ class MeansLayer(Module):
         reset_linear(self.lin, generator)
 
     def forward(self, block: Block, drop: Drop) -> Tensor:
-        raw = block.values
-        values = self.standardize(raw)
+        unscaled = block.values
+        values = self.standardize(unscaled)
         if not self.has_labels:
             return self.lin(drop(values.flatten(1)))
-        # A class's share says more, the more labels it is of.
+        # A class's share is better evidence when it comes from more labels.
         shares = values[..., :-1]
-        log_count = raw[..., -1:].to(values.dtype)
+        log_count = unscaled[..., -1:].to(values.dtype)
         return self.lin(torch.cat([values, shares * log_count / 2], dim=2).flatten(1))
 
 
@@ -186,7 +197,10 @@ class CardLayer(Module):
         torch.nn.init.constant_(self.mix, self.theta)
 
     def forward(self, block: Block, center: Tensor, gain: Tensor, act: Module) -> Tensor:
-        """`center` is `[n, out_channels]`, as is the result, and `gain` is `[k]`."""
+        """Returns the weighted mean over the slots, in the shape of `center`.
+
+        `center` has shape `[n, out_channels]`, and `gain` has shape `[k]`.
+        """
         assert block.weights is not None
         weights = block.weights * gain[: block.rows, None]
         h = act(self.lin(self.standardize(block.values)) + (self.mix * center)[:, None])
@@ -201,19 +215,16 @@ class ShortcutLayer(Module):
     def __init__(self, channels: dict[str, Channels], out_channels: int) -> None:
         super().__init__()
         self.counts = {name: len(c.shortcuts) for name, c in channels.items() if c.shortcuts}
-        found = [(c, at, factor) for c in channels.values() for at, factor in c.shortcuts]
-        self._places = [at for _, at, _ in found]
-        self.register_buffer('places', torch.empty(len(found), dtype=torch.long))
-        joined = Channels(
-            'means',
-            rows=1,
-            columns=len(found),
-            shift=tuple(c.shift[at] for c, at, _ in found),
-            scale=tuple(c.scale[at] for c, at, _ in found),
-            relevance=tuple(factor for _, _, factor in found),
-        )
+        shortcuts = [(c, at, factor) for c in channels.values() for at, factor in c.shortcuts]
+        self._places = [at for _, at, _ in shortcuts]
+        width = len(shortcuts)
+        self.register_buffer('places', torch.empty(width, dtype=torch.long))
+        shift = tuple(block.shift[at] for block, at, _ in shortcuts)
+        scale = tuple(block.scale[at] for block, at, _ in shortcuts)
+        relevance = tuple(factor for _, _, factor in shortcuts)
+        joined = Channels('means', 1, columns=width, shift=shift, scale=scale, relevance=relevance)
         self.standardize = Standardize(joined)
-        self.lin = Linear(len(found), out_channels)
+        self.lin = Linear(width, out_channels)
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         self.places.copy_(self.places.new_tensor(self._places))
@@ -222,15 +233,13 @@ class ShortcutLayer(Module):
 
     def forward(self, blocks: dict[str, Block]) -> Tensor:
         places = self.places.split(list(self.counts.values()))
-        parts = [
-            blocks[name].values.flatten(1).index_select(1, at)
-            for name, at in zip(self.counts, places, strict=True)
-        ]
+        values = (blocks[name].values.flatten(1) for name in self.counts)
+        parts = [block.index_select(1, at) for block, at in zip(values, places, strict=True)]
         return self.lin(self.standardize(torch.cat(parts, dim=1)))
 
 
 class Residual(Module):
-    """Adds a normalised two-layer MLP to its input, `[n, channels]`."""
+    """A residual block, which adds a two-layer MLP of its normalised input to that input."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -248,5 +257,6 @@ class Residual(Module):
 
 
 def reset_linear(lin: Linear, generator: torch.Generator | None) -> None:
+    """Draws the weight of `lin` as torch does, but from `generator`, and zeroes its bias."""
     torch.nn.init.kaiming_uniform_(lin.weight, 5**0.5, generator=generator)
     torch.nn.init.zeros_(lin.bias)

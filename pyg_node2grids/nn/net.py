@@ -1,4 +1,4 @@
-"""The paper's net."""
+"""`Node2GridsNet`, the paper's net."""
 
 from typing import Any
 
@@ -20,7 +20,8 @@ from .conv import GridConv, LazyGridConv, Readout
 from .noise import drop_features
 
 FADING = 0.5  # The attention on a position starts as this negative power of it.
-KEPT_FEATURES, MAX_FEATURE_DROPOUT = 256, 0.5
+KEPT_FEATURES = 256  # `feature_dropout='auto'` keeps about this many features.
+MAX_FEATURE_DROPOUT = 0.5
 
 
 class Node2GridsNet(Net):
@@ -76,10 +77,10 @@ class Node2GridsNet(Net):
 
     # An estimator sets these, so that `model(x, edge_index)` follows its settings.
     _fill = 'fuse'
-    _selection: tuple[Any, ...] | None = None  # The values of a `Selection`,
-    _check_scaled: tuple[Any, ...] | None = None  # and of a `ScaleCheck`.
+    _selection: tuple[Any, ...] | None = None  # The fields of a `Selection`.
+    _check_scaled: tuple[Any, ...] | None = None  # The fields of a `ScaleCheck`.
 
-    _cache: tuple[Slots, int] | None = None  # With the signature of its edges.
+    _cache: tuple[Slots, int] | None = None  # The last slots, and the hash of their edges.
 
     def __init__(
         self,
@@ -167,6 +168,7 @@ class Node2GridsNet(Net):
         return self._normalize(self.lin1(h.flatten(1))).relu()
 
     def _drop_features(self, grids: Tensor | Grids) -> Tensor | Grids:
+        """Applies the dropout on the input, at the rate that `feature_dropout` stands for."""
         rate = self.feature_dropout
         if rate == 'auto':
             rate = min(max(1 - KEPT_FEATURES / grids.shape[2], 0), MAX_FEATURE_DROPOUT)
@@ -204,16 +206,17 @@ class Node2GridsNet(Net):
         return Grids(x, nodes, slots.ids.to(x.device), fusion)
 
     def _select(self, num_nodes: int, edge_index: Matrix, edge_weight: Matrix) -> Slots:
-        """The slots of all nodes."""
-        how = Selection(*self._selection or [self.k])
-        edges = as_edges(edge_index, num_nodes, how.flow, edge_weight).ranked_by(how.rank)
+        """Returns the slots of all nodes, from the cache if it is on and the edges are the same."""
+        selection = Selection(*self._selection) if self._selection else Selection(self.k)
+        edges = as_edges(edge_index, num_nodes, selection.flow, edge_weight)
+        edges = edges.ranked_by(selection.rank)
         if not self.cached or edges.weight is not None:
             self._cache = None
-            return select_slots(edges, how)
+            return select_slots(edges, selection)
 
         mixed = scramble(edges.source.long(), -31 * edges.target.long())
-        signature = int((mixed ^ mixed >> 15).sum()) + len(mixed)  # The same in any order.
+        signature = int((mixed ^ mixed >> 15).sum()) + len(mixed)  # A sum ignores the order.
         cache = self._cache
         if cache is None or cache[1] != signature or len(cache[0].ids) != num_nodes:
-            cache = self._cache = select_slots(edges, how), signature
+            cache = self._cache = select_slots(edges, selection), signature
         return cache[0]

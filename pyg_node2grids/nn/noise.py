@@ -1,4 +1,4 @@
-"""Dropout that is fast on the CPU, and on the input: of neighbours, nodes, labels and features."""
+"""Dropout that is fast on the CPU, and the dropout of neighbours, nodes, labels and features."""
 
 from dataclasses import replace
 from types import ModuleType
@@ -12,11 +12,15 @@ from .. import compiled, devices
 from ..encoding import Grids
 from ..features import DenseFeatures, Features, SparseFeatures, concatenate, cost, distinct
 
-STEPS = 2**16  # On the CPU, a rate is a whole number of these parts.
+STEPS = 2**16  # On the CPU, a rate is rounded to a multiple of `1 / STEPS`.
+
+# A compiled loop makes its dropout mask from a seed, the number of values in `STEPS` that are
+# dropped, and the factor on the others.
+Mask = tuple[int, int, float]
 
 
 class Noise(NamedTuple):
-    """The rate of each kind of dropout."""
+    """The rates of the four kinds of dropout on a net's input."""
 
     neighbors: float = 0.0
     nodes: float = 0.0
@@ -24,7 +28,10 @@ class Noise(NamedTuple):
     labels: float = 0.0
 
     def __call__(self, grids: Grids, k: int, views: int = 1) -> Grids:
-        """The grids `views` times over, each time under other noise."""
+        """Returns the grids `views` times over, each time under other noise.
+
+        `k` is the number of slots that the dropout of neighbours leaves.
+        """
         if views > 1:
             grids = grids.map_grids(lambda t: torch.cat([t] * views))
         if self.neighbors > 0:
@@ -43,7 +50,7 @@ def _uniform(grids: Grids, *shape: int) -> Tensor:
 
 
 def drop_neighbors(grids: Grids, k: int, p: float) -> Grids:
-    """Drops slots of a table with spare columns. Later ones move up into the `k` slots."""
+    """Drops each slot with probability `p`. Spare slots move up, and the first `k` are kept."""
     is_dropped = _uniform(grids, *grids.slots.shape) < p
     order = is_dropped.to(torch.uint8).argsort(dim=1, stable=True)[:, :k]
     slots = grids.slots.masked_fill(is_dropped, -1).gather(1, order)
@@ -56,7 +63,11 @@ def drop_neighbors(grids: Grids, k: int, p: float) -> Grids:
 
 
 def drop_nodes(grids: Grids, p: float) -> Grids:
-    """Leaves out each slot's node, and each grid's centre, with probability `p`."""
+    """Leaves out each slot's node, and each grid's centre, with probability `p`.
+
+    This is DropNode (Feng et al., "Graph Random Neural Networks for Semi-Supervised Learning on
+    Graphs", 2020). The paper's grids get the factors as `keep`, and blocks in their weights.
+    """
     ones = torch.ones(len(grids), 1 + grids.shape[1], dtype=torch.float, device=grids.slots.device)
     keep = dropout(ones, p, grids.generator)
     if not grids.blocks:
@@ -79,13 +90,14 @@ def drop_labels(grids: Grids, p: float) -> Grids:
 
 
 def drop_features(grids: Grids, p: float, views: int) -> Grids:
-    """Dropout on `x`, drawn anew for each of the `views` equal parts of the grids."""
+    """Applies dropout to `x`, drawn anew for each of the `views` equal parts of the grids."""
     n, k, _ = grids.shape
     x = grids.x
     view = torch.arange(n, device=grids.slots.device)[:, None] // max(n // views, 1)
-    if (loops := loops_for_rows(x, min(n * (k + 1), views * x.num_rows), p)) is not None:
+    loops = _loops_for_rows(x, min(n * (k + 1), views * x.num_rows), p)
+    if loops is not None:
         ids, at = distinct(grids.rows_read(), x.num_rows)
-        x = drop_rows(loops, x, ids.repeat(views), p, grids.generator)
+        x = _drop_rows(loops, x, ids.repeat(views), p, grids.generator)
         return grids.over(x, at + view * len(ids))
 
     def drop(values: Tensor) -> Tensor:
@@ -109,14 +121,15 @@ def drop_features(grids: Grids, p: float, views: int) -> Grids:
 
 
 def dropout(x: Tensor, p: float, generator: torch.Generator | None = None) -> Tensor:
-    """`F.dropout`."""
+    """Returns `F.dropout(x, p)`, but draws from `generator`, and is faster on the CPU."""
     if p == 0:
         return x
     dropped = round(p * STEPS)
     if x.is_cpu and not torch.compiler.is_compiling() and 0 < dropped < STEPS:
         if (loops := compiled.load(x.numel(), x)) is not None:
-            return _Dropout.apply(x, loops, _draw(p, generator))
-        bits = torch.empty((x.numel() + 3) // 4, dtype=torch.long)  # Each serves four elements.
+            return _Dropout.apply(x, loops, _draw_mask(p, generator))
+        # Drawing is the slow part, so each random int64 serves four elements.
+        bits = torch.empty((x.numel() + 3) // 4, dtype=torch.long)
         bits.random_(-(2**63), None, generator=generator)
         mask = bits.view(torch.int16)[: x.numel()].float().ge_(dropped - STEPS // 2)
         return x * mask.mul_(STEPS / (STEPS - dropped)).view(x.shape).to(x.dtype)
@@ -125,8 +138,8 @@ def dropout(x: Tensor, p: float, generator: torch.Generator | None = None) -> Te
     return x * torch.empty_like(x).bernoulli_(1 - p, generator=generator).div_(1 - p)
 
 
-def loops_for_rows(x: Features, num_rows: int, p: float) -> ModuleType | None:
-    """The compiled loops, if `drop_rows` can read about `num_rows` rows of `x` with them."""
+def _loops_for_rows(x: Features, num_rows: int, p: float) -> ModuleType | None:
+    """Returns the compiled loops, if they can and should read about `num_rows` rows of `x`."""
     values = x.value if isinstance(x, SparseFeatures) else x.stored
     if values is None or values.requires_grad or not values.is_floating_point():
         return None
@@ -135,48 +148,41 @@ def loops_for_rows(x: Features, num_rows: int, p: float) -> ModuleType | None:
     return compiled.load(values.numel() * num_rows // max(x.num_rows, 1), values)
 
 
-def drop_rows(
+def _drop_rows(
     loops: ModuleType, x: Features, ids: Tensor, p: float, generator: torch.Generator | None
 ) -> Features:
-    """`x.take(ids)` under dropout, in one pass. A sparse result lacks the dropped values."""
-    noise = _draw(p, generator)
+    """Returns `x.take(ids)` under dropout, in one pass. A sparse result lacks dropped values."""
+    mask = _draw_mask(p, generator)
     if not isinstance(x, SparseFeatures):
-        return DenseFeatures(_dense_rows(loops, x.dense(), ids, noise))
+        dense = x.dense()
+        out = dense.new_empty(len(ids), dense.size(1))
+        loops.drop_dense_rows(*compiled.arrays(dense, ids), mask, out.numpy())
+        return DenseFeatures(out)
     most = int((x.ptr[1:].index_select(0, ids) - x.ptr.index_select(0, ids)).sum())
-    out = x.ptr.new_empty(len(ids) + 1), x.col.new_empty(most), x.value.new_empty(most)
-    loops.drop_sparse_rows(
-        *compiled.arrays(x.ptr, x.col, x.value, ids), *noise, *compiled.arrays(*out)
-    )
-    ptr, col, value = out
+    ptr, col, value = x.ptr.new_empty(len(ids) + 1), x.col.new_empty(most), x.value.new_empty(most)
+    csr = compiled.arrays(x.ptr, x.col, x.value)
+    loops.drop_sparse_rows(csr, *compiled.arrays(ids), mask, compiled.arrays(ptr, col, value))
     size = int(ptr[-1])
     return SparseFeatures(ptr, col[:size], value[:size], x.width)
 
 
-Draw = tuple[int, int, float]  # A seed, the parts that are dropped, and the factor of the others.
-
-
-def _draw(p: float, generator: torch.Generator | None) -> Draw:
+def _draw_mask(p: float, generator: torch.Generator | None) -> Mask:
+    """Draws the seed of a mask that drops values with probability `p`."""
     dropped = round(p * STEPS)
     seed = int(torch.randint(2**32, (), generator=generator, device='cpu'))
     return seed, dropped, STEPS / (STEPS - dropped)
 
 
-def _dense_rows(loops: ModuleType, x: Tensor, ids: Tensor, noise: Draw) -> Tensor:
-    out = x.new_empty(len(ids), x.size(1))
-    loops.drop_dense_rows(*compiled.arrays(x, ids), *noise, out.numpy())
-    return out
-
-
 class _Dropout(torch.autograd.Function):
-    """The same seed gives the same mask, so the gradient needs none to be kept."""
+    """Compiled dropout. A seed always gives the same mask, so the gradient stores none."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, loops: ModuleType, noise: Draw) -> Tensor:
-        ctx.arguments = loops, noise
+    def forward(ctx: Any, x: Tensor, loops: ModuleType, mask: Mask) -> Tensor:
+        ctx.arguments = loops, mask
         out = torch.empty_like(x, memory_format=torch.contiguous_format)
-        (rows,) = compiled.arrays(x.reshape(1, -1))
-        first = torch.zeros(1, dtype=torch.long, device='cpu')
-        loops.drop_dense_rows(rows, first.numpy(), *noise, out.numpy().reshape(1, -1))
+        row = x.reshape(1, -1)  # The loop reads all of `x` as its only row.
+        ids = torch.zeros(1, dtype=torch.long, device='cpu')
+        loops.drop_dense_rows(*compiled.arrays(row, ids), mask, out.numpy().reshape(1, -1))
         return out
 
     @staticmethod

@@ -12,6 +12,8 @@ from ..typing import Matrix
 
 
 class Wrapper(Module):
+    """A module that holds nets, and looks up any attribute that it lacks on the first."""
+
     def __init__(self, nets: Sequence[Module], task: Task) -> None:
         super().__init__()
         self.nets = ModuleList(nets)
@@ -27,7 +29,10 @@ class Wrapper(Module):
 
 
 class Blend(Wrapper):
-    """The logits of the weighted mean of several nets' outputs. The heaviest comes first."""
+    """An ensemble that returns the logits of the weighted mean of its nets' outputs.
+
+    The net with the largest weight comes first.
+    """
 
     def __init__(self, nets: Sequence[Module], weights: Sequence[float], task: Task) -> None:
         super().__init__(nets, task)
@@ -42,7 +47,7 @@ class Blend(Wrapper):
 
 
 class InUnits(Wrapper):
-    """The values of a regression, in the units of `y`."""
+    """A wrapper that returns the values of a regression in the units of `y`."""
 
     task: Regression
 
