@@ -1,6 +1,6 @@
 """Selection in plain torch, on any device, and the ranking that the tensor back ends share.
 
-A pair `(row, value)` is packed into one int64, so that a sort orders every row at once.
+A pair `(row, value)` is packed into one int64 key, so that one sort orders every row at once.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,32 +11,32 @@ from torch import Tensor
 from ..graph import LOW, Edges
 from .adjacency import Slots
 
-CHUNK_SIZE = 2**24  # The entries that are sorted at once.
+CHUNK_SIZE = 2**24  # About this many entries are sorted at once.
 MAX_EDGE_CHUNKS = 16  # Each chunk reads all edges, so their number is bounded.
 
-# Maps short rows of the first hop to rising candidates for the second hop: `[rows, k + 1]`, -1
-# where there are no more. That is enough, as a row with `d` neighbours can refuse only `d + 1`.
+# A `SecondHop` maps short rows of the first hop to their candidates for the second hop. These are
+# rising ranks of shape `[rows, k + 1]`, padded with -1. So many are enough, since a row with `d`
+# neighbours can refuse only `d + 1`.
 SecondHop = Callable[[Tensor], Tensor]
 
 
 def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor | None) -> Slots:
+    """Returns the slots of `nodes`. The arguments are those of `select.Select`."""
     first, rank = first_hop(edges, k, rank)
 
-    def candidates(own: Tensor) -> Tensor:
-        row, neighbor, limit = reachable(own, first)
+    def candidates(near: Tensor) -> Tensor:
+        row, neighbor, limit = reachable(near, first)
         reached = first[neighbor]
-        key = (row[:, None] << 32 | reached)[
-            (reached >= 0) & (reached <= limit[row, None])
-        ].unique()
-        rows = torch.arange(len(own) + 1, device=key.device)
+        is_needed = (reached >= 0) & (reached <= limit[row, None])
+        key = (row[:, None] << 32 | reached)[is_needed].unique()
+        rows = torch.arange(len(near) + 1, device=key.device)
         return leading(key, row_starts(key, rows), k + 1)
 
-    hop = candidates if second_hop else None
-    return complete(first, rank, nodes, hop, CHUNK_SIZE)
+    return complete(first, rank, nodes, candidates if second_hop else None, CHUNK_SIZE)
 
 
 def rank_nodes(score: Tensor) -> Tensor:
-    """Each node's rank: 0 for the highest score, and ties by id."""
+    """Returns each node's rank, which is 0 for the highest score. Ties go to the smaller id."""
     order = score.argsort(descending=True, stable=True)
     rank = torch.empty_like(order)
     rank[order] = torch.arange(len(order), device=order.device)
@@ -44,12 +44,14 @@ def rank_nodes(score: Tensor) -> Tensor:
 
 
 def first_hop(edges: Edges, k: int, rank: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each node's best neighbours, and its rank.
+    """Returns the table of each node's `k` best neighbours, `[N, k]`, and each node's rank.
 
-    Rows and entries of the table are both ranks, so an entry names its own row.
+    Rows and entries of the table are both ranks, so an entry names its own row. Without a `rank`,
+    the nodes are ranked by degree.
     """
     n, device = edges.num_nodes, edges.source.device
-    chunks, degree = [], torch.empty(n, dtype=torch.int32, device=device)
+    degree = torch.empty(n, dtype=torch.int32, device=device)
+    chunks = []
     for targets, key in _edge_chunks(edges):
         ptr = row_starts(key, torch.cat([targets, targets.new_full((1,), n)]))
         degree[targets] = ptr.diff().int()
@@ -65,7 +67,10 @@ def first_hop(edges: Edges, k: int, rank: Tensor | None) -> tuple[Tensor, Tensor
 
 
 def _edge_chunks(edges: Edges) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields some targets, and the sorted pairs of their distinct edges without loops."""
+    """Yields some targets at a time, with the sorted keys of their distinct edges.
+
+    Self-loops are left out.
+    """
     source, target, n = edges[:3]
     count = min(len(source) // CHUNK_SIZE + 1, MAX_EDGE_CHUNKS, n)
     chunk = target.remainder(count).to(torch.uint8).masked_fill_(source == target, count)
@@ -76,14 +81,17 @@ def _edge_chunks(edges: Edges) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def row_starts(key: Tensor, rows: Tensor) -> Tensor:
+    """Returns where each of `rows` starts among the sorted keys."""
     return torch.searchsorted(key, rows << 32)
 
 
 def leading(key: Tensor, ptr: Tensor, k: int) -> Tensor:
-    """The values of each row's first `k` pairs, as int32 `[rows, k]` that is padded with -1."""
+    """Returns the values of each row's first `k` keys, as int32 `[rows, k]` padded with -1."""
     out = torch.full((len(ptr) - 1, k), -1, dtype=torch.int32, device=key.device)
+    if len(key) == 0:
+        return out
     step = max(CHUNK_SIZE // k, 1)
-    for i in range(0, len(out) if len(key) else 0, step):
+    for i in range(0, len(out), step):
         bounds = ptr[i : i + step + 1, None]
         at = bounds[:-1] + torch.arange(k, device=key.device)
         is_past = at >= bounds[1:]
@@ -94,34 +102,40 @@ def leading(key: Tensor, ptr: Tensor, k: int) -> Tensor:
 def complete(
     first: Tensor, rank: Tensor, nodes: Tensor, second_hop: SecondHop | None, products: int
 ) -> Slots:
-    """The rows of `nodes`, as ids. Only short ones get a second hop, `products` at a time."""
-    centers, k = rank[nodes], first.size(1)
+    """Returns the slots of `nodes`: their rows of `first`, filled up and turned into ids.
+
+    Only short rows get a second hop, in chunks that read about `products` entries.
+    """
+    k = first.size(1)
+    centers = rank[nodes]
     table = first[centers]
     used = (table >= 0).sum(1, dtype=torch.int32)
     short = ((used > 0) & (used < k)).nonzero().view(-1)
     if second_hop is not None and len(short) > 0:
         for rows in short.split(max(products // k**2, 1)):
-            own, center = table[rows], centers[rows]
-            found = second_hop(own)
-            is_new = (found >= 0) & (found != center[:, None])
-            is_new &= (found[:, :, None] != own[:, None, :]).all(2)
+            near = table[rows]
+            far = second_hop(near)
+            is_new = (far >= 0) & (far != centers[rows, None])
+            is_new &= (far[:, :, None] != near[:, None, :]).all(2)
+            # Candidates that are refused or find no room go to a spare column, which is cut off.
             slot = (used[rows, None] - 1 + is_new.cumsum(1)).masked_fill_(~is_new, k).clamp_(max=k)
-            table[rows] = torch.cat([own, own[:, :1]], dim=1).scatter_(1, slot, found)[:, :k]
+            table[rows] = torch.cat([near, near[:, :1]], dim=1).scatter_(1, slot, far)[:, :k]
 
-    ids = table.new_full((len(rank) + 1,), -1)  # -1 stays.
+    ids = table.new_full((len(rank) + 1,), -1)  # The spare last entry maps -1 to itself.
     ids[rank] = torch.arange(len(rank), dtype=torch.int32, device=rank.device)
     for part in table.view(-1).split(CHUNK_SIZE):
         part.copy_(ids[part])
     return Slots(table, used)
 
 
-def reachable(own: Tensor, first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows and neighbours that can add to a second hop, and the last rank that each row needs.
+def reachable(near: Tensor, first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the rows and neighbours of `near` that can add to a second hop, and a limit a row.
 
-    One neighbour with a full row can fill all free slots, so nothing behind its last entry counts.
+    The limit is the last rank that the row needs. One neighbour with a full row can fill all free
+    slots, so nothing behind its last entry counts.
     """
-    last = first[:, -1][own]
-    limit = last.masked_fill_((own < 0) | (last < 0), len(first)).amin(1)
-    best = first[:, 0][own]
-    row, slot = ((own >= 0) & (best >= 0) & (best <= limit[:, None])).nonzero().unbind(1)
-    return row, own[row, slot].long(), limit
+    last = first[:, -1][near]
+    limit = last.masked_fill_((near < 0) | (last < 0), len(first)).amin(1)
+    best = first[:, 0][near]
+    row, slot = ((near >= 0) & (best >= 0) & (best <= limit[:, None])).nonzero().unbind(1)
+    return row, near[row, slot].long(), limit

@@ -1,6 +1,6 @@
 """Selection on a GPU: one sort that drops duplicates, then a kernel for each hop.
 
-Its twin is `_torch`. As there, rows and entries of the first-hop table are both ranks.
+The plain form is `_torch`. As there, rows and entries of the first-hop table are both ranks.
 """
 
 import torch
@@ -12,13 +12,15 @@ from ..graph import Edges
 from ._torch import row_starts
 from .adjacency import Slots
 
-EMPTY = tl.constexpr(2**31 - 1)  # Behind every rank.
+EMPTY = tl.constexpr(2**31 - 1)  # An empty slot sorts behind every rank.
 EDGES_PER_PROGRAM = 2048
-FIRST_HOP_TILE, SECOND_HOP_TILE = 128, 512  # Slots.
+FIRST_HOP_TILE, SECOND_HOP_TILE = 128, 512  # A program takes about this many slots.
 
 
 def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor | None) -> Slots:
-    n, width = edges.num_nodes, max(triton.next_power_of_2(k), 2)
+    """Returns the slots of `nodes`. The arguments are those of `select.Select`."""
+    n = edges.num_nodes
+    width = max(triton.next_power_of_2(k), 2)
     with torch.cuda.device_of(nodes):
         key = _distinct_edges(edges)
         ptr = row_starts(key, torch.arange(n + 1, device=key.device))
@@ -28,13 +30,15 @@ def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor |
         rank = torch.empty_like(degree)
         rank[order] = torch.arange(n, dtype=torch.int32, device=key.device)
 
-        first, rows = degree.new_empty(n, k), max(FIRST_HOP_TILE // width, 1)
+        first = degree.new_empty(n, k)
+        rows = max(FIRST_HOP_TILE // width, 1)
         _first_hop[(triton.cdiv(n, rows),)](key, ptr, by_degree, rank, first, n, k, width, rows)
         del key
 
         # In the order of their ranks, the short rows come together.
         centers, place = rank[nodes].sort()
-        ids, rows = degree.new_empty(len(nodes), k), max(SECOND_HOP_TILE // width, 1)
+        ids = degree.new_empty(len(nodes), k)
+        rows = max(SECOND_HOP_TILE // width, 1)
         _second_hop[(triton.cdiv(len(nodes), rows),)](
             first, centers, place, order, ids, len(nodes), second_hop, k, width, rows
         )
@@ -42,7 +46,7 @@ def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor |
 
 
 def _distinct_edges(edges: Edges) -> Tensor:
-    """Sorted pairs `target << 32 | source`, with -1 in place of all loops."""
+    """Returns the sorted, distinct keys `target << 32 | source`, with -1 for all self-loops."""
     source, target = edges[:2]
     key = source.new_empty(len(source), dtype=torch.long)
     if len(key) == 0:
@@ -63,6 +67,7 @@ def _pack(
     target_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Writes the key `target << 32 | source` of each edge, or -1 for a self-loop."""
     edge = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     exists = edge < count
     u = tl.load(source + edge * source_stride, exists, 0).to(tl.int64)
@@ -82,7 +87,10 @@ def _first_hop(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Keeps each row's smallest ranks. The rows of one program are about equally long."""
+    """Writes the `K` smallest ranks among each node's neighbours to its row of `first`.
+
+    The nodes are taken `by_degree`, so that the rows of one program are about equally long.
+    """
     row, slot = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
     exists = row < n
     node = tl.load(by_degree + row, exists, 0)
@@ -93,9 +101,9 @@ def _first_hop(
         is_edge = edge < end[:, None]
         source = tl.load(key + edge, is_edge, 0).to(tl.int32)
         falling = tl.sort(tl.load(rank + source, is_edge, EMPTY), 1, descending=True)
-        best = tl.sort(tl.minimum(best, falling), 1)  # The first step of a bitonic merge.
-    own = tl.load(rank + node, exists, 0).to(tl.int64)
-    tl.store(first + own[:, None] * K + slot[None, :], best, exists[:, None] & (slot < K)[None, :])
+        best = tl.sort(tl.minimum(best, falling), 1)  # The minimum starts a bitonic merge.
+    at = tl.load(rank + node, exists, 0).to(tl.int64)
+    tl.store(first + at[:, None] * K + slot[None, :], best, exists[:, None] & (slot < K)[None, :])
 
 
 @triton.jit(do_not_specialize=['n'])

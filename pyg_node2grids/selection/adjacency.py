@@ -21,24 +21,32 @@ from .. import compiled
 from ..features import distinct, ranges
 from ..graph import LOW, Edges
 
-CAP = 256  # The neighbours of one node that are ever read.
-ONE = 2**30  # Shares are integers, so that every device and every order of work agree.
-MIX = 0x9E3779B1
+CAP = 256  # At most this many neighbours of one node are ever read.
+ONE = 2**30  # Shares are fixed-point numbers, so that every device and every order of work agree.
+MIX = 0x9E3779B1  # The factor of a multiplicative hash. It is odd, so it has an inverse.
 UNMIX = pow(MIX, -1, 2**32)
 CHUNK_SIZE = 2**22
 
 
 def scramble(source: Any, target: Any) -> Any:
-    """One-to-one, and the same wherever the graph stands in a batch."""
+    """Returns a 32-bit hash of `source` that is one-to-one for each `target`.
+
+    The hash depends on their difference alone, so it is the same wherever a graph stands in a
+    batch.
+    """
     return (source - target) * MIX & LOW
 
 
 def unscramble(scrambled: Any, target: Any) -> Any:
+    """Returns the sources that `scramble` was given."""
     return scrambled * UNMIX + target & LOW
 
 
 def sort(keys: Tensor) -> Tensor:
-    """May overwrite `keys`. NumPy needs no indices, and is several times as fast."""
+    """Returns the sorted `keys`, which it may overwrite.
+
+    On the CPU, NumPy sorts them, which needs no indices and is several times as fast as torch.
+    """
     if not keys.is_cpu:
         return keys.sort().values
     parts = [keys.numpy()]
@@ -50,62 +58,66 @@ def sort(keys: Tensor) -> Tensor:
 
 
 class Csr(NamedTuple):
-    """A sparse matrix in CSR."""
+    """A sparse matrix in compressed sparse row (CSR) form."""
 
     ptr: Tensor
     col: Tensor
-    share: Tensor | None = None  # Of the row's weight. Without it, all are equal.
-
-    @classmethod
-    def of_pairs(cls, keys: Tensor, num_rows: int) -> 'Csr':
-        """Of sorted keys `row << 32 | col`, which it overwrites."""
-        ptr = torch.searchsorted(keys, torch.arange(num_rows + 1, device=keys.device) << 32)
-        return cls(ptr, keys.bitwise_and_(LOW))
+    share: Tensor | None = None  # Each entry's share of its row's weight, or `None` if all equal.
 
     def take(self, rows: Tensor, limit: int = CAP) -> 'Csr':
+        """Returns the given `rows`, each cut to its first `limit` entries."""
         begin = self.ptr[rows]
         count = (self.ptr[rows + 1] - begin).clamp_(max=limit)
+        values = [t for t in (self.col, self.share) if t is not None]
         if len(rows) * limit <= CHUNK_SIZE:
             ptr, index = ranges(begin, count)
-            return Csr(ptr, *(t.index_select(0, index) for t in self[1:] if t is not None))
+            return Csr(ptr, *(t.index_select(0, index) for t in values))
 
         ptr = cumsum(count)
-        values = [t for t in self[1:] if t is not None]
         out = [t.new_empty(int(ptr[-1])) for t in values]
         for part in chunks(ptr):
-            index, at = ranges(begin[part], count[part])[1], slice(ptr[part.start], ptr[part.stop])
+            _, index = ranges(begin[part], count[part])
             for old, new in zip(values, out, strict=True):
-                torch.index_select(old, 0, index, out=new[at])
+                torch.index_select(old, 0, index, out=new[ptr[part.start] : ptr[part.stop]])
         return Csr(ptr, *out)
 
 
 def chunks(ptr: Tensor) -> list[slice]:
-    """Runs of rows with about `CHUNK_SIZE` entries each."""
+    """Returns slices of the rows of a CSR matrix, with about `CHUNK_SIZE` entries each."""
     marks = torch.arange(1, int(ptr[-1]) // CHUNK_SIZE + 1, device=ptr.device) * CHUNK_SIZE
     cuts = [0, *torch.searchsorted(ptr, marks).tolist(), len(ptr) - 1]
     return [slice(a, b) for a, b in pairwise(cuts) if a < b]
 
 
 def row_of_entries(ptr: Tensor, part: slice) -> tuple[slice, Tensor]:
-    """The entries of the rows `part`, and the row of each."""
+    """Returns the slice of the entries in the rows `part`, and the row of each of them."""
     bounds = ptr[part.start : part.stop + 1]
     return slice(int(bounds[0]), int(bounds[-1])), ptr2index(bounds - bounds[0]) + part.start
 
 
 class Neighbors(ABC):
-    degree: Tensor  # [N], without the cap.
-    whole: Csr | None = None  # All rows, if they are at hand.
+    """A way to read the neighbours of nodes in their fixed order.
+
+    Attributes:
+        degree: The number of each node's neighbours, of shape `[N]`, which may exceed `CAP`.
+        whole: The rows of all nodes, if they are at hand.
+    """
+
+    degree: Tensor
+    whole: Csr | None = None
 
     @abstractmethod
-    def rows(self, nodes: Tensor, limit: int = CAP) -> Csr: ...
+    def rows(self, nodes: Tensor, limit: int = CAP) -> Csr:
+        """Returns the first `limit` neighbours of each of `nodes`, with one row for each."""
 
     def around(
         self, nodes: Tensor, slots: Tensor, with_rows: Tensor | None = None
     ) -> tuple[Tensor | None, Csr]:
-        """Sorted ids of `slots` and of all within two hops of `nodes`, and the edges among them.
+        """Returns the subgraph around `nodes`, as its sorted ids and its rows.
 
-        A -1 in `slots` is ignored. The rows past the first hop are empty, but for the nodes
-        `with_rows`. The ids are `None` if the whole graph is cheaper.
+        The subgraph has `slots`, where a -1 is ignored, and all nodes within two hops of `nodes`.
+        The rows past the first hop are empty, but for the nodes `with_rows`. If the whole graph is
+        cheaper, that is returned, with `None` for the ids.
         """
         if self.whole is not None and 4 * len(nodes) > len(self.degree):
             return None, self.whole
@@ -118,11 +130,14 @@ class Neighbors(ABC):
         ptr, col, share = self.rows(inner)
         ids, at = distinct(torch.cat([inner, col, slots[slots >= 0]]), len(self.degree))
         count = ptr.new_zeros(len(ids)).index_put_((at[: len(inner)],), ptr.diff())
-        return ids, Csr(cumsum(count), at[len(inner) :][: len(col)].int(), share)
+        return ids, Csr(cumsum(count), at[len(inner) : len(inner) + len(col)].int(), share)
 
 
 class Adjacency(Neighbors):
-    """Of a whole graph. Loops and edges of weight 0 are dropped, and duplicates add up."""
+    """The neighbours of all nodes of a graph, in CSR form.
+
+    Self-loops and edges of weight 0 are dropped, and the weights of duplicates add up.
+    """
 
     whole: Csr
 
@@ -133,14 +148,15 @@ class Adjacency(Neighbors):
             return
 
         keys, share = _sorted_keys(edges) if edges.weight is None else _weighted_keys(edges)
-        found = Csr.of_pairs(keys, edges.num_nodes)
-        self.degree = found.ptr.diff().int()
+        ptr = torch.searchsorted(keys, torch.arange(edges.num_nodes + 1, device=keys.device) << 32)
+        keys.bitwise_and_(LOW)  # The scrambled sources are left.
+        self.degree = ptr.diff().int()
         source = torch.empty_like(keys, dtype=torch.int32)
-        for part in chunks(found.ptr):
-            entries, target = row_of_entries(found.ptr, part)
-            source[entries] = unscramble(found.col[entries], target)
-        self.whole = Csr(found.ptr, source, share)
-        del keys, found
+        for part in chunks(ptr):
+            entries, target = row_of_entries(ptr, part)
+            source[entries] = unscramble(keys[entries], target)
+        self.whole = Csr(ptr, source, share)
+        del keys
         if (self.degree > CAP).any():
             self.whole = self.rows(torch.arange(edges.num_nodes, device=source.device))
 
@@ -149,7 +165,7 @@ class Adjacency(Neighbors):
 
 
 def _compiled_rows(loops: ModuleType, edges: Edges) -> tuple[Tensor, Csr]:
-    """The degrees, and the rows up to `CAP`, of edges without weights."""
+    """Returns the degrees, and the rows up to `CAP`, of edges without weights."""
     source, target = compiled.arrays(edges.source, edges.target)
     keys = np.empty(len(source), np.int64)
     compiled.over_rows(
@@ -163,7 +179,7 @@ def _compiled_rows(loops: ModuleType, edges: Edges) -> tuple[Tensor, Csr]:
 
 
 def _keys(edges: Edges) -> Tensor:
-    """`target << 32 | scrambled source`, or -1 for a loop."""
+    """Returns `target << 32 | scrambled source` for each edge, or -1 for a self-loop."""
     keys = torch.empty_like(edges.source, dtype=torch.long, memory_format=torch.contiguous_format)
     for out, source, target in zip(*(t.split(CHUNK_SIZE) for t in (keys, *edges[:2])), strict=True):
         target = target.long()
@@ -173,15 +189,20 @@ def _keys(edges: Edges) -> Tensor:
 
 
 def _sorted_keys(edges: Edges) -> tuple[Tensor, None]:
-    keys, size, last = sort(_keys(edges)), 0, torch.tensor([-1], device=edges.source.device)
-    for part in keys.split(CHUNK_SIZE):  # Drops loops and duplicates in place.
+    """Returns the sorted keys without self-loops and duplicates, and `None` for their shares."""
+    keys = sort(_keys(edges))
+    size = 0
+    last = torch.tensor([-1], device=keys.device)
+    for part in keys.split(CHUNK_SIZE):  # The keys are compacted in place, to save memory.
         kept = torch.cat([last, part]).unique_consecutive()
-        keys[size : size + len(kept) - 1], last = kept[1:], kept[-1:]
+        keys[size : size + len(kept) - 1] = kept[1:]
+        last = kept[-1:]
         size += len(kept) - 1
     return keys[:size], None
 
 
 def _weighted_keys(edges: Edges) -> tuple[Tensor, Tensor]:
+    """Returns the distinct keys of the edges with a weight above 0, and their shares."""
     assert edges.weight is not None
     keys = _keys(edges)
     keep = (keys >= 0) & (edges.weight > 0)
@@ -190,7 +211,10 @@ def _weighted_keys(edges: Edges) -> tuple[Tensor, Tensor]:
 
 
 def by_share(keys: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Sorted `keys` with each row's heaviest first, and their shares of their row's `weight`."""
+    """Returns the sorted `keys` with each row's heaviest first, and their shares.
+
+    A share is an entry's part of its row's `weight`, in units of `1 / ONE`.
+    """
     row = keys >> 32
     share = (weight / row.bincount(weight)[row] * ONE).round_().long()
     order = (row << 32 | ONE - share).argsort(stable=True)
@@ -214,27 +238,20 @@ class Slots:
     def __getitem__(self, rows: Tensor | slice) -> 'Slots':
         return self.apply(lambda t: t[rows])
 
-    def narrow(self, k: int) -> 'Slots':
-        """The first `k` slots of each row."""
-        return Slots(
-            self.ids[:, :k],
-            None if self.first is None else self.first.clamp(max=k),
-            None if self.weight is None else self.weight[:, :k],
-            None if self.near is None else self.near[:, :k],
-        )
-
     def pool_weights(self) -> Tensor:
-        """`[n, 1 + k, 2]`: the weight of the centre and of each slot, in the first hop or beyond.
+        """Returns the weight of the centre and of each slot in the two pools, `[n, 1 + k, 2]`.
 
-        Without a walk, the centre and the two hops weigh the same.
+        The first pool has the centre and the first hop, and the second has the rest. Without a
+        walk, the centre and the two hops weigh the same.
         """
         if self.weight is not None and self.near is not None:
             slots = torch.stack([self.weight * self.near, self.weight * ~self.near], dim=2)
-            own = 1 - self.weight.sum(1)
+            center = 1 - self.weight.sum(1)
         else:
             assert self.first is not None
             near = torch.arange(self.ids.size(1), device=self.ids.device) < self.first[:, None]
             slots = torch.stack([near, (self.ids >= 0) & ~near], dim=2).float()
             slots = slots / (3 * slots.sum(1, keepdim=True)).clamp(min=1)
-            own = slots.new_full((len(slots),), 1 / 3)
-        return torch.cat([torch.stack([own, torch.zeros_like(own)], dim=1)[:, None], slots], dim=1)
+            center = slots.new_full((len(slots),), 1 / 3)
+        center = torch.stack([center, torch.zeros_like(center)], dim=1)
+        return torch.cat([center[:, None], slots], dim=1)

@@ -1,4 +1,9 @@
-"""A set of edges that takes additions and removals without being sorted again."""
+"""A set of edges that takes additions and removals without being sorted again.
+
+The set is a log-structured merge tree in memory (O'Neil et al., "The Log-Structured Merge-Tree",
+1996): new keys form a sorted run, runs of similar length are merged, and a removed key is only
+marked until its run is written anew.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -9,31 +14,35 @@ from numpy import ndarray
 
 from ..graph import LOW
 
-Write = Callable[[ndarray, ndarray, ndarray | float], None]  # `array[at] = values`, undoably.
+# A `Write` does `array[at] = values` in a way that can be undone.
+Write = Callable[[ndarray, ndarray, ndarray | float], None]
 
 GROWTH = 4  # Each run is at least so many times as long as the next.
 DEAD_SHARE = 1 / 8  # A run with more removed keys than this is written anew without them.
-SAMPLE = 256
+SAMPLE = 256  # This many weights of each run are compared before all are.
 
 
 class SortedRun(NamedTuple):
-    keys: ndarray  # Sorted.
+    """Some sorted keys, with their weights if the set has any."""
+
+    keys: ndarray
     is_live: ndarray  # A removed key keeps its place for a while.
     weights: ndarray | None
     num_dead: int = 0
 
     def find(self, keys: ndarray) -> tuple[ndarray, ndarray]:
-        """Which of `keys` the run has, live or not, and the places of those."""
+        """Returns which of `keys` the run has, live or not, and the places of those."""
         at = self.keys.searchsorted(keys)
         is_found = self.keys[np.minimum(at, len(self.keys) - 1)] == keys
         return is_found, at[is_found]
 
 
 class EdgeSet:
-    """Keys `row << 32 | column`, with or without a weight each, in sorted runs of falling length.
+    """A set of keys `row << 32 | column`, with or without a weight each.
 
-    No key is in two runs. An update returns a new set, and changes the arrays that this one shares
-    with it only through `write`. It takes sorted keys without duplicates.
+    The keys lie in sorted runs of falling length, and no key is in two runs. An update takes sorted
+    keys without duplicates, and returns a new set. It changes the arrays that the two sets share
+    only through `write`.
     """
 
     def __init__(self, runs: list[SortedRun], has_weights: bool) -> None:
@@ -42,26 +51,27 @@ class EdgeSet:
 
     @classmethod
     def of(cls, keys: ndarray, weights: ndarray | None = None) -> 'EdgeSet':
+        """Returns the set of the sorted, distinct `keys`."""
         return cls([SortedRun(keys, np.ones(len(keys), bool), weights)], weights is not None)
 
     def with_weights(self) -> 'EdgeSet':
-        """Keys that had no weight get 1."""
+        """Returns the same set with weights, where keys that had none get 1."""
         if self.has_weights:
             return self
         return EdgeSet([run._replace(weights=np.ones(len(run.keys))) for run in self.runs], True)
 
     def items(self) -> tuple[ndarray, ndarray | None]:
-        """All keys in order, and their weights."""
+        """Returns all keys in order, and their weights."""
         run = self._merged(self.runs)
         return run.keys, run.weights
 
     def weights_of(self, keys: ndarray) -> ndarray:
-        """It is 1 in a set without weights, and NaN for a key that is not there."""
+        """Returns the weight of each key: 1 in a set without weights, and NaN if it is absent."""
         weights = np.full(len(keys), np.nan)
         for run in self.runs:
             is_found, at = run.find(keys)
-            found = 1.0 if run.weights is None else run.weights[at]
-            weights[is_found] = np.where(run.is_live[at], found, np.nan)
+            held = 1.0 if run.weights is None else run.weights[at]
+            weights[is_found] = np.where(run.is_live[at], held, np.nan)
         return weights
 
     def contains(self, keys: ndarray) -> ndarray:
@@ -70,16 +80,16 @@ class EdgeSet:
     @cached_property
     def weights_vary(self) -> bool:
         """Whether the weights say more than that each edge exists."""
-        for part in (slice(SAMPLE), slice(None)):  # A sample mostly settles it.
-            runs = [run for run in self.runs if run.weights is not None]
-            found = [run.weights[part][run.is_live[part]] for run in runs]  # type: ignore[index]
-            weights = np.concatenate([np.zeros(0), *found])
+        runs = [(run.weights, run.is_live) for run in self.runs if run.weights is not None]
+        for part in (slice(SAMPLE), slice(None)):  # A sample mostly settles the question.
+            live = [weights[part][is_live[part]] for weights, is_live in runs]
+            weights = np.concatenate([np.zeros(0), *live])
             if len(weights) > 0 and (weights[0] == 0 or (weights != weights[0]).any()):
                 return True
         return False
 
     def adding(self, keys: ndarray, write: Write, weights: ndarray | None = None) -> 'EdgeSet':
-        """A key that is there already takes its new weight."""
+        """Returns the set with `keys` added. A key that is there already takes its new weight."""
         runs = []
         for run in self.runs:
             is_found, at = run.find(keys)
@@ -96,7 +106,7 @@ class EdgeSet:
         return EdgeSet([*runs, last], self.has_weights)
 
     def removing(self, keys: ndarray, write: Write) -> 'EdgeSet':
-        """Keys that are not there are passed over."""
+        """Returns the set without `keys`. Keys that are not there are passed over."""
         runs = []
         for run in self.runs:
             at = run.find(keys)[1]
@@ -106,7 +116,7 @@ class EdgeSet:
         return EdgeSet(runs, self.has_weights)
 
     def _merged(self, runs: list[SortedRun]) -> SortedRun:
-        """One run of the live keys."""
+        """Returns one run with the live keys of `runs`."""
         keys = np.concatenate([np.zeros(0, np.int64), *(run.keys[run.is_live] for run in runs)])
         is_live = np.ones(len(keys), bool)
         if not self.has_weights:
@@ -117,7 +127,7 @@ class EdgeSet:
         return SortedRun(keys[order], is_live, np.concatenate([np.zeros(0), *parts])[order])
 
     def columns_of(self, rows: ndarray, limit: ndarray | int = LOW) -> tuple[ndarray, ndarray]:
-        """For each key in `rows`: the position of its row there, and its column.
+        """Returns, for each key in `rows`, the position of its row in `rows`, and its column.
 
         Each run gives the live keys among its first `limit` of a row.
         """
@@ -128,19 +138,20 @@ class EdgeSet:
         return np.concatenate(indices), np.concatenate(keys) & LOW
 
     def weights_in(self, rows: ndarray) -> ndarray:
-        """In the order of `columns_of`."""
+        """Returns the weights of the keys in `rows`, in the order of `columns_of`."""
         entries = self._entries(rows, LOW)
-        found = [run.weights[at] for run, _, at in entries if run.weights is not None]
-        return np.concatenate([np.zeros(0), *found])
+        weights = [run.weights[at] for run, _, at in entries if run.weights is not None]
+        return np.concatenate([np.zeros(0), *weights])
 
     def room_of(self, rows: ndarray) -> ndarray:
-        """The places that each of `rows` takes, for live keys and removed ones."""
+        """Returns how many places each of `rows` takes, for live keys and removed ones."""
         counts = (_bounds(run, rows)[1] for run in self.runs)
         return sum(counts, np.zeros(len(rows), np.int64))
 
     def _entries(
         self, rows: ndarray, limit: ndarray | int
     ) -> Iterator[tuple[SortedRun, ndarray, ndarray]]:
+        """Yields each run, and for its live keys in `rows` their row's position and their place."""
         for run in self.runs:
             begin, count = _bounds(run, rows)
             count = np.minimum(count, limit)
@@ -153,12 +164,12 @@ class EdgeSet:
 
 
 def _bounds(run: SortedRun, rows: ndarray) -> tuple[ndarray, ndarray]:
-    """Where each of `rows` begins, and its length."""
+    """Returns where each of `rows` begins in `run`, and its length."""
     begin = run.keys.searchsorted(rows << 32)
     return begin, run.keys.searchsorted(rows + 1 << 32) - begin
 
 
 def sorted_unique(values: ndarray) -> ndarray:
-    """`np.unique` of non-negative values by sorting, where NumPy's own hashes more slowly."""
+    """Returns `np.unique` of non-negative values, by a sort, which beats NumPy's hashing."""
     values = np.sort(values)
     return values[np.diff(values, prepend=-1) != 0]

@@ -1,6 +1,7 @@
 """The edges of a graph that changes, and the slots that follow from them.
 
-An edge is a pair `source << 32 | target`. Updates take sorted pairs without duplicates or loops.
+An edge is a pair `source << 32 | target`. Updates take sorted pairs without duplicates or
+self-loops. A node is short if it has fewer than `k` neighbours, so that a second hop fills its row.
 """
 
 from collections.abc import Iterator
@@ -20,16 +21,19 @@ from .walk import import_numba_backend
 
 
 class LiveGraph:
-    """Its arrays have a row for each node, and may have spare ones past `num_nodes`.
+    """A graph that keeps its slots by degree current, and reads only the rows around a change.
+
+    The arrays have a row for each node, and may have spare ones past `num_nodes`.
 
     Attributes:
-        table: `[N, k]`, the slots by degree.
-        first: `[N, k]`, only those of the first hop.
-        census: How many nodes have each degree.
-        num_zeros: `[N]`, the edges of weight 0 into each node.
+        table: The slots by degree, of shape `[N, k]`.
+        first: The slots of the first hop alone, of shape `[N, k]`.
+        row_of: Each node's row in `first`, as `fill_rows` asks for it. Here that is its id.
+        census: The number of nodes with each degree.
+        num_zeros: The number of edges of weight 0 into each node.
         outgoing: The pairs.
-        incoming: The same by target, in the order of `Adjacency`, and with their weights.
-        to_short: At least the pairs whose target has fewer than `k` neighbours.
+        incoming: The same edges by target, in the order of `Adjacency`, and with their weights.
+        to_short: The pairs whose target is short, and perhaps some whose target once was.
         given: The least and the largest weight that an edge came with, before any were summed.
     """
 
@@ -53,7 +57,7 @@ class LiveGraph:
         self._undo: list[tuple[ndarray, ndarray, ndarray]] = []
 
     def items(self) -> tuple[ndarray, ndarray | None]:
-        """The sorted pairs, and their weights."""
+        """Returns the sorted pairs, and their weights."""
         if not self.incoming.has_weights:
             return self.outgoing.items()
         keys, weights = self.incoming.items()
@@ -61,7 +65,7 @@ class LiveGraph:
         return _sorted(unscramble(keys & LOW, target) << 32 | target, weights)
 
     def weights_of(self, pairs: ndarray) -> ndarray:
-        """As `EdgeSet.weights_of`."""
+        """Returns the weight of each pair: 1 without weights, and NaN if it is absent."""
         if not self.incoming.has_weights:
             return self.outgoing.weights_of(pairs)
         keys, order = _by_target(pairs, np.arange(len(pairs)))  # Sorted keys are found faster.
@@ -71,7 +75,7 @@ class LiveGraph:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """Updates run in this. If anything is raised, they are undone."""
+        """Makes the updates inside it one transaction, which any exception rolls back."""
         before = vars(self).copy()
         undo: list[tuple[ndarray, ndarray, ndarray]] = []
         try:
@@ -85,10 +89,12 @@ class LiveGraph:
             raise
 
     def _write(self, array: ndarray, at: ndarray, values: ndarray | float) -> None:
+        """Does `array[at] = values`, and logs the old values for a rollback."""
         self._undo.append((array, at, array[at]))
         array[at] = values
 
     def grow(self, num_nodes: int) -> None:
+        """Raises the number of nodes. The arrays grow by a quarter or more, and so seldom."""
         if num_nodes > len(self.table):
             size = max(num_nodes, len(self.table) * 5 // 4)
             cure = 'Number the nodes from 0 without gaps.'
@@ -104,7 +110,7 @@ class LiveGraph:
         self.num_nodes = num_nodes
 
     def add(self, pairs: ndarray, weights: ndarray | None) -> ndarray:
-        """Adds `weights` to those that the pairs have. Returns the rows that changed."""
+        """Adds `pairs`, and adds `weights` to those that they have. Returns the changed rows."""
         if weights is not None:
             self.incoming = self.incoming.with_weights()
         before = self.weights_of(pairs)
@@ -122,7 +128,7 @@ class LiveGraph:
         self.outgoing = self.outgoing.adding(pairs, self._write)
         self.to_short = self.to_short.adding(pairs[self.degree[target] < self.k], self._write)
 
-        # Only a climber or a new source can move up in a row.
+        # Only a climber or a new source can move up in a row, so only those are offered to it.
         index, readers = self.outgoing.columns_of(climbers)
         offers = np.sort(np.concatenate([readers << 32 | climbers[index], target << 32 | source]))
         ptr = np.flatnonzero(np.diff(offers >> 32, prepend=-1, append=-1))
@@ -132,7 +138,7 @@ class LiveGraph:
         return self._refill(rows, first, self._short_readers(rows[top > 0], top[top > 0]))
 
     def remove(self, pairs: ndarray) -> ndarray:
-        """All `pairs` must be there. Returns the rows that changed."""
+        """Removes `pairs`, which must all be there. Returns the rows that changed."""
         source, target = pairs >> 32, pairs & LOW
         self._count_zeros(pairs, -(self.weights_of(pairs) == 0).astype(int))
         self.outgoing = self.outgoing.removing(pairs, self._write)
@@ -168,19 +174,22 @@ class LiveGraph:
         return self._refill(rows, first, short)
 
     def _count_zeros(self, pairs: ndarray, change: ndarray) -> None:
+        """Adds the `change` of each pair to the `num_zeros` of its target."""
         targets, at = np.unique((pairs & LOW)[change != 0], return_inverse=True)
         change = np.bincount(at, change[change != 0]).astype(np.int32)
         self._write(self.num_zeros, targets, self.num_zeros[targets] + change)
 
     def _passers(self, nodes: ndarray, change: ndarray) -> ndarray:
-        """Those of `nodes` that a `change` of their degrees may take past another node.
+        """Returns the `nodes` that a `change` of their degrees may take past another node.
 
-        A hub tends to be alone at its degree. Then one edge more or less takes it past nobody.
+        Such a node is a climber if its degree rises, and a sinker if it falls. A hub tends to be
+        alone at its degree, and then one edge more or less takes it past nobody.
         """
         old = self.degree[nodes]
         return nodes[(abs(change) > 1) | (self.census[old] + self.census[old + change] > 1)]
 
     def _change_degrees(self, nodes: ndarray, change: ndarray) -> None:
+        """Adds `change` to the degrees of `nodes`, and keeps the census current."""
         old = self.degree[nodes]
         levels, at = np.unique(np.concatenate([old, old + change]), return_inverse=True)
         shift = np.bincount(at, np.repeat([-1, 1], len(old))).astype(np.int32)
@@ -188,16 +197,17 @@ class LiveGraph:
         self._write(self.degree, nodes, old + change)
 
     def _short_readers(self, rows: ndarray, keys: ndarray) -> ndarray:
-        """The nodes whose second hop is filled from `rows`, down to the rank of their `keys`."""
+        """Returns the short nodes whose second hop reads `rows` down to the rank of `keys`."""
         index, short = self.to_short.columns_of(rows)
         return short[_kernels().within_reach(self.table, self.degree, short, keys[index])]
 
     def _sources_of(self, nodes: ndarray) -> tuple[ndarray, ndarray]:
+        """Returns, for each edge into `nodes`, its target's position there, and its source."""
         index, scrambled = self.incoming.columns_of(nodes)
         return index, unscramble(scrambled, nodes[index])
 
     def _first_hop(self, nodes: ndarray) -> ndarray:
-        """`[n, k]`, ranked from all the edges into `nodes`."""
+        """Returns the first hop of `nodes`, `[n, k]`, ranked anew from all their edges."""
         index, sources = self._sources_of(nodes)
         offers = np.sort(index << 32 | sources)
         ptr = offers.searchsorted(np.arange(len(nodes) + 1) << 32)
@@ -206,23 +216,27 @@ class LiveGraph:
         return first
 
     def _refill(self, rows: ndarray, first: ndarray, short: ndarray) -> ndarray:
-        """Gives `rows` their `first` hop, and fills them and the `short` rows with the second."""
+        """Gives `rows` their `first` hop, and fills them and the `short` rows with the second.
+
+        Returns the rows of the table that changed.
+        """
         moved = (first != self.first[rows]).any(1)
         self._write(self.first, rows[moved], first[moved])
         rows = sorted_unique(np.concatenate([rows[moved], short]))
         fresh = np.empty((len(rows), self.k), np.int32)
-        _kernels().fill_rows(rows, self.first, self.row_of, self.degree, True, fresh)
+        _kernels().fill_rows(rows, self.first, self.row_of, self.degree, fresh)
         changed = (fresh != self.table[rows]).any(1)
         self._write(self.table, rows[changed], fresh[changed])
         return rows[changed]
 
 
 def _kernels() -> Any:
+    """Returns the compiled loops. They are imported late, since importing numba is slow."""
     return import_numba_backend().kernels
 
 
 def _by_target(pairs: ndarray, values: ndarray | None = None) -> tuple[ndarray, ndarray | None]:
-    """The keys of `incoming`, and the `values` of the pairs in their order."""
+    """Returns the keys that `incoming` has for `pairs`, sorted, and the `values` in that order."""
     target = pairs & LOW
     return _sorted(target << 32 | scramble(pairs >> 32, target), values)
 

@@ -1,4 +1,4 @@
-"""The one entry point to selection, and which back end does it on which device."""
+"""The one entry point to selection, and the choice of its back end and its device."""
 
 import importlib
 import importlib.util
@@ -27,10 +27,14 @@ LARGE_GRAPH_EDGES = 500_000
 MAX_TRITON_SLOTS = 256
 TRITON_BYTES_PER_EDGE = 32
 
+# A back end's `select` takes the edges, `k`, the nodes, `second_hop`, and each node's rank, which
+# is `None` for a ranking by degree.
 Select = Callable[[Edges, int, Tensor, bool, Tensor | None], Slots]
 
 
 class Selection(NamedTuple):
+    """The settings that decide which nodes fill the slots. `select_neighbors` explains them."""
+
     k: int
     second_hop: bool = True
     flow: str = 'source_to_target'
@@ -89,7 +93,7 @@ def select_neighbors(
     k = check_int('k', k, 1)
     check_choice('backend', backend, BACKENDS)
     check_choice('rank', rank, RANKS)
-    how = Selection(k, check_bool('second_hop', second_hop), flow, backend, rank)
+    selection = Selection(k, check_bool('second_hop', second_hop), flow, backend, rank)
     edges = as_edges(edge_index, num_nodes, flow, edge_weight).ranked_by(rank)
     if score is not None:
         score = as_tensor('score', score)
@@ -110,20 +114,24 @@ def select_neighbors(
             )
         if score.isnan().any():
             raise ValueError(f"'score' is NaN for node {int(score.isnan().nonzero()[0])}")
-    slots = select_slots(edges, how, nodes, score)
+    slots = select_slots(edges, selection, nodes, score)
     return slots.ids.to(edges.source.device, torch.long)
 
 
 @devices.retrying
 def select_slots(
     edges: Edges,
-    how: Selection,
+    selection: Selection,
     nodes: Tensor | None = None,
     score: Tensor | None = None,
     device: torch.device | None = None,
 ) -> Slots:
-    """:func:`select_neighbors` on checked input. It runs on `device`, and its result is there."""
-    k, device = how.k, CPU if how.backend == 'numba' else device or edges.source.device
+    """Does the work of :func:`select_neighbors` on checked input.
+
+    The work runs on `device`, or else where the edges are, and the result stays there.
+    """
+    k, second_hop, _, backend, ranking = selection
+    device = CPU if backend == 'numba' else device or edges.source.device
     num_rows = edges.num_nodes if nodes is None else len(nodes)
     check_memory(
         f'A table of {num_rows:,} rows and {k:,} slots over {edges.num_nodes:,} nodes',
@@ -132,34 +140,39 @@ def select_slots(
         "Lower 'k', pass 'nodes', or number the nodes from 0 without gaps.",
     )
     nodes = torch.arange(edges.num_nodes, device=device) if nodes is None else nodes.to(device)
-    if how.rank == 'walk':
-        return walk_slots(Adjacency(edges.to(device)), nodes, k, how.second_hop, how.backend)
-    select = load_backend(how.backend, device, len(edges.source), k)
+    if ranking == 'walk':
+        return walk_slots(Adjacency(edges.to(device)), nodes, k, second_hop, backend)
+    select = load_backend(backend, device, len(edges.source), k)
     if num_rows == 0:
         ids = torch.empty(0, k, dtype=torch.int32, device=device)
         return Slots(ids, ids[:, 0])
     rank = None if score is None else rank_nodes(score.detach().to(device))
-    return select(edges.to(device), k, nodes.contiguous(), how.second_hop, rank)
+    return select(edges.to(device), k, nodes.contiguous(), second_hop, rank)
 
 
 def selection_device(edges: Edges, gpu: torch.device | None = None) -> torch.device:
-    """`gpu` or the current one, if the graph is large enough to gain and small enough to fit."""
+    """Returns the device on which selection should run.
+
+    That is `gpu` or the current GPU if the graph is large enough to gain and small enough to fit,
+    and otherwise the device of the edges.
+    """
     num_edges = len(edges.source)
     in_worker = torch.utils.data.get_worker_info() is not None
     if edges.source.is_cpu and num_edges >= LARGE_GRAPH_EDGES and not in_worker:
-        device = gpu or (torch.device('cuda') if devices.has_cuda() else devices.CPU)
+        device = gpu or (torch.device('cuda') if devices.has_cuda() else CPU)
         if device.type == 'cuda' and 96 * num_edges < free_memory(device):
             return device
     return edges.source.device
 
 
 def load_backend(backend: str, device: torch.device, num_edges: int, k: int) -> Select:
+    """Returns the `select` of `backend`, or plain torch's where Triton's cannot serve."""
     if backend == 'auto':
         backend = choose_backend(device, num_edges, k)
         select = load_backend(backend, device, num_edges, k)
         if select is _torch.select:
             return select
-        # It can fail on a large graph, though it passed the check on a small one.
+        # A back end can fail on a large graph, though it passed the check on a small one.
         name = compiled.NUMBA if backend == 'numba' else f'Selection with {backend}'
         return devices.blaming(name, device)(select)
     if backend == 'numba':
@@ -187,20 +200,25 @@ def load_backend(backend: str, device: torch.device, num_edges: int, k: int) -> 
 
 
 def choose_backend(device: torch.device, num_edges: int, k: int) -> str:
+    """Returns the back end that `'auto'` stands for."""
     if not devices.is_gpu(device):
         return 'numba' if num_edges >= LARGE_GRAPH_EDGES and compiled.is_usable() else 'torch'
     if _has_torch_sparse() and _works('torch_sparse', device, k):
         return 'torch_sparse'
-    # It sorts all edges at once, where plain torch takes them in parts.
+    # The Triton back end sorts all edges at once, where plain torch takes them in parts.
     fits = num_edges < 2**31 and TRITON_BYTES_PER_EDGE * num_edges < free_memory(device)
     return 'triton' if fits and devices.runs_kernels(device) and _has_triton() else 'torch'
 
 
 def _works(backend: str, device: torch.device, k: int) -> bool:
-    """Whether it is right on a small graph. torch_sparse may be a build for the CPU alone."""
+    """Returns whether `backend` agrees with plain torch on a small graph on `device`.
+
+    An installed torch_sparse may be a build for the CPU alone.
+    """
 
     def check() -> None:
-        generator, n = torch.Generator().manual_seed(0), 2 * k + 9
+        generator = torch.Generator().manual_seed(0)
+        n = 2 * k + 9
         ends = (torch.rand(2, 3 * n, generator=generator, device='cpu') ** 2 * n).long().to(device)
         arguments = Edges(ends[0], ends[1], n), k, torch.arange(n, device=device), True, None
         if not torch.equal(_import(backend).select(*arguments).ids, _torch.select(*arguments).ids):

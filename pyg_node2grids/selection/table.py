@@ -57,13 +57,15 @@ class NeighborTable:
         flow: str = 'source_to_target',
     ) -> None:
         check_int('k', k, 1)
-        self._flows = (flow,)  # Those of the models that may read it. It reads edges by the first.
+        # Models with any of these flows may read the table, which reads edges by the first.
+        self._flows = (flow,)
         edges = self._read(edge_index, num_nodes, edge_weight)
-        self._is_weighed = edges.weight is not None  # Else its weights count repeated edges.
+        # If no weights were ever given, the table's weights only count repeated edges.
+        self._is_weighed = edges.weight is not None
         self._device = edges.source.device
         self._graph = LiveGraph(*_pairs(edges), int(k), edges.num_nodes)
         self._graph.given = _widened(self._graph.given, edges)
-        self._revision = 0  # Counts the updates.
+        self._revision = 0  # Each update raises the revision.
 
     @property
     def k(self) -> int:
@@ -81,15 +83,11 @@ class NeighborTable:
         return torch.from_numpy(self._graph.table[: self.num_nodes]).to(self._device, torch.long)
 
     def __getitem__(self, nodes: NodeSet) -> Tensor:
-        """A copy of the rows of :obj:`nodes` alone, of shape :obj:`[len(nodes), k]`."""
-        return self._slots(nodes).ids.to(self._device, torch.long)
+        """Returns a copy of the rows of :obj:`nodes` alone, of shape :obj:`[len(nodes), k]`."""
+        return self._slots(nodes, self.k).ids.to(self._device, torch.long)
 
     def add_edges(
-        self,
-        edge_index: Matrix,
-        num_nodes: int | None = None,
-        *,
-        edge_weight: Matrix | None = None,
+        self, edge_index: Matrix, num_nodes: int | None = None, *, edge_weight: Matrix | None = None
     ) -> Tensor:
         """Adds directed edges, and the nodes up to :obj:`num_nodes` or the largest new id.
 
@@ -110,7 +108,7 @@ class NeighborTable:
         with graph.all_or_nothing():
             graph.given = _widened(graph.given, edges)
             first_new = self.num_nodes
-            graph.grow(max(edges.num_nodes, first_new))  # It checks the memory.
+            graph.grow(max(edges.num_nodes, first_new))  # This checks the memory first.
             new_nodes = np.arange(first_new, self.num_nodes)
             changed = np.union1d(graph.add(pairs, weights), new_nodes)
             self._is_weighed |= edges.weight is not None
@@ -152,6 +150,7 @@ class NeighborTable:
         return edges
 
     def _content(self) -> Stored:
+        """Returns what a file or a pickle of the table holds."""
         pairs, weights = self._graph.items()
         return {
             'k': self.k,
@@ -165,10 +164,9 @@ class NeighborTable:
 
     def _restore(self, saved: Stored, device: torch.device) -> None:
         saved = upgrade_table(saved)
+        pairs = saved['keys'].cpu().numpy()
         weights = None if saved['weights'] is None else saved['weights'].cpu().numpy()
-        self._graph = LiveGraph(
-            saved['keys'].cpu().numpy(), weights, saved['k'], saved['num_nodes']
-        )
+        self._graph = LiveGraph(pairs, weights, saved['k'], saved['num_nodes'])
         self._graph.given = saved['given_weights']
         self._is_weighed = saved['is_weighed']
         self._flows = saved['flows']
@@ -176,7 +174,7 @@ class NeighborTable:
         self._revision = 0
 
     def __getstate__(self) -> Stored:
-        """A pickle holds what a file does, so that it outlives changes of the code."""
+        """Returns what a file holds, so that a pickle outlives changes of the code."""
         return self._content() | {'_device': self._device}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -185,21 +183,25 @@ class NeighborTable:
     def __repr__(self) -> str:
         return f'{self.__class__.__name__}(num_nodes={self.num_nodes}, k={self.k})'
 
-    # The rest is the estimators' way in.
+    # The estimators read the table through the methods below.
 
-    def _slots(self, nodes: NodeSet) -> Slots:
+    def _slots(self, nodes: NodeSet, k: int) -> Slots:
+        """Returns a copy of the first `k` slots of `nodes`, on the CPU."""
         ids = as_node_ids('nodes', nodes, self.num_nodes).cpu()
-        arrays = self._graph.table, self._graph.degree
-        return Slots(*map(torch.from_numpy, arrays))[ids].narrow(self.k)
+        degree = torch.from_numpy(self._graph.degree)[ids]
+        return Slots(torch.from_numpy(self._graph.table)[ids, :k], degree.clamp(max=k))
 
     def _has_weights(self, are_expected: bool) -> bool:
-        """As `Edges.has_weights`. Sums of equal weights count only where weights `are_expected`."""
+        """Returns whether the weights say more than that each edge exists.
+
+        Sums of equal weights, as from repeated edges, count only where weights `are_expected`.
+        """
         least, largest = self._graph.given
         were_equal = 0 < least == largest
         return (are_expected or not were_equal) and self._graph.incoming.weights_vary
 
     def _difference(self, edges: Edges) -> str | None:
-        """How the table differs from `edges`, in words."""
+        """Returns words for how the table differs from `edges`, or `None` if it does not."""
         pairs, weights = _pairs(edges)
         held = self._graph.weights_of(pairs)
         if len(lacking := pairs[np.isnan(held)]) > 0:
@@ -208,15 +210,17 @@ class NeighborTable:
             return f'has {more:,} edges that the graph lacks'
         if edges.weight is None or weights is None:
             return None
-        if len(other := pairs[~np.isclose(held, weights, WEIGHT_TOLERANCE, 0)]) > 0:
-            return (
-                f"lacks the weights of {len(other):,} of the graph's edges, such as {_named(other)}"
-            )
-        return None
+        wrong = pairs[~np.isclose(held, weights, WEIGHT_TOLERANCE, 0)]
+        if len(wrong) == 0:
+            return None
+        return f"lacks the weights of {len(wrong):,} of the graph's edges, such as {_named(wrong)}"
 
 
 def _pairs(edges: Edges) -> tuple[ndarray, ndarray | None]:
-    """The sorted pairs without loops, and the sum of the weights of each, unless all are 1."""
+    """Returns the sorted, distinct pairs without self-loops, and the summed weight of each.
+
+    The weights are `None` if the edges have none and no edge is repeated.
+    """
     edges = edges.to(CPU)
     source, target = edges.source.long().numpy(), edges.target.long().numpy()
     is_kept = source != target
@@ -229,6 +233,7 @@ def _pairs(edges: Edges) -> tuple[ndarray, ndarray | None]:
 
 
 def _widened(given: tuple[float, float], edges: Edges) -> tuple[float, float]:
+    """Returns the range of weights `given`, widened to take in the weights of `edges`."""
     if len(edges.source) == 0:
         return given
     weight = torch.ones(1) if edges.weight is None else edges.weight
@@ -236,4 +241,5 @@ def _widened(given: tuple[float, float], edges: Edges) -> tuple[float, float]:
 
 
 def _named(pairs: ndarray) -> str:
+    """Returns the first three `pairs` as text, for an error message."""
     return ', '.join(f'{pair >> 32} -> {pair & LOW}' for pair in pairs[:3].tolist())

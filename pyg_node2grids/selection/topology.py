@@ -19,63 +19,75 @@ from .select import Selection, select_slots, selection_device
 from .table import NeighborTable
 from .walk import walk_slots
 
-# For each table: what its last good comparison was of. A comparison reads all edges.
+# Comparing a table with a graph reads all edges, so each table's last match is remembered: weak
+# references to the graph's tensors, and the versions of both sides.
 _compared: 'weakref.WeakKeyDictionary[NeighborTable, tuple[list[Any], list[Any]]]'
 _compared = weakref.WeakKeyDictionary()
 
 
 class Topology(ABC):
-    how: Selection
-    device = CPU  # Where the edges are read.
+    """The neighbours and the slots of a graph's nodes, under one `Selection`."""
+
+    selection: Selection
+    device = CPU  # The edges are read on this device.
     is_weighted = False
 
-    @cached_property
+    @property
+    @abstractmethod
     def neighbors(self) -> Neighbors:
-        return self._neighbors()
+        """The neighbours of all nodes, which are made on first use."""
 
     def slots(self, nodes: Tensor, k: int) -> Slots:
-        if self.how.rank == 'walk':
-            return walk_slots(self.neighbors, nodes, k, self.how.second_hop, self.how.backend)
+        """Returns the `k` slots of each of `nodes`."""
+        selection = self.selection
+        if selection.rank == 'walk':
+            return walk_slots(self.neighbors, nodes, k, selection.second_hop, selection.backend)
         return self._by_degree(nodes, k)
 
     @abstractmethod
-    def _neighbors(self) -> Neighbors: ...
-
-    @abstractmethod
-    def _by_degree(self, nodes: Tensor, k: int) -> Slots: ...
+    def _by_degree(self, nodes: Tensor, k: int) -> Slots:
+        """Returns the slots of `nodes` when neighbours are ranked by degree."""
 
 
 class OfEdges(Topology):
-    def __init__(self, edges: Edges, how: Selection, device: torch.device) -> None:
-        edges = edges.ranked_by(how.rank)
-        self.is_weighted = edges.weight is not None
-        if how.backend != 'triton':
-            device = selection_device(edges, device)
-        self.device = CPU if how.backend == 'numba' else device
-        self.edges = edges.to(self.device)
-        self.how = how
+    """The topology of a graph's own edges, which go to `device` if that pays."""
 
-    def _neighbors(self) -> Neighbors:
+    def __init__(self, edges: Edges, selection: Selection, device: torch.device) -> None:
+        edges = edges.ranked_by(selection.rank)
+        self.is_weighted = edges.weight is not None
+        if selection.backend != 'triton':
+            device = selection_device(edges, device)
+        self.device = CPU if selection.backend == 'numba' else device
+        self.edges = edges.to(self.device)
+        self.selection = selection
+
+    @cached_property
+    def neighbors(self) -> Neighbors:
         return Adjacency(self.edges)
 
     def _by_degree(self, nodes: Tensor, k: int) -> Slots:
-        return select_slots(self.edges, self.how._replace(k=k), nodes)
+        return select_slots(self.edges, self.selection._replace(k=k), nodes)
 
 
 class OfTable(Topology):
-    """With `expects_weights`, the model was trained on weighted edges."""
+    """The topology of a `NeighborTable`, which is checked against the model and the graph.
+
+    Args:
+        num_nodes: The number of nodes that the graph has features for.
+        expects_weights: Whether the model was trained on weighted edges.
+    """
 
     def __init__(
-        self, table: NeighborTable, how: Selection, num_nodes: int, expects_weights: bool
+        self, table: NeighborTable, selection: Selection, num_nodes: int, expects_weights: bool
     ) -> None:
         if not isinstance(table, NeighborTable):
             raise TypeError(f"'table' must be a 'NeighborTable' (got '{type(table).__name__}')")
-        if how.rank != 'walk' and not how.second_hop:
+        if selection.rank != 'walk' and not selection.second_hop:
             raise ValueError("A table fills its slots from two hops, so it needs 'second_hop=True'")
-        if how.rank != 'walk' and table.k < how.k:
-            raise ValueError(f"{table} must have at least the estimator's k={how.k}")
-        if how.flow not in table._flows:
-            raise ValueError(f"{table} must be built with the estimator's flow={how.flow!r}")
+        if selection.rank != 'walk' and table.k < selection.k:
+            raise ValueError(f"{table} must have at least the estimator's k={selection.k}")
+        if selection.flow not in table._flows:
+            raise ValueError(f"{table} must be built with the estimator's flow={selection.flow!r}")
         if expects_weights and not table._is_weighed and table._graph.degree.any():
             raise ValueError("The model was trained with 'edge_weight': give it to the table too")
         if table.num_nodes > num_nodes:
@@ -83,21 +95,23 @@ class OfTable(Topology):
                 f"{table} has more nodes than the {num_nodes:,} of the graph. Give 'x' a row for "
                 "each new node, and 'y' and 'train_mask' too"
             )
-        self.table, self.how = table, how
+        self.table = table
+        self.selection = selection
         has_weights = table._has_weights(expects_weights)
-        self.is_weighted = has_weights and how.rank == 'walk'
+        self.is_weighted = has_weights and selection.rank == 'walk'
         if has_weights and not self.is_weighted:
             warn_of_unread_weights()
 
-    def _neighbors(self) -> Neighbors:
+    @cached_property
+    def neighbors(self) -> Neighbors:
         return (WeightedRows if self.is_weighted else PlainRows)(self.table._graph)
 
     def _by_degree(self, nodes: Tensor, k: int) -> Slots:
-        return self.table._slots(nodes).narrow(self.how.k)
+        return self.table._slots(nodes, self.selection.k)
 
 
 class PlainRows(Neighbors):
-    """What `Adjacency` gives for the edges without their weights."""
+    """The neighbours in a `LiveGraph`, as `Adjacency` gives them for edges without weights."""
 
     def __init__(self, graph: LiveGraph) -> None:
         self.degree = torch.from_numpy(graph.degree[: graph.num_nodes])
@@ -106,7 +120,7 @@ class PlainRows(Neighbors):
     def rows(self, nodes: Tensor, limit: int = CAP) -> Csr:
         targets = nodes.long().numpy()
         reach: ndarray | int = limit
-        if any(run.num_dead for run in self.edges.runs):
+        if any(run.num_dead for run in self.edges.runs):  # Removed keys still take up places.
             reach = limit + self.edges.room_of(targets) - self.degree.numpy()[targets]
         index, scrambled = self.edges.columns_of(targets, reach)
         keys = np.sort(index << 32 | scrambled)  # Each run of the set gave some of a row.
@@ -116,7 +130,10 @@ class PlainRows(Neighbors):
 
 
 class WeightedRows(Neighbors):
-    """What `Adjacency` gives for the edges with their weights. A row is read whole."""
+    """The neighbours in a `LiveGraph`, as `Adjacency` gives them for edges with weights.
+
+    Each row is read whole, since any of its edges may be the heaviest.
+    """
 
     def __init__(self, graph: LiveGraph) -> None:
         self.degree = torch.from_numpy(graph.degree[: graph.num_nodes])
@@ -136,7 +153,10 @@ class WeightedRows(Neighbors):
 
 
 def _rows(keys: ndarray, targets: ndarray) -> Csr:
-    """Of keys `position in targets << 32 | scrambled source`, grouped by their position."""
+    """Returns the CSR form of keys `position in targets << 32 | scrambled source`.
+
+    The keys must be sorted by that position.
+    """
     index = keys >> 32
     ptr = index.searchsorted(np.arange(len(targets) + 1))
     sources = unscramble(keys & LOW, targets[index]).astype(np.int32)
@@ -144,7 +164,7 @@ def _rows(keys: ndarray, targets: ndarray) -> Csr:
 
 
 def check_table(table: NeighborTable, graph: Graph, flow: str, reads_weights: bool) -> None:
-    """That it has the edges of the graph, if that has any."""
+    """Raises an error if `graph` has edges, and they differ from those of `table`."""
     stores = graph.stores(None)
     if not all(map(connectivity_key, stores)):
         return
@@ -165,11 +185,11 @@ def check_table(table: NeighborTable, graph: Graph, flow: str, reads_weights: bo
             f'The table {difference}. Update it, or if it is the one that is right, pass a graph '
             'without edges'
         )
-    if all(type(source).__weakrefoffset__ for source in sources):  # Not so a list of pairs.
+    if all(type(source).__weakrefoffset__ for source in sources):  # A list has no weak references.
         _compared[table] = [weakref.ref(source) for source in sources], state
 
 
 def _version(source: Any) -> int | None:
-    """It rises when a tensor is changed in place."""
+    """Returns a tensor's count of changes in place, or `None` if `source` keeps none."""
     is_counted = isinstance(source, torch.Tensor) and not source.is_inference()
     return source._version if is_counted else None
