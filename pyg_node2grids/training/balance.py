@@ -1,4 +1,4 @@
-"""Keeps consistency training from giving all nodes one class."""
+"""Corrections that keep consistency training from giving all nodes one class."""
 
 from abc import ABC, abstractmethod
 
@@ -7,12 +7,15 @@ from torch import Tensor
 
 
 class Balance(ABC):
-    """Follows how often each class is predicted, and gives a bias for the targets' logits.
+    """A running measure of how often each class is predicted, and a bias that corrects it.
+
+    The bias is added to the logits of the targets of consistency training.
 
     Args:
-        prior: `[c]`, the share of each class among the labels.
-        tally: `[c]`, the sum of a step's predictions. It lies among the gradients, so all ranks
-            add to it.
+        prior: The share of each class among the labels, of shape `[c]`.
+        num_labels: The number of labelled nodes.
+        tally: The sum of a step's predictions, of shape `[c]`. It lies in the vector of the
+            gradients, so it is summed over all ranks with them.
     """
 
     def __init__(self, prior: Tensor, num_labels: int, tally: Tensor) -> None:
@@ -21,27 +24,31 @@ class Balance(ABC):
 
     @abstractmethod
     def __call__(self, logits: Tensor, is_real: Tensor) -> Tensor:
-        """Counts the `[views, n, c]` predictions that are real, and returns the bias `[c]`."""
+        """Tallies the `[views, n, c]` predictions that are no padding. Returns the bias, `[c]`."""
 
     @abstractmethod
     def update(self) -> None:
-        """Takes a whole step's tally into the shares."""
+        """Takes a whole step's tally into the predicted shares."""
 
 
 class DistributionAlignment(Balance):
-    """Pulls each class gently towards its share of the labels, so that a large one can stay so.
+    """Moves each class's share of the predictions towards its share of the labels.
 
-    It answers to the last step alone: a running mean would lag, and make the shares swing.
+    This is distribution alignment (Berthelot et al., "ReMixMatch: Semi-Supervised Learning with
+    Distribution Alignment and Augmentation Anchoring", 2020), made weak enough for a large class to
+    stay large. It follows the last step alone, since a moving average would lag and make the shares
+    swing.
     """
 
     STRENGTH = 0.2
-    FEW_LABELS = 10  # A class with more is held in place by its labels, so the pull fades.
+    FEW_LABELS = 10  # A class with more is held in place by its labels, so the bias fades.
     SHARPNESS = 10  # A node counts for little but its likeliest class.
 
     def __init__(self, prior: Tensor, num_labels: int, tally: Tensor) -> None:
         super().__init__(prior, num_labels, tally)
         self.is_seen = prior > 0
-        counts = (prior * num_labels + self.FEW_LABELS) * self.is_seen  # Few say little of rates.
+        # A few labels say little about the true rates, so their counts are smoothed additively.
+        counts = (prior * num_labels + self.FEW_LABELS) * self.is_seen
         self.expected = counts / counts.sum()
         labels_per_class = num_labels / int(self.is_seen.sum())
         self.strength = self.STRENGTH * min(self.FEW_LABELS / labels_per_class, 1)
@@ -64,7 +71,7 @@ class ShareLimit(Balance):
 
     STRENGTH = 4.0
     RATE = 0.1
-    TRUSTED_LABELS = 7  # From so many a class, one may be predicted twice as often as labelled.
+    TRUSTED_LABELS = 7  # From so many labels a class, up to twice the expected share is allowed.
 
     def __init__(self, prior: Tensor, num_labels: int, tally: Tensor) -> None:
         super().__init__(prior, num_labels, tally)
@@ -83,7 +90,4 @@ class ShareLimit(Balance):
         self.shares.lerp_(self.tally / self.tally.sum(), self.RATE)
 
 
-BALANCES: dict[str, type[DistributionAlignment] | type[ShareLimit]] = {
-    'pull': DistributionAlignment,
-    'limit': ShareLimit,
-}
+BALANCES: dict[str, type[Balance]] = {'pull': DistributionAlignment, 'limit': ShareLimit}

@@ -20,8 +20,8 @@ from ..nn import Net
 
 T = TypeVar('T')
 
-PREFETCH = 2
-ALIGNMENT = 16  # Columns.
+PREFETCH = 2  # A thread reads this many passes ahead.
+ALIGNMENT = 16  # For a GPU, rows of `x` are padded to a multiple of this many columns.
 # The size of one pass through the net: it suits a CPU's cache, or bounds a GPU's memory.
 CPU_PASS_ELEMENTS = 2**21
 GPU_PASS_ELEMENTS = 2**27
@@ -37,7 +37,7 @@ class Batcher:
     Args:
         dtype: The type of `x` on the device.
         num_grids: About how many grids will be read in all.
-        like: A batcher whose `x` is shared, if it has the same.
+        like: Another batcher, whose placed `x` is shared if its grids have the same `x`.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Batcher:
         else:
             self.x = place(grids.x, device, dtype, num_grids * (grids.slots.size(1) + 1))
         self.is_streamed = self.x is grids.x.x
-        self.home = self.x.device  # Where positions are drawn, and rows of `x` read.
+        self.home = self.x.device  # Positions are drawn, and rows of `x` read, on this device.
         self._grids = replace(grids, x=self.x).moved(device)
         self._rows = Grids(self.x, grids.centers, grids.slots).moved(self.home)
 
@@ -66,13 +66,13 @@ class Batcher:
         return len(self._grids)
 
     def batch(self, rows: Tensor, copied: Tensor | None = None) -> Grids:
+        """Returns the grids at the positions `rows`, over the `copied` rows of a streamed `x`."""
         grids = self._grids.batch(rows)
         if copied is None:
             return grids
         scaled = self._scaler(as_features(copied), self.dtype).dense()
-        return grids.over(
-            DenseFeatures(F.pad(scaled, (0, -self.x.width % ALIGNMENT)), self.x.width)
-        )
+        padded = F.pad(scaled, (0, -self.x.width % ALIGNMENT))
+        return grids.over(DenseFeatures(padded, self.x.width))
 
     def arguments(self, passes: Iterable[Tensor]) -> Iterator[tuple[Tensor, ...]]:
         """Maps the positions of each pass, on `home`, to the arguments of `batch`."""
@@ -81,32 +81,35 @@ class Batcher:
             return
 
         def read(rows: Tensor) -> tuple[Tensor, ...]:
-            ids = self._rows.batch(rows.maximum(~rows)).rows_read().view(-1)  # `~row` pads.
+            # A pass is padded with `~row`, which reads the grid `row`.
+            ids = self._rows.batch(rows.maximum(~rows)).rows_read().view(-1)
             copied = self.x.take(ids).dense().detach()
-            return (
-                rows,
-                copied.pin_memory() if copied.is_cpu and self.device.type == 'cuda' else copied,
-            )
+            if copied.is_cpu and self.device.type == 'cuda':
+                copied = copied.pin_memory()
+            return rows, copied
 
         for tensors in prefetch(map(read, passes)):
             yield tuple(devices.move(t, self.device) for t in tensors)
 
     def pass_size(self, channels: int, copies_rows: bool = True) -> int:
-        """The most grids in one pass through a net whose first layer has `channels`."""
-        x, is_streamed = self.x, self.is_streamed
-        elements, width = CPU_PASS_ELEMENTS, channels
+        """Returns the most grids in one pass through a net whose first layer has `channels`.
+
+        `copies_rows` says whether the pass will copy the rows of `x` that it reads.
+        """
+        x = self.x
+        elements = CPU_PASS_ELEMENTS
+        width = channels
         if devices.is_gpu(self.device):
             elements = min(GPU_PASS_ELEMENTS, free_memory(self.device) // 64)
-            if is_streamed:
+            if self.is_streamed:
                 width = max(channels, 4 * x.width)
             elif not x.is_sparse:  # Noise, or the plain form, may yet copy the rows.
                 width = max(channels, x.width // 4)
-        elif copies_rows and (is_streamed or (x.is_large and not x.is_sparse)):
+        elif copies_rows and (self.is_streamed or (x.is_large and not x.is_sparse)):
             width = max(channels, x.width)
-        num_slots = sum(
-            b.slots.size(1) for b in self._grids.blocks.values() if not isinstance(b, Block)
-        )
-        num_slots = max(num_slots, self._grids.slots.size(1), 1)
+        card_blocks = [b for b in self._grids.blocks.values() if not isinstance(b, Block)]
+        num_cards = sum(block.slots.size(1) for block in card_blocks)
+        num_slots = max(num_cards, self._grids.slots.size(1), 1)
         return max(elements // (num_slots * width), MIN_PASS_GRIDS)
 
 
@@ -133,6 +136,7 @@ def place(scaled: ScaledFeatures, device: torch.device, dtype: torch.dtype, read
 def _padded(
     x: Features, scaler: Scaler, device: torch.device, dtype: torch.dtype, width: int
 ) -> Features:
+    """Returns the scaled `x` as a dense matrix on `device`, with its rows padded to `width`."""
     stored = torch.zeros(x.num_rows, width, dtype=dtype, device=device)
     for rows, part in x.split(max(matrix.CHUNK_ELEMENTS[device.type] // width, 1)):
         stored[rows, : x.width] = scaler(part.apply(lambda t: t.to(device))).dense()
@@ -154,30 +158,24 @@ def prefetch(items: Iterator[T]) -> Iterator[T]:
 @devices.retrying
 @torch.no_grad()
 def infer(model: Net, batcher: Batcher, rows: Tensor, embeds: bool = False) -> Tensor:
-    """The float32 logits, or the embeddings, of the grids at the positions `rows`."""
+    """Returns the float32 logits, or the embeddings, of the grids at the positions `rows`."""
     width = model.hidden_channels if embeds else model.out_channels
     out = torch.empty(len(rows), width, dtype=torch.float, device=batcher.device)
     if any(module.training for module in model.modules()):  # Looking is faster than setting.
         model.eval()
-    start = 0
-    for part in _passes(model, batcher, rows, embeds):
-        out[start : start + len(part)] = part
-        start += len(part)
-    return out
-
-
-def _passes(model: Net, batcher: Batcher, rows: Tensor, embeds: bool) -> Iterator[Tensor]:
     if len(rows) == 0:
-        return
+        return out
+
     conv = model.conv
     projections = Projections(len(rows))
     outputs = conv.out_channels * conv.kernel_size
     copies_rows = not cost.keeps_projection(batcher.x, len(rows) * model.k, outputs)
-    passes = rows.to(batcher.home).split(batcher.pass_size(conv.out_channels, copies_rows))
-    for arguments in batcher.arguments(passes):
+    size = batcher.pass_size(conv.out_channels, copies_rows)
+    passes = batcher.arguments(rows.to(batcher.home).split(size))
+    for arguments, part in zip(passes, out.split(size), strict=True):
         grids = batcher.batch(*arguments).narrow(model.k)
         if not grids.is_compact:
             grids = replace(grids, projections=projections)
         with devices.autocast(batcher.device, batcher.dtype):
-            out = model.embed(grids) if embeds else model(grids)
-        yield out
+            part.copy_(model.embed(grids) if embeds else model(grids))
+    return out

@@ -15,10 +15,16 @@ T = TypeVar('T')
 
 
 def current_rank() -> int:
+    """Returns this process's rank, which is 0 outside a process group."""
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
 class Group:
+    """The ranks of distributed training. Under `torchrun`, it starts their process group.
+
+    If it is not `enabled`, or there is no process group, this process is rank 0 of 1.
+    """
+
     def __init__(self, device: torch.device, enabled: bool) -> None:
         enabled = enabled and dist.is_available()
         if enabled and device.type == 'cuda' and (dist.is_initialized() or _under_torchrun()):
@@ -30,10 +36,11 @@ class Group:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if enabled else (0, 1)
 
     def shard(self, rows: Tensor) -> Tensor:
-        """This process's share. Shares may be uneven or empty, and never overlap."""
+        """Returns this rank's share of `rows`. Shares may be uneven or empty, and never overlap."""
         return rows[self.rank :: self.size]
 
     def sum_(self, values: Tensor) -> Tensor:
+        """Sums `values` over all ranks in place, and returns them."""
         if self.size > 1:
             dist.all_reduce(values)
         return values
@@ -64,6 +71,7 @@ class Group:
         return result
 
     def check_same(self, fingerprint: str) -> None:
+        """Raises an error unless all ranks have the same `fingerprint` of their input."""
         fingerprints: list[Any] = [None] * self.size
         dist.all_gather_object(fingerprints, fingerprint)
         if len(set(fingerprints)) > 1:
@@ -73,11 +81,14 @@ class Group:
             )
 
     def share_buffers(self, model: Module) -> None:
-        for buffer in model.buffers() if self.size > 1 else ():
-            dist.broadcast(buffer, src=0)
+        """Gives every rank the buffers that `model` has on rank 0."""
+        if self.size > 1:
+            for buffer in model.buffers():
+                dist.broadcast(buffer, src=0)
 
     @contextmanager
     def naming_failures(self) -> Iterator[None]:
+        """Rewords the errors of NCCL and gloo, so that they name their cause and its cure."""
         try:
             yield
         except RuntimeError as error:
@@ -96,7 +107,7 @@ class Group:
 
 
 def backend_for(device: torch.device) -> str:
-    """NCCL needs a GPU for each rank. gloo also serves ranks that share one."""
+    """Returns `'nccl'` if each rank has a GPU of its own, and otherwise `'gloo'`."""
     ranks = int(os.environ.get('LOCAL_WORLD_SIZE', '1'))
     return 'nccl' if device.type == 'cuda' and ranks <= torch.cuda.device_count() else 'gloo'
 
@@ -106,6 +117,7 @@ def _under_torchrun() -> bool:
 
 
 def _attempt(function: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    """Returns the result of `function` and `None`, or `None` and its error."""
     try:
         return function(), None
     except Exception as error:

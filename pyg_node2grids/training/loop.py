@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,32 +17,39 @@ from .replay import Replay
 from .settings import TrainingSettings
 from .step import Examples, Step, copy_of_weights
 
-WARM_UP = 0.02  # The share of a cosine schedule in which the rate rises.
-FLUSH_STEPS = 64
-CALIBRATION_NODES = 1024
-SEARCH = (torch.linspace(-2, 2, 7), torch.linspace(-0.3, 0.3, 7))  # Steps in the factor's log2.
-MAX_LOGITS = 2**16  # Of the logits that are looked at.
-MIN_VALIDATED = 50  # With fewer, chance would set the factor.
-RATE_WEIGHT = 10
+WARM_UP = 0.02  # The learning rate rises during this share of a cosine schedule.
+FLUSH_STEPS = 64  # On the CPU, tiny weights are set to zero once in this many steps.
+CALIBRATION_NODES = 1024  # Without validation, calibration reads this many training nodes at most.
+# The factor is found by a coarse grid search and then a fine one, with these steps in its log2.
+SEARCH = (torch.linspace(-2, 2, 7), torch.linspace(-0.3, 0.3, 7))
+MAX_LOGITS = 2**16  # The search reads about this many logits at most.
+MIN_VALIDATED = 50  # With fewer validation nodes, chance would set the factor.
+RATE_WEIGHT = 10  # The error of the mean rates counts this many times that of the nodes.
 
 
 def derive_seed(seed: int, epoch: int, rank: int = 0, stream: int = 0) -> int:
-    """Every random draw follows from the seed and the epoch, so a resumed run is the same."""
+    """Returns the seed for one `stream` of random draws, in one epoch and on one rank.
+
+    Every draw follows from such a seed, so a resumed run is the same as an unbroken one.
+    """
     return int(np.random.SeedSequence([epoch, rank, stream, seed]).generate_state(1)[0])
 
 
 def rounds_of(epoch_steps: int, num_labelled: int, batch_size: int) -> int:
-    """How often an epoch goes through the labelled nodes, to take `epoch_steps` steps."""
+    """Returns how often an epoch goes through the labelled nodes, to take `epoch_steps` steps."""
     return math.ceil(epoch_steps / math.ceil(num_labelled / batch_size))
 
 
 class Trainer:
-    """Trains an epoch at a time.
+    """Trains one net, an epoch at a time.
+
+    An epoch goes `rounds` times through the labelled nodes, in `num_steps` steps. In a step, each
+    rank takes its share of the batch through the net in `passes` passes of `pass_size` grids.
 
     Attributes:
         history: An entry for each epoch so far.
         best: The weights of the best epoch, with the last layer scaled to calibrate it.
-        factor: That of the calibration.
+        factor: The factor by which that layer was scaled.
     """
 
     def __init__(
@@ -59,13 +65,14 @@ class Trainer:
         device = model.lin2.weight.device
         dtype = devices.working_dtype(device, settings.autocast)
         num_val = 0 if val is None else len(val.y)
-        batcher = Batcher(
-            train.grids, device, dtype, (len(train.grids) + num_val) * settings.epochs
-        )
+        num_grids = (len(train.grids) + num_val) * settings.epochs
+        batcher = Batcher(train.grids, device, dtype, num_grids)
         self.step = step = Step(model, batcher, train, task, settings)
         self.val = val
         if val is not None:
             self.val_batcher = Batcher(val.grids, device, dtype, num_val * settings.epochs, batcher)
+            self.val_y = val.y.to(device)
+            self.val_weight = None if val.weight is None else val.weight.to(device)
         self.task = task
         self.settings = settings
         self.metric = metric_for(settings.metric, task, settings.class_weight)
@@ -73,13 +80,13 @@ class Trainer:
         self.group = group
         self.num_labelled = len(train.y)
         self.rounds = rounds_of(settings.epoch_steps, len(train.y), settings.batch_size)
-        self.num_steps = self.rounds * math.ceil(len(train.y) / settings.batch_size)  # An epoch's.
+        self.num_steps = self.rounds * math.ceil(len(train.y) / settings.batch_size)
         self.num_drawn = settings.consistency_nodes if settings.consistency > 0 else 0
         self.history: list[dict[str, float]] = []
         self.best: dict[str, Tensor] | None = None
         self.factor = 1.0
 
-        self.is_on_gpu = devices.is_gpu(step.batcher.device)
+        self.is_on_gpu = devices.is_gpu(device)
         self.accumulate: Callable[..., None] = step.accumulate
         self.update: Callable[..., None] = step.update
         if self.is_on_gpu and settings.cuda_graph:
@@ -88,14 +95,17 @@ class Trainer:
 
         self.batch_size = min(settings.batch_size, self.num_labelled)
         share = math.ceil((self.num_drawn + self.batch_size) / group.size)
-        limit = step.batcher.pass_size(step.model.conv.out_channels) // step.views
+        limit = batcher.pass_size(model.conv.out_channels) // step.views
         # Batch normalisation needs the batch in one piece.
-        self.passes = 1 if step.model.has_batch_norm else math.ceil(share / max(limit, 1))
+        self.passes = 1 if model.has_batch_norm else math.ceil(share / max(limit, 1))
         self.pass_size = math.ceil(share / self.passes)
 
     @property
     def is_done(self) -> bool:
-        """Patience runs out when neither the validation score nor the loss has improved."""
+        """Whether the epochs are used up, or early stopping applies.
+
+        Patience runs out when neither the validation score nor the validation loss has improved.
+        """
         history = self.history
         if len(history) >= self.settings.epochs:
             return True
@@ -106,6 +116,7 @@ class Trainer:
         return len(history) - max(by_score['epoch'], by_loss['epoch']) >= self.settings.patience
 
     def run_epoch(self) -> None:
+        """Trains for one epoch, validates, and keeps the weights if they are the best so far."""
         epoch = len(self.history) + 1
         step = self.step
         self._train(epoch)
@@ -113,11 +124,8 @@ class Trainer:
         entry = {'epoch': epoch, 'loss': loss}
         self.group.share_buffers(step.averaged)
 
-        logits = None
-        outcomes: list[Tensor] = list(step.averaged.parameters())
-        if self.val is not None:
-            logits = self._logits(self.val_batcher, len(self.val.y))
-            outcomes = [logits]
+        logits = None if self.val is None else self._logits(self.val_batcher, len(self.val.y))
+        outcomes = step.averaged.parameters() if logits is None else [logits]
         if not (math.isfinite(loss) and all(t.isfinite().all() for t in outcomes)):
             raise FloatingPointError(
                 f"The loss turned NaN or infinite in epoch {epoch}: lower 'lr', or set 'scaling'"
@@ -130,38 +138,37 @@ class Trainer:
             best = copy_of_weights(step.averaged)
             self.factor = self._calibration(logits)
             torch._foreach_mul_([best['lin2.weight'], best['lin2.bias']], self.factor)
-        self.best, self.history = best, [*self.history, entry]  # In one step, for Ctrl-C's sake.
+        # Both change in one statement, so that Ctrl-C leaves them in agreement.
+        self.best, self.history = best, [*self.history, entry]
 
     def _calibration(self, logits: Tensor | None) -> float:
-        """The factor on the logits. Without validation nodes, it only undoes label smoothing."""
-        task, smoothing = self.task, self.settings.label_smoothing
-        if isinstance(self.settings.calibrate, float) and logits is None:
-            return self.settings.calibrate
-        if (
-            not self.settings.calibrate
-            or self.settings.class_weight
-            or isinstance(task, Regression)
-        ):
+        """Returns the factor on the logits, from the validation `logits` if there are enough.
+
+        Without those, the factor only undoes label smoothing.
+        """
+        task, settings = self.task, self.settings
+        if isinstance(settings.calibrate, float) and logits is None:
+            return settings.calibrate
+        if not settings.calibrate or settings.class_weight or isinstance(task, Regression):
             return 1.0
         if logits is not None and len(logits) >= MIN_VALIDATED:
-            y, weight = self._val_labels(logits.device)
-            return best_factor(task, logits, task.targets(y), weight)
-        if smoothing == 0:
+            return best_factor(task, logits, task.targets(self.val_y), self.val_weight)
+        if settings.label_smoothing == 0:
             return 1.0
         logits = self._logits(self.step.batcher, self.num_labelled, most=CALIBRATION_NODES)
-        targets = unsmoothed(task, logits, smoothing)
+        targets = unsmoothed(task, logits, settings.label_smoothing)
         weight = self.step.sample_weight
         if weight is not None:
             weight = weight[: self.num_labelled : math.ceil(self.num_labelled / CALIBRATION_NODES)]
         return best_factor(task, logits, targets, weight, logits.new_tensor(task.prior))
 
     def _train(self, epoch: int) -> None:
+        """Takes the steps of one epoch."""
         step, batcher = self.step, self.step.batcher
         step.generator.manual_seed(derive_seed(self.seed, epoch, self.group.rank))
         step.model.train()
         step.label_loss.zero_()
-        numbers = self.schedule(epoch)
-        weights, rates = (devices.move(t, batcher.device).unbind() for t in numbers)
+        weights, rates = (devices.move(t, batcher.device).unbind() for t in self.schedule(epoch))
 
         plan = self._draw_batches(epoch)
         passes = list(plan.flatten(0, 1))
@@ -180,52 +187,57 @@ class Trainer:
                 step.flush_tiny_values()
 
     def schedule(self, epoch: int) -> tuple[Tensor, Tensor]:
-        """The numbers that change from step to step, as two tensors of shape `[steps, 2]`.
+        """Returns the numbers that change from step to step, as two tensors of `[steps, 2]`.
 
-        The first has the weight of each node's label loss and of its disagreement. The second
-        has the learning rate, and the share of the new weights in their running mean.
+        The first has the weight of each node's label loss and of its consistency loss. The second
+        has the learning rate, and the share of the new weights in their exponential moving average.
         """
-        s, steps = self.settings, self.num_steps
+        settings, steps = self.settings, self.num_steps
         within = torch.arange(steps, dtype=torch.double)
         step = within + (epoch - 1) * steps
         in_round = within % (steps // self.rounds)
-        labelled = (self.num_labelled - in_round * s.batch_size).clamp(max=s.batch_size)
-        ramp = ((step + 1) / max(s.consistency_warmup, 1)).clamp(max=1)
-        weights = 1 / labelled, s.consistency * ramp / (labelled + self.num_drawn)
+        labelled = (self.num_labelled - in_round * self.batch_size).clamp(max=self.batch_size)
+        ramp = ((step + 1) / max(settings.consistency_warmup, 1)).clamp(max=1)
+        weights = 1 / labelled, settings.consistency * ramp / (labelled + self.num_drawn)
 
         factor = torch.ones_like(step)
-        if s.schedule == 'cosine':
-            done = (step + 0.5) / (s.epochs * steps)
+        if settings.schedule == 'cosine':
+            done = (step + 0.5) / (settings.epochs * steps)
             factor = (done / WARM_UP).minimum(0.5 + 0.5 * (math.pi * done).cos())
-        rates = s.lr * factor, 1 - ((1 + step) / (10 + step)).clamp(max=s.averaging)
+        rates = settings.lr * factor, 1 - ((1 + step) / (10 + step)).clamp(max=settings.averaging)
         return torch.stack(weights, 1).float(), torch.stack(rates, 1).float()
 
     def _draw_batches(self, epoch: int) -> Tensor:
-        """This rank's positions in the batcher, `[steps, passes, size]`, with `~row` as padding."""
-        batcher, n, group = self.step.batcher, self.num_labelled, self.group
-        shared: dict[str, Any] = {
-            'device': batcher.home,
-            'generator': torch.Generator(batcher.home),
-        }
-        shared['generator'].manual_seed(derive_seed(self.seed, epoch, 0, 1))
-        orders = [torch.randperm(n, **shared) for _ in range(self.rounds)]
-        steps = self.num_steps
+        """Returns this rank's positions in the batcher, of shape `[steps, passes, size]`.
 
-        def padding(*shape: int) -> Tensor:  # Real nodes, for batch normalisation's sake.
-            return ~orders[0][torch.arange(math.prod(shape), device=batcher.home) % n].view(shape)
+        All ranks draw the same batches, and take their shares. Padding is written as `~row`.
+        """
+        batcher, group = self.step.batcher, self.group
+        n, steps = self.num_labelled, self.num_steps
+        device = batcher.home
+        generator = torch.Generator(device)
+        generator.manual_seed(derive_seed(self.seed, epoch, stream=1))
+        orders = [torch.randperm(n, generator=generator, device=device) for _ in range(self.rounds)]
+
+        def padding(*shape: int) -> Tensor:
+            """Returns padding made of real nodes, since batch normalisation will see it."""
+            return ~orders[0][torch.arange(math.prod(shape), device=device) % n].view(shape)
 
         rest = padding(-n % self.batch_size)
         batches = torch.cat([part for order in orders for part in (order, rest)]).view(steps, -1)
-        if (drawn := self.num_drawn) > 0:
-            batches = torch.cat(
-                [torch.randint(n, len(batcher), (steps, drawn), **shared), batches], 1
-            )
+        if self.num_drawn > 0:  # The grids for consistency training follow the labelled ones.
+            shape = steps, self.num_drawn
+            drawn = torch.randint(n, len(batcher), shape, generator=generator, device=device)
+            batches = torch.cat([drawn, batches], 1)
         width = self.passes * self.pass_size * group.size
         batches = torch.cat([batches, padding(steps, width - batches.size(1))], 1)
         return batches[:, group.rank :: group.size].reshape(steps, self.passes, self.pass_size)
 
     def _logits(self, batcher: Batcher, count: int, most: int | None = None) -> Tensor:
-        """Of the first `count` nodes, or of at most `most` evenly spaced ones, on every rank."""
+        """Returns the logits of the first `count` grids, or of `most` evenly spaced ones at most.
+
+        The ranks share the work, and each gets the whole result.
+        """
         stride = math.ceil(count / (most or count))
         rows = torch.arange(0, count, stride, device=batcher.home)
         model = self.step.averaged
@@ -233,15 +245,9 @@ class Trainer:
         self.group.shard(logits).copy_(infer(model, batcher, self.group.shard(rows)))
         return self.group.sum_(logits)
 
-    def _val_labels(self, device: torch.device) -> tuple[Tensor, Tensor | None]:
-        assert self.val is not None
-        return self.val.y.to(device), None if self.val.weight is None else self.val.weight.to(
-            device
-        )
-
     def _validate(self, logits: Tensor) -> tuple[float, float]:
-        """The loss and the score."""
-        y, weight = self._val_labels(logits.device)
+        """Returns the validation loss, and the score with its sign so that higher is better."""
+        y, weight = self.val_y, self.val_weight
         losses = self.task.loss(logits, y, weight=self.step.class_weight).double()
         loss = losses.mean() if weight is None else (losses * weight).mean()
         score = evaluate(self.metric, self.task, logits, y, weight)
@@ -249,22 +255,24 @@ class Trainer:
 
 
 def merit(entry: dict[str, float]) -> tuple[float, float]:
+    """Returns the key by which epochs are ranked: the validation score, then the lower loss."""
     return entry['val_score'], -entry['val_loss']
 
 
 def best_factor(
-    task: Task,
-    logits: Tensor,
-    targets: Tensor,
-    weight: Tensor | None = None,
-    rates: Tensor | None = None,
+    task: Task, logits: Tensor, targets: Tensor, weight: Tensor | None, rates: Tensor | None = None
 ) -> float:
-    """The factor on the logits with the least squared error, of each node and of the mean rates.
+    """Returns the factor on the logits that calibrates them best.
 
-    Those are `rates`, or else the means of `targets`. Each node counts by its `weight`. The factor
-    undoes what label smoothing, dropout and sharpening do to probabilities, and changes no answer.
+    This is temperature scaling (Guo et al., "On Calibration of Modern Neural Networks", 2017), with
+    the factor as the inverse temperature. The cost here is the Brier score, plus the squared error
+    of the mean prediction against `rates`, or else against the means of `targets`. Each node counts
+    by its `weight`.
+
+    The factor undoes what label smoothing, dropout and sharpening do to probabilities, and changes
+    no answer.
     """
-    stride = -(-logits.numel() // MAX_LOGITS)
+    stride = math.ceil(logits.numel() / MAX_LOGITS)
     logits = logits[::stride]
     targets = targets[::stride]
     share = 1.0 if weight is None else weight[::stride, None] / weight[::stride].mean()
@@ -273,14 +281,14 @@ def best_factor(
     for steps in SEARCH:
         factors = factor * 2 ** steps.to(logits.device)
         errors = (task.outputs(factors[:, None, None] * logits) - targets).nan_to_num_(0)
-        of_nodes = (share * errors.square()).mean(1).sum(1)
-        of_rates = ((share * errors).mean(1) + offset).square().sum(1)
-        costs = of_nodes + RATE_WEIGHT * of_rates
+        brier = (share * errors.square()).mean(1).sum(1)
+        rate_error = ((share * errors).mean(1) + offset).square().sum(1)
+        costs = brier + RATE_WEIGHT * rate_error
         factor = float(factors[costs.argmin()])
     return factor
 
 
 def unsmoothed(task: Task, logits: Tensor, smoothing: float) -> Tensor:
-    """The probabilities that would be learned as these under label smoothing."""
+    """Returns the probabilities that label smoothing would turn into those of `logits`."""
     floor = smoothing / (2 if isinstance(task, MultiLabel) else task.out_channels)
     return ((task.outputs(logits) - floor) / (1 - smoothing)).clamp(0, 1)

@@ -1,4 +1,4 @@
-"""Runs a function of tensors as a CUDA graph, once that has been seen to give the same result."""
+"""The replay of a function as a CUDA graph, once the graph is seen to give the same result."""
 
 import functools
 from collections.abc import Callable
@@ -14,10 +14,10 @@ TOLERANCE = 0.02  # Atomic sums may differ from run to run.
 
 
 class Replay:
-    """The first call is eager, the second is captured and checked, and later ones are replayed.
+    """A function whose first call is eager, and whose second is captured as a graph and checked.
 
-    `function` takes tensors of fixed shape. It draws only from `generator`, and changes only
-    the tensors that `state` returns, in place.
+    Later calls replay the graph. `function` takes tensors of fixed shape. It draws only from
+    `generator`, and changes only the tensors that `state` returns, in place.
     """
 
     def __init__(
@@ -51,7 +51,10 @@ class Replay:
             self.is_warm = True
 
     def _capture(self, inputs: tuple[Tensor, ...]) -> None:
-        """Leaves the result of one eager call, whatever becomes of the graph."""
+        """Captures the graph, and keeps it if it agrees with an eager call.
+
+        Either way, the state that is left is that of one eager call.
+        """
         self.inputs = [t.clone() for t in inputs]
         before = self._snapshot()
         self.function(*self.inputs)
@@ -60,19 +63,21 @@ class Replay:
             self.replay = capture(lambda: self.function(*self.inputs), self.generator)
             self._restore(before)
             self.replay()
-            start, want = (_joined(tensors) for tensors, _ in (before, expected))
+            start = _joined(before[0])
             change = _joined(self.state()) - start
-            if (want - start).isfinite().all():  # The loop reports a loss that has diverged.
-                devices.check_agreement('Its result', change, want - start, TOLERANCE)
+            eager_change = _joined(expected[0]) - start
+            if eager_change.isfinite().all():  # The loop reports a loss that has diverged.
+                devices.check_agreement('Its result', change, eager_change, TOLERANCE)
         except Exception as error:  # Drivers raise many kinds.
             self.replay = None
             devices.give_up(GRAPH, inputs[0].device, error)
         self._restore(expected)
         if self.replay is None:
             self.inputs = []
-            torch.cuda.empty_cache()  # Hands back the graph's pool.
+            torch.cuda.empty_cache()  # This hands back the graph's memory pool.
 
     def _snapshot(self) -> tuple[list[Tensor], Tensor]:
+        """Returns copies of the state's tensors, and the state of the generator."""
         return [t.clone() for t in self.state()], self.generator.get_state()
 
     def _restore(self, snapshot: tuple[list[Tensor], Tensor]) -> None:
@@ -82,18 +87,21 @@ class Replay:
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
-    """Without the counters and sums, whose large changes would hide those of the weights."""
+    """Returns the tensors as one vector, without those that are scalars.
+
+    The scalars are counters and sums, whose large changes would hide those of the weights.
+    """
     return torch.cat([t.flatten().float() for t in tensors if t.dim() > 0])
 
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """All captures share one, as libraries keep a workspace for each stream that they have seen."""
+    """Returns the one stream of all captures, as libraries keep a workspace for each stream."""
     return torch.cuda.Stream(device)
 
 
 def capture(work: Callable[[], None], generator: torch.Generator) -> Callable[[], None]:
-    """Records `work`, which may run while it is recorded."""
+    """Records `work` as a CUDA graph, and returns its replay. `work` may also run meanwhile."""
     current = torch.cuda.current_stream()
     stream = _side_stream(current.device)
 

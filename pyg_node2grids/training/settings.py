@@ -1,4 +1,4 @@
-"""What a training run can be told."""
+"""The settings of training, with their checks."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ OPTIMIZERS = {
     'nadam': torch.optim.NAdam,
     'rmsprop': torch.optim.RMSprop,
 }
-AUTO = ['auto']  # A value that `fit` replaces before it trains.
+AUTO = ['auto']  # `fit` replaces this value before it trains.
 
 
 def _check_rate(name: str, value: object) -> float:
@@ -28,13 +28,13 @@ def _check_rate(name: str, value: object) -> float:
 
 
 def _check_positive(name: str, value: object) -> float:
-    if (temperature := check_float(name, value)) == 0:
+    if (number := check_float(name, value)) == 0:
         raise ValueError(f"'{name}' must be more than 0")
-    return temperature
+    return number
 
 
 def _check_calibration(name: str, value: object) -> bool | float:
-    """A float is the factor itself, for a fit that has nothing to validate on."""
+    """Accepts a bool, or the factor itself as a float, for a fit with nothing to validate on."""
     return _check_positive(name, value) if isinstance(value, float) else check_bool(name, value)
 
 
@@ -51,7 +51,7 @@ def _check_class_weight(name: str, value: Any) -> dict[Name, float]:
 
 @dataclass(frozen=True)
 class TrainingSettings(Checked):
-    """docs/api.md explains each."""
+    """The settings of the optimiser, the noise and the objective. docs/api.md explains each."""
 
     optimizer: str = setting('adam', check_choice, OPTIMIZERS)
     lr: float = setting(0.005, check_float)

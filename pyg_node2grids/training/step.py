@@ -19,55 +19,66 @@ from .balance import BALANCES
 from .batcher import Batcher
 from .settings import OPTIMIZERS, TrainingSettings
 
-ALIGNMENT = 4  # Elements, so that each parameter starts at a multiple of 16 bytes.
+ALIGNMENT = 4  # Each parameter starts at a multiple of this many elements, which is 16 bytes.
 
 
 class Examples(NamedTuple):
-    grids: Grids  # Those with a label, and then any that only consistency training draws.
+    """The grids that a net trains or validates on, with their labels.
+
+    Attributes:
+        grids: The grids with a label, and then any that only consistency training draws.
+        y: The labels.
+        weight: The weight of each label, with a mean of one.
+    """
+
+    grids: Grids
     y: Tensor
-    weight: Tensor | None  # Of each label, with a mean of one.
+    weight: Tensor | None
 
 
 class Step:
-    """`accumulate` adds the gradients of a pass, and `update` applies them.
+    """One step of training: `accumulate` adds the gradients of a pass, and `update` applies them.
 
-    Both change their tensors in place only, so that a CUDA graph can hold either.
+    Both change their tensors in place only, so that a CUDA graph can hold either. The first grids
+    of `batcher` are the labelled ones of `train`, and the others have no label.
 
-    The first grids of `batcher` are those of `examples`. The others have no label.
+    The consistency loss is that of Feng et al., "Graph Random Neural Networks for Semi-Supervised
+    Learning on Graphs", 2020.
+
+    Attributes:
+        averaged: The net with the exponential moving average of the weights, or else `model`.
+        label_loss: The sum of the label losses since it was last zeroed.
     """
 
     def __init__(
-        self,
-        model: Net,
-        batcher: Batcher,
-        examples: Examples,
-        task: Task,
-        settings: TrainingSettings,
+        self, model: Net, batcher: Batcher, train: Examples, task: Task, settings: TrainingSettings
     ) -> None:
-        device, y, s = batcher.device, examples.y, settings
+        device = batcher.device
+        y = train.y
         self.model = model
-        self.averaged = copy.deepcopy(model) if s.averaging > 0 else model
+        self.averaged = copy.deepcopy(model) if settings.averaging > 0 else model
         self.batcher = batcher
         self.task = task
         self.settings = settings
-        self.noise = Noise(s.neighbor_dropout, s.node_dropout, s.feature_dropout, s.label_dropout)
-        self.views = s.views if s.consistency > 0 else 1
-        self.num_labelled = len(y)
+        slot_dropouts = settings.neighbor_dropout, settings.node_dropout
+        self.noise = Noise(*slot_dropouts, settings.feature_dropout, settings.label_dropout)
+        self.views = settings.views if settings.consistency > 0 else 1
         unknown = y.new_full((len(batcher) - len(y), *y.shape[1:]), task.unknown)
         self.y = torch.cat([y, unknown]).to(device)
         self.sample_weight = self.class_weight = None
-        if examples.weight is not None:
-            self.sample_weight = F.pad(examples.weight, (0, len(unknown))).to(device)
-        if s.class_weight is not None:
-            self.class_weight = task.class_weights(s.class_weight).to(device)
+        if train.weight is not None:
+            self.sample_weight = F.pad(train.weight, (0, len(unknown))).to(device)
+        if settings.class_weight is not None:
+            self.class_weight = task.class_weights(settings.class_weight).to(device)
         self.generator = torch.Generator(device)
-        self.label_loss = torch.zeros((), dtype=torch.double, device=device)  # A running sum.
+        self.label_loss = torch.zeros((), dtype=torch.double, device=device)
 
-        # One vector holds all weights and one all gradients, so that one call serves them all.
+        # One vector holds all weights and one all gradients, so that one call serves them all. The
+        # tally of the balance follows the gradients, so that one all-reduce serves both.
         is_gpu = devices.is_gpu(device)
         self.layout = FlatLayout(model, by_feature=batcher.x.is_sparse and not is_gpu)
         self.weights = self.layout.bind(model)
-        self.mean_weights = self.layout.bind(self.averaged) if s.averaging > 0 else None
+        self.mean_weights = self.layout.bind(self.averaged) if settings.averaging > 0 else None
         self.gradients = self.weights.new_zeros(self.layout.size + model.out_channels)
         gradients, tally = self.gradients.split([self.layout.size, model.out_channels])
         self.parameters = [model.get_parameter(name) for name in self.layout.shapes]
@@ -75,34 +86,34 @@ class Step:
         for parameter, grad in zip(self.parameters, self._grads, strict=True):
             parameter.grad = grad
         self.balance = None
-        if s.consistency > 0 and isinstance(task, Classes):
-            self.balance = BALANCES[s.balance](tally.new_tensor(task.prior), len(y), tally)
+        if settings.consistency > 0 and isinstance(task, Classes):
+            self.balance = BALANCES[settings.balance](tally.new_tensor(task.prior), len(y), tally)
 
         self.lr = self.gradients.new_zeros(())
         self._groups = self.layout.groups(self.weights)
         for group, grad in zip(self._groups, self.layout.groups(gradients), strict=True):
             group.grad = grad if len(group) > 0 else None
         weights, attention = self._groups
-        options: dict[str, Any] = (
-            {'fused': True} if s.optimizer.startswith('adam') else {'foreach': is_gpu}
-        )
-        if 'adam' in s.optimizer:
-            options['betas'] = 0.9, s.beta2
-        self.optimizer = OPTIMIZERS[s.optimizer](
+        is_fused = settings.optimizer.startswith('adam')
+        options: dict[str, Any] = {'fused': True} if is_fused else {'foreach': is_gpu}
+        if 'adam' in settings.optimizer:
+            options['betas'] = 0.9, settings.beta2
+        self.optimizer = OPTIMIZERS[settings.optimizer](
             [{'params': [weights]}, {'params': [attention], 'weight_decay': 0.0}],
             lr=self.lr,
-            weight_decay=s.weight_decay,
+            weight_decay=settings.weight_decay,
             capturable=is_gpu,
             **options,
         )
         self.optimizer._warned_capturable_if_run_uncaptured = True  # The first step is eager.
-        self._pairs = list(zip(_statistics(self.averaged), _statistics(model), strict=True))
+        self._statistics = list(zip(_statistics(self.averaged), _statistics(model), strict=True))
 
     @devices.retrying
     def accumulate(self, weights: Tensor, rows: Tensor, copied: Tensor | None = None) -> None:
-        """`rows` are positions in the batcher. `~row` pads a pass: that grid counts for nothing.
+        """Adds the gradients of one pass over the grids at the positions `rows` in the batcher.
 
-        `weights` are those of each node's label loss and of its disagreement between views.
+        A pass is padded with `~row`, and such a grid counts for nothing. `weights` has the weight
+        of each node's label loss and of its consistency loss. `copied` goes on to `Batcher.batch`.
         """
         task, settings, batcher, views = self.task, self.settings, self.batcher, self.views
         is_real = rows >= 0
@@ -114,9 +125,8 @@ class Step:
 
         y = self.y.index_select(0, rows)
         y = torch.where(is_real.view(-1, *[1] * (y.dim() - 1)), y, task.unknown)
-        losses = task.loss(
-            logits, torch.cat([y] * views), settings.label_smoothing, self.class_weight
-        )
+        y = torch.cat([y] * views)
+        losses = task.loss(logits, y, settings.label_smoothing, self.class_weight)
         if self.sample_weight is not None:
             losses = losses * self.sample_weight.index_select(0, rows).repeat(views)
         label_loss = losses.sum() / views
@@ -124,24 +134,26 @@ class Step:
         if settings.consistency > 0:
             logits = logits.view(views, len(rows), -1)
             bias = 0.0 if self.balance is None else self.balance(logits, is_real)
-            spread = task.disagreement(logits, settings.temperature, bias)
-            loss = loss + (spread * is_real).sum() * weights[1]
+            disagreement = task.disagreement(logits, settings.temperature, bias)
+            loss = loss + (disagreement * is_real).sum() * weights[1]
 
-        found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        if not self.layout.by_feature:  # A GPU adds all at once only if they lie alike.
-            found = tuple(grad.contiguous() for grad in found)
+        grads = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        if not self.layout.by_feature:  # A GPU adds them in one kernel only if their strides agree.
+            grads = tuple(grad.contiguous() for grad in grads)
         with torch.no_grad():  # In torch 2.8, the zeros of an unused weight need a gradient.
-            torch._foreach_add_(self._grads, found)
+            torch._foreach_add_(self._grads, grads)
         self.label_loss += label_loss.detach()
 
     @torch.no_grad()
     def update(self, rates: Tensor) -> None:
-        """`rates` are the learning rate, and the share of the new weights in their mean."""
+        """Applies the gradients, zeroes them, and moves the average of the weights.
+
+        `rates` has the learning rate, and the share of the new weights in that average.
+        """
         attention = self.model.attention
         if self.settings.attention_decay > 0 and attention.grad is not None:
-            attention.grad.add_(
-                attention, alpha=2 * self.settings.attention_decay
-            )  # Of the penalty.
+            # This is the gradient of `attention_decay * Net.attention_penalty()`.
+            attention.grad.add_(attention, alpha=2 * self.settings.attention_decay)
         self.lr.copy_(rates[0])
         self.optimizer.step()
         if self.balance is not None:
@@ -150,25 +162,30 @@ class Step:
         if self.mean_weights is not None:
             share = rates[1]
             self.mean_weights.lerp_(self.weights, share)
-            for mean, new in self._pairs:
+            for mean, new in self._statistics:
                 mean.lerp_(new, share)
 
     @torch.no_grad()
     def flush_tiny_values(self) -> None:
-        """Weight decay drives unused weights to denormal numbers, on which a CPU can crawl."""
+        """Sets tiny weights and moments to zero.
+
+        Weight decay drives unused weights to denormal numbers, on which a CPU can crawl.
+        """
         for weight in self._groups:
             weight.copy_(F.hardshrink(weight, 1e-12))
             for moment in self.optimizer.state.get(weight, {}).values():
                 moment.copy_(F.hardshrink(moment, 1e-32))
 
     def tensors(self) -> list[Tensor]:
-        """All that the two functions change."""
+        """Returns all tensors that `accumulate` and `update` change."""
         moments = [t for state in self.optimizer.state.values() for t in state.values()]
-        nets = [t for net in {self.model: 0, self.averaged: 0} for t in net.state_dict().values()]
+        nets = [self.model] if self.averaged is self.model else [self.model, self.averaged]
+        weights = [t for net in nets for t in net.state_dict().values()]
         shares = [] if self.balance is None else [self.balance.shares]
-        return [*nets, *moments, *shares, self.gradients, self.label_loss, self.lr]
+        return [*weights, *moments, *shares, self.gradients, self.label_loss, self.lr]
 
     def state_dict(self) -> Stored:
+        """Returns what a checkpoint needs to go on, in a form that is free of the flat layout."""
         return {
             'model': copy_of_weights(self.model),
             'averaged': copy_of_weights(self.averaged),
@@ -177,18 +194,21 @@ class Step:
         }
 
     def _moments_by_name(self) -> dict[str, dict[str, Tensor]]:
-        """The optimiser's state, as it would be with each parameter on its own."""
+        """Returns the optimiser's state, as it would be with each parameter on its own."""
         states = [self.optimizer.state[g] for g in self._groups if g in self.optimizer.state]
-        found: dict[str, dict[str, Tensor]] = {}
-        for key, value in states[0].items() if states else ():
+        if not states:  # The optimiser has taken no step yet.
+            return {}
+        named: dict[str, dict[str, Tensor]] = {}
+        for key, value in states[0].items():
             parts = dict.fromkeys(self.layout.shapes, value)  # A counter is the same for all.
             if value.dim() > 0:
                 parts = self.layout.views(torch.cat([state[key] for state in reversed(states)]))
             for name, part in parts.items():
-                found.setdefault(name, {})[key] = part.clone(memory_format=torch.contiguous_format)
-        return found
+                named.setdefault(name, {})[key] = part.clone(memory_format=torch.contiguous_format)
+        return named
 
     def load_state_dict(self, state: Stored) -> None:
+        """Restores what `state_dict` returned, and joins the moments into the flat layout."""
         self.model.load_state_dict(state['model'])
         self.averaged.load_state_dict(state['averaged'])
         if self.balance is not None and state['class_shares'] is not None:
@@ -199,7 +219,7 @@ class Step:
         for key, value in next(iter(moments.values()), {}).items():
             parts = [value.clone(), value.clone()]
             if value.dim() > 0:
-                vector = self.layout.join({name: each[key] for name, each in moments.items()})
+                vector = self.layout.join({name: held[key] for name, held in moments.items()})
                 parts = self.layout.groups(vector)
             for i, group in enumerate(self._groups):
                 if len(group) > 0:
@@ -211,13 +231,13 @@ class Step:
 
 
 def copy_of_weights(model: Net) -> dict[str, Tensor]:
-    """The `state_dict`, with each tensor on its own and in the usual order."""
+    """Returns a copy of the `state_dict`, with each tensor contiguous and on its own."""
     weights = model.state_dict()
     return {name: t.clone(memory_format=torch.contiguous_format) for name, t in weights.items()}
 
 
 def _statistics(model: Net) -> list[Tensor]:
-    """Those of batch normalisation, which are averaged as the weights are."""
+    """Returns the running statistics of batch normalisation, which are averaged like weights."""
     return [t for name, t in model.named_buffers() if 'running_' in name]
 
 
@@ -237,20 +257,20 @@ class FlatLayout:
         self.by_feature = by_feature
 
     def views(self, vector: Tensor) -> dict[str, Tensor]:
-        """The part of `vector` for each parameter, in its shape."""
-        found = {}
+        """Returns the part of `vector` for each parameter, as a view in that parameter's shape."""
+        views = {}
         for (name, shape), part in zip(self.shapes.items(), vector.split(self.sizes), strict=True):
             values = part[: shape.numel()]
             if self.by_feature and len(shape) == 3:
                 channels, features, taps = shape
-                found[name] = values.view(features, taps, channels).permute(2, 0, 1)
+                views[name] = values.view(features, taps, channels).permute(2, 0, 1)
             else:
-                found[name] = values.view(shape)
-        return found
+                views[name] = values.view(shape)
+        return views
 
     @torch.no_grad()
     def join(self, tensors: dict[str, Tensor]) -> Tensor:
-        """The inverse of `views`."""
+        """Returns a new vector that holds `tensors`. This is the inverse of `views`."""
         vector = tensors[next(iter(self.shapes))].new_zeros(self.size)
         for name, view in self.views(vector).items():
             view.copy_(tensors[name])
@@ -265,5 +285,8 @@ class FlatLayout:
         return vector
 
     def groups(self, vector: Tensor) -> list[Tensor]:
-        """The part of all weights but the attention, and that of the attention."""
+        """Returns two parts of `vector`: all weights but the attention, and the attention.
+
+        The optimiser takes them as two groups, since the attention has no weight decay.
+        """
         return [vector[self.attention_size :], vector[: self.attention_size]]
