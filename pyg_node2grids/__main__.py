@@ -10,6 +10,7 @@ from .training.group import current_rank
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command line with the arguments `argv`, or else with those of the process."""
     parser = argparse.ArgumentParser(prog='python -m pyg_node2grids', description=__doc__)
     parser.add_argument('--dataset', type=str.lower, choices=NAMES, default='simulated')
     parser.add_argument('--root', default='data', help='where data sets are kept (default: data)')
@@ -19,29 +20,29 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument('--device', help='default: the GPU, if there is one')
     args = parser.parse_args(argv)
 
-    overrides = {} if args.epochs is None else {'epochs': args.epochs}
+    options = {'seed': args.seed, 'device': args.device}
+    if args.epochs is not None:
+        options['epochs'] = args.epochs
     if args.dataset == 'amazon2m':  # The paper's split is inductive, whatever the preset.
-        overrides['inductive'] = True
+        options['inductive'] = True
     try:
-        classifier = Node2GridsClassifier(
-            args.preset, seed=args.seed, device=args.device, **overrides
-        )
+        classifier = Node2GridsClassifier(args.preset, **options)
         start = time.perf_counter()
-        task = load_named(args.dataset, args.root)
+        dataset = load_named(args.dataset, args.root)
     except (ValueError, RuntimeError, OSError, ImportError) as error:
         parser.error(str(error))
 
     loaded = time.perf_counter()
-    classifier.fit(task.data, task.val_data)
+    classifier.fit(dataset.data, dataset.val_data)
     fitted = time.perf_counter()
-    score = task.test_score(classifier)
+    score = dataset.test_score(classifier)
     if current_rank() == 0:
         metric = 'micro-F1' if args.dataset == 'ppi' else 'accuracy'
         print(
             f'load {loaded - start:.1f} s, fit {fitted - loaded:.1f} s '
             f'({len(classifier.history)} epochs), predict {time.perf_counter() - fitted:.1f} s'
         )
-        name, baseline = task.baseline()
+        name, baseline = dataset.baseline()
         print(f'{args.dataset}, preset {args.preset}: test {metric} {score:.2%}')
         print(f'To compare, {name}: {baseline:.2%}')
 

@@ -1,4 +1,4 @@
-"""The graphs of the command line, the examples and the benchmarks."""
+"""The graphs that the command line, the examples and the benchmarks use."""
 
 import os
 import sys
@@ -23,11 +23,9 @@ INFORMATIVE, REDUNDANT = 5, 15  # Madelon's numbers; its other features are nois
 CLUSTERS_PER_CLASS = 2
 PAPER_NODES, PAPER_TRAIN, PAPER_VAL = 2_449_029, 1_709_997, 5_000
 RAW = ('edge', 'node-feat', 'node-label', 'num-node-list', 'num-edge-list')
-FILES = (
-    'RELEASE_v1.txt',
-    *(f'raw/{name}.csv.gz' for name in RAW),
-    *(f'split/sales_ranking/{name}.csv.gz' for name in ('train', 'valid', 'test')),
-)
+RAW_FILES = [f'raw/{name}.csv.gz' for name in RAW]
+SPLIT_FILES = [f'split/sales_ranking/{name}.csv.gz' for name in ('train', 'valid', 'test')]
+FILES = ('RELEASE_v1.txt', *RAW_FILES, *SPLIT_FILES)  # All that ogb unpacks of ogbn-products.
 PLANETOID = {'cora': 'Cora', 'citeseer': 'CiteSeer', 'pubmed': 'PubMed'}
 AMAZON = {'photo': 'Photo', 'computers': 'Computers'}
 NAMES = ('simulated', *PLANETOID, 'ppi', *AMAZON, 'products', 'amazon2m')
@@ -47,7 +45,8 @@ def simulated_graph(
 
     Each class is two Gaussian clusters at corners of a five-dimensional cube.
     Five features are those coordinates, fifteen are mixtures of them, and the
-    rest are noise.
+    rest are noise (Guyon, "Design of experiments for the NIPS 2003 variable
+    selection benchmark", 2003).
 
     Args:
         num_nodes: The number of nodes.
@@ -142,6 +141,7 @@ def load_products(
 
 
 def _import_ogb() -> Any:
+    """Returns the module `ogb.nodeproppred`, without letting ogb reach the network."""
     # If `outdated` imports, ogb starts a thread that asks the network for its latest version.
     hide = 'outdated' not in sys.modules
     if hide:
@@ -157,13 +157,14 @@ def _import_ogb() -> Any:
 
 
 class NamedGraph(NamedTuple):
-    """A data set with its split."""
+    """A data set with its split, which is in the masks of `data` or else in separate graphs."""
 
     data: Any
     val_data: Any = None
     test_data: Any = None  # Without it, the test nodes are `data.test_mask`.
 
     def test_score(self, classifier: Any) -> float:
+        """Returns the `score` of a fitted classifier on the test nodes."""
         if self.test_data is None:
             mask = self.data.test_mask
             return score(classifier.predict(self.data, mask), self.data.y[mask])
@@ -171,7 +172,7 @@ class NamedGraph(NamedTuple):
         return score(classifier.predict(self.test_data), y)
 
     def baseline(self) -> tuple[str, float]:
-        """A model that knows no edge, and its test score."""
+        """Returns the description and the test score of a model that reads no edge."""
         if self.test_data is not None:
             y = torch.cat([graph.y for graph in self.test_data])
             return 'saying yes to every label', score(torch.ones_like(y), y)
@@ -184,7 +185,7 @@ class NamedGraph(NamedTuple):
 
 
 def score(predicted: Tensor, y: Tensor) -> float:
-    """The accuracy, or for multi-label the micro-F1."""
+    """Returns the accuracy, or for multi-label targets the micro-averaged F1."""
     from sklearn.metrics import accuracy_score, f1_score
 
     pair = y.cpu().long().numpy(), predicted.cpu().long().numpy()
@@ -192,6 +193,7 @@ def score(predicted: Tensor, y: Tensor) -> float:
 
 
 def load_named(name: str, root: str | Path) -> NamedGraph:
+    """Returns the data set `name`, one of `NAMES`. It is downloaded to `root` if it is missing."""
     check_choice('dataset', name, NAMES)
     root = Path(root).expanduser()
     if name == 'simulated':
@@ -199,14 +201,12 @@ def load_named(name: str, root: str | Path) -> NamedGraph:
     if name in PLANETOID:
         return NamedGraph(Planetoid(str(root), PLANETOID[name])[0])
     if name in AMAZON:
-        with torch.random.fork_rng([]):  # No public split: a fixed one of 10%, 10% and 80%.
+        # These graphs have no public split, so they get a fixed one of 10%, 10% and 80%.
+        with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             split = RandomNodeSplit(num_val=0.1, num_test=0.8)
             return NamedGraph(split(Amazon(str(root), AMAZON[name])[0]))
     if name == 'ppi':
-        return NamedGraph(
-            *(PPI(str(Path(root, 'PPI')), split) for split in ('train', 'val', 'test'))
-        )
-    return NamedGraph(
-        load_products(root, 'paper' if name == 'amazon2m' else 'official', download=True)
-    )
+        return NamedGraph(*(PPI(str(root / 'PPI'), part) for part in ('train', 'val', 'test')))
+    split_name = 'paper' if name == 'amazon2m' else 'official'
+    return NamedGraph(load_products(root, split_name, download=True))

@@ -1,4 +1,8 @@
-"""The file that holds a model, a checkpoint or a neighbour table."""
+"""The file format of models, checkpoints and neighbour tables.
+
+A file is an archive of `torch.save` that holds only tensors and built-in types, so opening it runs
+no code. It has a version and a checksum, and is replaced atomically.
+"""
 
 import io
 import os
@@ -20,9 +24,9 @@ from torch import Tensor
 from .typing import Stored
 
 FORMAT = 'pyg_node2grids'
-VERSION = 5  # `compat/` has the earlier ones.
-TAG = ('class',)  # The key of a stored object's tag. No name of a user's is such a tuple.
-ZIP_FOLDER = 0x10
+VERSION = 5  # `compat/` upgrades the files of earlier versions.
+TAG = ('class',)  # The key of a stored object's tag. As a tuple, it cannot clash with a column.
+ZIP_FOLDER = 0x10  # The bit of a ZIP entry's attributes that marks a folder.
 
 PathLike = str | os.PathLike[str]
 Kind = TypeVar('Kind', bound=type)
@@ -44,7 +48,7 @@ def stored_as(tag: str) -> Callable[[Kind], Kind]:
 
 
 def checksum(content: Any) -> str:
-    """Of nested dicts, lists, tensors and plain values, whatever their device or strides."""
+    """Returns a hash of nested tensors and plain values, whatever their device or strides."""
     digest = xxhash.xxh3_128()
 
     def add(item: Any) -> None:
@@ -63,9 +67,9 @@ def checksum(content: Any) -> str:
 
 
 def plain(item: Any) -> Any:
-    """Returns the same content in CPU tensors and Python's own types, for `weights_only`.
+    """Returns `item` in CPU tensors and built-in types, which `weights_only` can load.
 
-    A dataclass becomes a dict of its fields and its tag.
+    A dataclass with a tag from `stored_as` becomes a dict of its fields and its tag.
     """
     if item is None or isinstance(item, bool):
         return item
@@ -78,7 +82,7 @@ def plain(item: Any) -> Any:
     if isinstance(item, (list, tuple)):
         return (list if isinstance(item, list) else tuple)(map(plain, item))
     if isinstance(item, str):
-        return str.__str__(item)  # That of an enum would give the member's name.
+        return str.__str__(item)  # `str` of an enum would give the member's name.
     if isinstance(item, Integral):
         return int(item)
     if isinstance(item, Real):
@@ -89,7 +93,7 @@ def plain(item: Any) -> Any:
 
 
 def restored(item: Any) -> Any:
-    """Undoes `plain`. It makes no other objects than those of the classes that have a tag."""
+    """Undoes `plain`. The only classes that it instantiates are those that have a tag."""
     if isinstance(item, (list, tuple)):
         return type(item)(map(restored, item))
     if not isinstance(item, dict):
@@ -102,6 +106,7 @@ def restored(item: Any) -> Any:
 
 
 def as_bytes(tensor: Tensor) -> Any:
+    """Returns the elements of `tensor` in row-major order, as a NumPy array of bytes."""
     flat = tensor.detach().cpu().reshape(-1)
     if flat.stride() != (1,):  # `contiguous` leaves the stride of one element or none as it is.
         flat = flat.clone(memory_format=torch.contiguous_format)
@@ -109,6 +114,7 @@ def as_bytes(tensor: Tensor) -> Any:
 
 
 def locate(path: PathLike) -> Path:
+    """Returns the absolute path, and refuses one that exists but is no regular file."""
     path = Path(path).expanduser().resolve()
     if path.exists() and not path.is_file():
         error = IsADirectoryError if path.is_dir() else OSError
@@ -117,52 +123,53 @@ def locate(path: PathLike) -> Path:
 
 
 @contextmanager
-def _beside(path: Path) -> Iterator[tuple[Path, BinaryIO]]:
-    """A new file that could take the place of `path`. It is removed unless it does."""
+def _temporary_beside(path: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    """Opens a temporary file beside `path`. It is removed at the end, unless it was renamed."""
     if path.exists() and not os.access(path, os.W_OK):
         raise PermissionError(f"'{path}' is read-only")
-    partial = path.with_name(f'.{path.name[:50]}.{uuid.uuid4().hex[:8]}.tmp')
+    temporary = path.with_name(f'.{path.name[:50]}.{uuid.uuid4().hex[:8]}.tmp')
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with partial.open('xb') as file:
+        with temporary.open('xb') as file:
             if path.exists():
-                partial.chmod(stat.S_IMODE(path.stat().st_mode))
-            yield partial, file
+                temporary.chmod(stat.S_IMODE(path.stat().st_mode))
+            yield temporary, file
     finally:
-        partial.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def check_writable(path: PathLike) -> None:
+    """Raises the error that writing to `path` would, so that it comes before any long work."""
     try:
-        with _beside(locate(path)):
+        with _temporary_beside(locate(path)):
             pass
     except OSError as error:
         raise type(error)(f"'{path}' cannot be written: {error}") from error
 
 
 def write(path: PathLike, content: Stored) -> None:
-    """Replaces `path` in one step, so that it always holds a whole file."""
+    """Writes `content` to `path` atomically, so that `path` always holds a whole file."""
     content = plain({'format': FORMAT, 'version': VERSION, **content})
     # torch's writer turns an interrupt or a full disk into other errors, so it gets no real file.
     buffer = io.BytesIO()
     path = locate(path)
     torch.save({**content, 'checksum': checksum(content)}, buffer)
-    with _beside(path) as (partial, file):
+    with _temporary_beside(path) as (temporary, file):
         file.write(buffer.getbuffer())
         file.flush()
         os.fsync(file.fileno())
         file.close()
-        partial.replace(path)
+        temporary.replace(path)
 
 
 def read(path: PathLike, kind: str) -> Stored:
-    """`kind` is 'model' or 'table'."""
+    """Returns the verified content of a file, which must hold the `kind` 'model' or 'table'."""
     problem = f"'{path}' is damaged, or is not a Node2Grids {kind} of format version 1 to {VERSION}"
     with locate(path).open('rb') as file:
         try:
             _check_archive(file)
             content = _load(file)
-        except Exception as error:  # Bad bytes raise many kinds.
+        except Exception as error:  # Bad bytes raise many kinds of error.
             raise ValueError(problem) from error
     if not isinstance(content, dict) or content.get('format') != FORMAT:
         raise ValueError(problem)
@@ -171,16 +178,19 @@ def read(path: PathLike, kind: str) -> Stored:
             f"'{path}' has format version {version}, but this release reads versions 1 to "
             f'{VERSION}: upgrade pyg_node2grids'
         )
-    stored = content.pop('checksum', None)
-    if stored != (None if version == 1 else checksum(content)):
+    stored_checksum = content.pop('checksum', None)
+    if stored_checksum != (None if version == 1 else checksum(content)):
         raise ValueError(f'{problem}: its content does not match its checksum')
-    if (found := content.get('kind', 'model')) != kind:
-        raise ValueError(f"'{path}' holds a {found}, not a {kind}")
+    if (stored_kind := content.get('kind', 'model')) != kind:
+        raise ValueError(f"'{path}' holds a {stored_kind}, not a {kind}")
     return content
 
 
 def _check_archive(file: BinaryIO) -> None:
-    """`torch.load` verifies no checksum, and would not read an entry that is marked as a folder."""
+    """Raises an error if the ZIP archive is damaged.
+
+    `torch.load` verifies no CRC, and would not read an entry that is marked as a folder.
+    """
     with zipfile.ZipFile(file) as archive:
         entries = archive.infolist()
         has_checksums = any(entry.CRC for entry in entries)  # torch can be told to write none.
@@ -191,6 +201,7 @@ def _check_archive(file: BinaryIO) -> None:
 
 
 def _load(file: BinaryIO) -> Any:
+    """Returns the content of an archive, without running any code that it holds."""
     # Format 2 may hold a preset's name as a NumPy string.
     strings: list[Any] = [np.str_('').__reduce__()[0], np.dtype, type(np.dtype(str))]
     allowed = torch.serialization.get_safe_globals()

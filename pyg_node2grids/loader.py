@@ -1,4 +1,4 @@
-"""Mini-batches of nodes."""
+"""`GridDataset` and `GridLoader`, which serve mini-batches of nodes with their grids."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ CUDA_IN_WORKER = "Workers cannot read CUDA data: pass 'num_workers=0', or keep t
 
 
 class EncodedBatch(Data):
-    """Nodes of an encoded graph. A net reads `grid_batch`, which is far smaller than `grid`."""
+    """A batch of an encoded graph. A net reads `grid_batch`, which is far smaller than `grid`."""
 
     @property
     def grid(self) -> Tensor:
@@ -53,7 +53,7 @@ class GridDataset(Dataset[Data]):
         torch.Size([2, 4, 5])
     """
 
-    _materialize = True
+    _materialize = True  # `GridLoader` may turn this off.
     _is_encoded = False
 
     def __init__(self, data: Graphs, input_nodes: NodeSet | None = None, *, split: int = 0) -> None:
@@ -79,6 +79,7 @@ class GridDataset(Dataset[Data]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Data]:
+        """Returns a list of one `Data` that holds all `indices`, which are gathered at once."""
         if self._device.type == 'cuda' and get_worker_info() is not None:
             raise ValueError(CUDA_IN_WORKER)
         n_id = self._nodes[torch.as_tensor(indices, dtype=torch.long)]
@@ -152,14 +153,16 @@ class GridLoader(DataLoader):
 
 
 def _grid_datasets(data: object) -> list[GridDataset]:
+    """Returns the `GridDataset`s that `data` is or wraps. The list is empty for graphs."""
     if isinstance(data, Subset):
         return _grid_datasets(data.dataset)
     if isinstance(data, ConcatDataset):
-        return [found for part in data.datasets for found in _grid_datasets(part)]
+        return [inner for part in data.datasets for inner in _grid_datasets(part)]
     return [data] if isinstance(data, GridDataset) else []
 
 
 def _collate(items: list[Data]) -> Data:
+    """Joins the items of a batch, and sets its true size. A `GridDataset` gives a single item."""
     batch = items[0]
     if len(items) > 1:
         keys = ['grid', 'n_id'] if batch.y is None else ['grid', 'y', 'n_id']
@@ -169,7 +172,7 @@ def _collate(items: list[Data]) -> Data:
 
 
 def _portable(grids: Grids) -> Grids:
-    """Only the rows that a batch reads should follow it out of a worker, or to a GPU."""
+    """Returns `grids` over only the rows that they read, to send from a worker or to a GPU."""
     if grids.x.device.type == 'cuda':
         return grids
     ids, at = grids.rows_read().unique(return_inverse=True)

@@ -25,7 +25,7 @@ __all__ = ['plot_attention', 'plot_explanation', 'plot_grid', 'plot_history']
 
 CENTER, FIRST, SECOND, UNUSED = '#d55e00', '#0072b2', '#7fc4ec', '#d0d0d0'
 MAX_UNUSED, MAX_FEATURES = 12, 40  # More would not be legible.
-NAME_WIDTH = 56  # Characters in a line.
+NAME_WIDTH = 56  # A column's name is wrapped at this many characters.
 LEGEND = {'frameon': False, 'fontsize': 8, 'markerscale': 0.5, 'columnspacing': 0.8}
 
 
@@ -47,10 +47,10 @@ def plot_history(history: Sequence[dict[str, float]]) -> 'Figure':
     if len(history) == 0:
         raise ValueError("The history is empty: call 'fit' first")
     columns = {key: [entry[key] for entry in history] for key in history[0]}
-    validated = 'val_score' in columns
-    figure, (axes,) = _subplots(1, 1 + validated, figsize=(4 + 4 * validated, 3), squeeze=False)
+    count = 2 if 'val_score' in columns else 1
+    figure, (axes,) = _subplots(1, count, figsize=(4 * count, 3), squeeze=False)
     axes[0].plot(columns['epoch'], columns['loss'], color=FIRST, label='training')
-    if validated:
+    if 'val_score' in columns:
         axes[0].plot(columns['epoch'], columns['val_loss'], color=CENTER, label='validation')
         axes[1].plot(columns['epoch'], columns['val_score'], color=CENTER)
         axes[1].set(xlabel='epoch', ylabel='validation score')
@@ -62,23 +62,20 @@ def plot_history(history: Sequence[dict[str, float]]) -> 'Figure':
 def plot_explanation(explanation: Any, top: int = 10) -> 'Figure':
     """Draws the `top` nodes, features and columns of :meth:`explain`, by their effect.
 
-    Of a table from :meth:`reasons`, it draws the columns: for several nodes, by the mean size.
+    Given a frame from :meth:`reasons`, it draws the columns. For several nodes, each bar is the
+    mean size of a column's effect.
     """
     if is_frame(explanation):
-        is_one = explanation.index.nunique() == 1
-        found = explanation.effect if is_one else explanation.effect.abs()
-        blocks = (
-            found.groupby(explanation.column.array).sum() / explanation.index.nunique()
-        ).to_dict()
-        label = 'effect' if is_one else 'mean size of the effect'
+        num_nodes = explanation.index.nunique()
+        by_row = explanation.effect if num_nodes == 1 else explanation.effect.abs()
+        blocks = (by_row.groupby(explanation.column.array).sum() / num_nodes).to_dict()
+        label = 'effect' if num_nodes == 1 else 'mean size of the effect'
     else:
-        blocks, label = (
-            getattr(explanation, 'block_effects', {}),
-            f'effect on {explanation.target_name}',
-        )
+        blocks = getattr(explanation, 'block_effects', {})
+        label = f'effect on {explanation.target_name}'
     has_nodes = 'node_mask' in explanation
     has_blocks = not has_nodes or not blocks.keys() <= set(PLAIN)
-    count = 2 * has_nodes + has_blocks
+    count = (2 if has_nodes else 0) + (1 if has_blocks else 0)
     size = max(4.5 * count, 7), 1.2 + 0.3 * check_int('top', top, 1)
     figure, (axes,) = _subplots(1, count, figsize=size, squeeze=False)
     if has_nodes:
@@ -97,6 +94,7 @@ def plot_explanation(explanation: Any, top: int = 10) -> 'Figure':
 
 
 def _draw_nodes_and_features(explanation: Any, top: int, left: 'Axes', right: 'Axes') -> None:
+    """Draws the `top` nodes of an explanation on `left`, and its `top` features on `right`."""
     mask = explanation.node_mask.cpu()
     labels = explanation.label_mask.cpu()
     effects = mask.sum(1)
@@ -104,9 +102,8 @@ def _draw_nodes_and_features(explanation: Any, top: int, left: 'Axes', right: 'A
 
     nodes = _strongest(effects + labels, top)
     ids = node_names(explanation, nodes) if 'node_names' in explanation else nodes.tolist()
-    names = [
-        f'{name} (itself)' if u == node else str(name) for name, u in zip(ids, nodes, strict=True)
-    ]
+    pairs = zip(ids, nodes, strict=True)
+    names = [f'{name} (itself)' if u == node else str(name) for name, u in pairs]
     places = np.arange(len(nodes))
     left.barh(places - 0.2, effects[nodes].numpy(), 0.4, color=FIRST, label='its features')
     left.barh(places + 0.2, labels[nodes].numpy(), 0.4, color=CENTER, label='its label')
@@ -121,33 +118,34 @@ def _draw_nodes_and_features(explanation: Any, top: int, left: 'Axes', right: 'A
 
 
 def _strongest(effects: torch.Tensor, count: int) -> torch.Tensor:
+    """Returns the positions of up to `count` nonzero effects, the largest in size first."""
     sizes, order = effects.abs().topk(min(count, len(effects)))
     return order[sizes > 0]
 
 
 def plot_grid(data: Data, node: int, transform: Node2GridsTransform | None = None) -> 'Figure':
     """Draws the neighbourhood of `node` beside the grid that `transform` makes of it."""
-    t = transform or Node2GridsTransform()
+    transform = transform or Node2GridsTransform()
+    k, theta, rank = transform.k, transform.theta, transform.rank
     graph = read_graph(check_graph(data))
     node = check_int('node', node, 0, graph.num_nodes - 1)
-    edges = graph.edges(t.flow).ranked_by(t.rank).to(torch.device('cpu'))
-    row = select_slots(edges, Selection(t.k, t.second_hop, rank=t.rank), torch.tensor([node])).ids
-    grid = to_grid(data.x, row, t.theta, nodes=[node], fill=t.fill)[0].detach().float().cpu()
+    edges = graph.edges(transform.flow).ranked_by(rank).to(torch.device('cpu'))
+    selection = Selection(k, transform.second_hop, rank=rank)
+    row = select_slots(edges, selection, torch.tensor([node])).ids
+    grid = to_grid(data.x, row, theta, nodes=[node], fill=transform.fill)[0].detach().float().cpu()
     slots = [u for u in row[0].tolist() if u >= 0]
 
     figure, (left, right) = _subplots(1, 2, figsize=(10, 4.2), width_ratios=(1, 1.25))
     first = _draw_neighborhood(left, edges, node, slots)
     shown = grid.abs().sum(0).argsort(descending=True, stable=True)[:MAX_FEATURES].sort().values
     right.imshow(grid[:, shown].numpy(), cmap='Greys', aspect='auto', interpolation='nearest')
-    names = [f'node {u}' for u in slots] + ['empty'] * (t.k - len(slots))
-    right.set_yticks(range(t.k), [f'{name}  [{j}]' for j, name in enumerate(names)], fontsize=8)
+    names = [f'node {u}' for u in slots] + ['empty'] * (k - len(slots))
+    right.set_yticks(range(k), [f'{name}  [{j}]' for j, name in enumerate(names)], fontsize=8)
     for j, label in enumerate(right.get_yticklabels()):
         label.set_color('grey' if j >= len(slots) else FIRST if slots[j] in first else '#3d94c9')
-    right.set(xticks=[], title=f'Its grid: k = {t.k}, theta = {t.theta}')
-    some = len(shown) < grid.size(1)
-    right.set_xlabel(
-        f'the {len(shown)} strongest of {grid.size(1):,} features' if some else 'features'
-    )
+    right.set(xticks=[], title=f'Its grid: k = {k}, theta = {theta}')
+    selected = f'the {len(shown)} strongest of {grid.size(1):,} features'
+    right.set_xlabel(selected if len(shown) < grid.size(1) else 'features')
     return figure
 
 
@@ -157,12 +155,12 @@ def _draw_neighborhood(ax: Any, edges: Edges, node: int, slots: list[int]) -> li
     def neighbors_of(v: int) -> set[int]:
         return set(edges.source[edges.target == v].tolist()) - {v}
 
-    own = neighbors_of(node)
+    near = neighbors_of(node)
     chosen = set(slots)
-    first = [u for u in slots if u in own]
-    reach = {u: neighbors_of(u) - own - {node} for u in first}
-    spare = sorted(own - chosen)[:MAX_UNUSED]
-    outer = chosen - own
+    first = [u for u in slots if u in near]
+    reach = {u: neighbors_of(u) - near - {node} for u in first}
+    spare = sorted(near - chosen)[:MAX_UNUSED]
+    outer = chosen - near
     far = sorted(outer - set().union(*reach.values()))  # A walk can reach past two hops.
     outer |= set(sorted(set().union(*reach.values()) - chosen)[: MAX_UNUSED - len(spare)])
 
@@ -173,29 +171,29 @@ def _draw_neighborhood(ax: Any, edges: Edges, node: int, slots: list[int]) -> li
         outer -= set(arcs[u])
     step = 2 * math.pi / max(sum(max(len(arc), 1) for arc in arcs.values()), 1)
     place = {node: (0.0, 0.0)}
-    at = 0.0
+    arc_start = 0.0
     for i, u in enumerate(far):
         place[u] = (2.8 * math.cos(0.4 * i), 2.8 * math.sin(0.4 * i))
     for u, arc in arcs.items():
-        angle = at + step * max(len(arc) - 1, 0) / 2
+        angle = arc_start + step * max(len(arc) - 1, 0) / 2
         place[u] = (math.cos(angle), math.sin(angle))
         for i, w in enumerate(arc):
-            place[w] = (2 * math.cos(at + i * step), 2 * math.sin(at + i * step))
-        at += step * max(len(arc), 1)
+            place[w] = (2 * math.cos(arc_start + i * step), 2 * math.sin(arc_start + i * step))
+        arc_start += step * max(len(arc), 1)
         for a, b in [(node, u), *((u, w) for w in arc)]:
             ax.plot(*zip(place[a], place[b], strict=True), color='#aaaaaa', linewidth=1, zorder=1)
 
     groups = (
         ('centre', CENTER, [node]),
         ('first hop', FIRST, first),
-        ('beyond' if far else 'second hop', SECOND, [u for u in slots if u not in own]),
+        ('beyond' if far else 'second hop', SECOND, [u for u in slots if u not in near]),
         ('not selected', UNUSED, [u for u in place if u != node and u not in chosen]),
     )
     for name, color, members in groups:
         if members:
             ax.scatter(*zip(*map(place.get, members), strict=True), s=260, c=color, label=name)
     for j, u in enumerate(slots):
-        color = 'white' if u in own else 'black'
+        color = 'white' if u in near else 'black'
         ax.text(*place[u], str(j), ha='center', va='center', fontsize=8, color=color)
     ax.set(aspect='equal', title=f'Node {node}: its neighbours, numbered by slot')
     ax.margins(0.08)
@@ -205,6 +203,7 @@ def _draw_neighborhood(ax: Any, edges: Edges, node: int, slots: list[int]) -> li
 
 
 def _subplots(*args: Any, **kwargs: Any) -> Any:
+    """Calls `pyplot.subplots`. matplotlib is optional, so it is imported only here."""
     try:
         from matplotlib import pyplot
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""The paper's grid: the PyG transform, and the fusion on its own."""
+"""The paper's grid, as a PyG transform and as a function of features and neighbours."""
 
 import torch
 from torch import Tensor
@@ -6,15 +6,7 @@ from torch_geometric.data import Data
 from torch_geometric.data.datapipes import functional_transform
 from torch_geometric.transforms import BaseTransform
 
-from .checks import (
-    as_node_ids,
-    as_tensor,
-    check_bool,
-    check_choice,
-    check_float,
-    check_ids,
-    check_int,
-)
+from . import checks
 from .compat.states import upgrade_transform
 from .devices import if_present
 from .encoding import Fusion, Grids
@@ -77,14 +69,14 @@ class Node2GridsTransform(BaseTransform):
         backend: str = 'auto',
         rank: str = 'degree',
     ) -> None:
-        check_choice('fill', fill, FILLS)
-        check_choice('flow', flow, FLOWS)
-        check_choice('backend', backend, BACKENDS)
-        check_choice('rank', rank, RANKS)
-        self.k = check_int('k', k, 1)
-        self.theta = check_float('theta', theta, 1)
-        self.materialize = check_bool('materialize', materialize)
-        self.second_hop = check_bool('second_hop', second_hop)
+        checks.check_choice('fill', fill, FILLS)
+        checks.check_choice('flow', flow, FLOWS)
+        checks.check_choice('backend', backend, BACKENDS)
+        checks.check_choice('rank', rank, RANKS)
+        self.k = checks.check_int('k', k, 1)
+        self.theta = checks.check_float('theta', theta, 1)
+        self.materialize = checks.check_bool('materialize', materialize)
+        self.second_hop = checks.check_bool('second_hop', second_hop)
         self.fill = fill
         self.flow = flow
         self.device = None if device is None else torch.device(device)
@@ -101,9 +93,9 @@ class Node2GridsTransform(BaseTransform):
         if self.materialize:
             check_grid_memory((x.num_rows, self.k, x.width), x.dtype, x.device)
 
-        how = Selection(self.k, self.second_hop, self.flow, self.backend, self.rank)
+        selection = Selection(self.k, self.second_hop, self.flow, self.backend, self.rank)
         device = self.device or selection_device(edges)
-        slots = select_slots(edges, how, device=device)
+        slots = select_slots(edges, selection, device=device)
 
         if self.materialize:
             store_grid(data, to_grid(x, slots.ids, self.theta, fill=self.fill))
@@ -115,7 +107,7 @@ class Node2GridsTransform(BaseTransform):
         self.__dict__.update(upgrade_transform(state), device=if_present(state['device']))
 
     def __repr__(self) -> str:
-        # PyG compares this text to spot a stale cache: it names what changes the result, only.
+        # PyG compares this text to spot a stale cache, so it names only what changes the result.
         rank = '' if self.rank == 'degree' else f', rank={self.rank!r}'
         return (
             f'{self.__class__.__name__}(k={self.k}, theta={self.theta}, '
@@ -155,20 +147,20 @@ def to_grid(
         >>> to_grid(x, torch.tensor([[1, -1], [0, -1]]), theta=0.5).tolist()
         [[[5.0], [0.0]], [[5.0], [5.0]]]
     """
-    theta = check_float('theta', theta, 1)
-    check_choice('fill', fill, FILLS)
+    theta = checks.check_float('theta', theta, 1)
+    checks.check_choice('fill', fill, FILLS)
     features = as_features(x)
     if nodes is None:
         nodes = torch.arange(features.num_rows)
     else:
-        nodes = as_node_ids('nodes', nodes, features.num_rows)
-    neighbors = as_tensor('neighbors', neighbors)
+        nodes = checks.as_node_ids('nodes', nodes, features.num_rows)
+    neighbors = checks.as_tensor('neighbors', neighbors)
     if neighbors.dim() != 2 or len(neighbors) != len(nodes) or neighbors.size(1) == 0:
         raise ValueError(
             f"'neighbors' must have shape [{len(nodes)}, k], one row for each centre "
             f"(got {list(neighbors.shape)}). Pass 'nodes' with a table of only some rows"
         )
-    check_ids('neighbors', neighbors, features.num_rows, low=-1)
+    checks.check_ids('neighbors', neighbors, features.num_rows, low=-1)
     fusion = Fusion(theta, fill).weights(features.dtype, features.device)
     slots = neighbors.to(features.device, torch.int32)
     return Grids(features, nodes.to(features.device), slots, fusion).dense()

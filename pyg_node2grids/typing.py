@@ -1,4 +1,4 @@
-"""The types that users' arguments may have. `graph/` turns them into tensors."""
+"""The types of the arguments that users pass. `graph/` turns such arguments into tensors."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from torch_geometric.data import Data, HeteroData
 Graphs = Data | HeteroData | Sequence[Data | HeteroData] | Dataset[Data | HeteroData]
 NodeSet = Tensor | ArrayLike | Collection[Hashable] | str  # Ids, names, a mask, or a mask's name.
 Matrix = Any  # A dense or sparse matrix of torch, torch_sparse, NumPy, SciPy or pandas.
-Name = str | int | float | bool  # Of a class, or of a column of `y`.
+Name = str | int | float | bool  # The name of a class, or of a column of `y`.
 Metric = str | Callable[..., float]
 ClassWeight = str | Mapping[Any, float]
 Stored = dict[str, Any]  # Tensors and Python's own types, nested, as a file holds them.
