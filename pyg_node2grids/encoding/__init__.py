@@ -1,4 +1,4 @@
-"""From a `Graph` to the blocks that a net reads. `encoder.py` is the way in."""
+"""Turns a `Graph` into the blocks that a net reads. `encoder.py` is the entry point."""
 
 from .blocks import PLAIN, Block, Channels
 from .encoder import GridEncoder

@@ -1,4 +1,4 @@
-"""The edge at which named blocks are written into one tensor, and read from it.
+"""Writes the named blocks of grids into one dense tensor, and reads them back.
 
 A node's row is its features, its known label, its log degree, its means hop by hop, and the rest of
 its card. A dense grid has such a row for the centre and for each slot, with two pool weights at the
@@ -22,7 +22,7 @@ PACKED = 'packed'  # In a cache, the one block that stands for those of all rela
 
 
 class Parts(NamedTuple):
-    """The parts of a row, but for its features."""
+    """The parts of a node's row that follow its features. Each is a view of the row."""
 
     label: Tensor
     degree: Tensor
@@ -35,7 +35,7 @@ class Parts(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The widths of the parts. A part of width 0 is absent."""
+    """The widths of the `Parts` of a row. A part of width 0 is absent."""
 
     features: int
     labels: int = 0  # The outputs, and one more for whether a label is known.
@@ -46,33 +46,37 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, features: int, channels: dict[str, Channels]) -> 'Layout':
+        """Returns the layout of rows with so many `features`, for blocks with these `channels`."""
         _, slots, labels, summaries = (channels.get(name, Channels('', 0)) for name in PLAIN)
-        cards = slots.labels - labels.labels, slots.columns // 2
+        card_labels = slots.labels - labels.labels
+        card_means = slots.columns // 2  # A card has its own columns, and as many means.
         packed = sum(_packed_sizes(channels).values())
-        return cls(features, labels.labels, summaries.columns, *cards, packed)
+        return cls(features, labels.labels, summaries.columns, card_labels, card_means, packed)
 
     @property
     def card_components(self) -> int:
+        """The number of a card's own columns after the log degree."""
         return max(self.card_means - 1, 0)
 
     @property
     def width(self) -> int:
-        """That of a node's row."""
+        """The width of a node's row, with its features."""
         return self.features + sum(self._sizes())
 
     def _sizes(self) -> list[int]:
+        """Returns the widths of the parts in their order, with all means over hops as one part."""
         means = HOPS * (self.labels + self.summaries)
         card = self.card_labels, self.card_components, self.card_means
         return [self.labels, 1, means, *card, self.packed]
 
     def split(self, rows: Tensor) -> Parts:
-        """The parts of `[..., width - features]`."""
+        """Returns views of the parts of `rows`, which has the shape `[..., width - features]`."""
         label, degree, means, *card = rows.split(self._sizes(), dim=-1)
         means = means.unflatten(-1, (HOPS, self.labels + self.summaries))
         return Parts(label, degree, *means.split([self.labels, self.summaries], dim=-1), *card)
 
     def read_grid(self, grid: Tensor) -> tuple[Tensor, dict[str, Block]]:
-        """The features `[n, 1 + k, f]` and the blocks of dense grids."""
+        """Undoes `write_grid`. Returns the features, of shape `[n, 1 + k, f]`, and the blocks."""
         parts = self.split(grid[..., self.features : self.width])
         weights = grid[..., self.width :]
         columns = torch.cat([parts.degree, parts.card_components, parts.card_means], dim=2)
@@ -87,7 +91,7 @@ class Layout(NamedTuple):
         return grid[..., : self.features], blocks | means
 
     def read_nodes(self, rows: Tensor, slots: Tensor, shares: Tensor) -> dict[str, StoredBlock]:
-        """The blocks of all nodes, from their `slots` and the results of `write_nodes`."""
+        """Undoes `write_nodes`. Returns the blocks of all nodes, whose slots are `slots`."""
         parts = self.split(rows)
         cards = Cards(
             torch.cat([parts.degree, parts.card_components], dim=1),
@@ -96,14 +100,15 @@ class Layout(NamedTuple):
             parts.card_labels.contiguous() if self.card_labels else None,
         )
         nodes = torch.arange(len(rows), device=rows.device)
-        own_weights = shares[:, 1:, 2] if self.card_labels else None
+        center_weights = shares[:, 1:, 2] if self.card_labels else None
         return {
             'center': Block(cards.columns[:, None], weights=shares[:, :1, :1]),
-            'slots': CardSlots(cards, nodes, slots, shares[:, 1:, :2], own_weights),
+            'slots': CardSlots(cards, nodes, slots, shares[:, 1:, :2], center_weights),
             **self._read_means(parts),
         }
 
     def _read_means(self, parts: Parts) -> dict[str, Block]:
+        """Returns the blocks that only a centre's row holds: the means, and those of relations."""
         blocks = {}
         if self.labels:
             blocks['labels'] = Block(labels=parts.label_means)
@@ -115,12 +120,16 @@ class Layout(NamedTuple):
 
 
 def layout_of(grids: Grids) -> Layout:
+    """Returns the layout that `grids` are written in."""
     blocks = grids[:0].batch().blocks
     return Layout.of(grids.x.width, {name: block.channels() for name, block in blocks.items()})
 
 
 def write_grid(grids: Grids) -> Tensor:
-    """A batch as one tensor: the paper's `[n, k, f]`, or with blocks `[n, 1 + k, width + 2]`."""
+    """Returns a batch as one tensor.
+
+    The paper's grids have the shape `[n, k, f]`, and grids with blocks `[n, 1 + k, width + 2]`.
+    """
     if not grids.blocks:
         return grids.dense()
     layout = layout_of(grids)
@@ -140,9 +149,11 @@ def write_grid(grids: Grids) -> Tensor:
 
 
 def write_nodes(grids: Grids, layout: Layout) -> tuple[Tensor, Tensor]:
-    """From the grids of all nodes in order: the row of each, but for its features, and its weights.
+    """Writes the grids of all nodes of a graph, given in order, so that each card is stored once.
 
-    Those are `[N, 1 + k, 2]`: the pool weights, and as a third any `CardSlots.center_weights`.
+    Returns:
+        The row of each node without its features, of shape `[N, width - features]`, and the pool
+            weights, of shape `[N, 1 + k, 2]`. Any `CardSlots.center_weights` are a third weight.
     """
     center = grids.blocks['center']
     width = layout.width - layout.features
@@ -164,6 +175,7 @@ def write_nodes(grids: Grids, layout: Layout) -> tuple[Tensor, Tensor]:
 
 
 def _write_centers(blocks: dict[str, Block], parts: Parts) -> None:
+    """Copies all blocks but the slots into the `parts` of the centres' rows."""
     _write(blocks['center'].values[:, 0], parts.degree, parts.card_components)
     for name, part in (('labels', parts.label_means), ('summaries', parts.summaries)):
         if name in blocks:
@@ -173,33 +185,38 @@ def _write_centers(blocks: dict[str, Block], parts: Parts) -> None:
 
 
 def _write(values: Tensor | None, *parts: Tensor) -> None:
-    """Divides the last dimension of any `values` among `parts`."""
+    """Splits the last dimension of `values`, if there are any, and copies the pieces to `parts`."""
     if values is not None:
-        for part, own in zip(parts, values.split([t.size(-1) for t in parts], dim=-1), strict=True):
-            part.copy_(own)
+        pieces = values.split([part.size(-1) for part in parts], dim=-1)
+        for part, piece in zip(parts, pieces, strict=True):
+            part.copy_(piece)
 
 
 def _packed_sizes(channels: dict[str, Channels]) -> dict[str, int]:
+    """Returns how many values each block of relations has. A card also has its slot's weight."""
     typed = {name: block for name, block in channels.items() if name not in PLAIN}
     return {name: c.rows * (c.width + (c.kind == 'cards')) for name, c in typed.items()}
 
 
 def unpack(blocks: dict[str, Block], channels: dict[str, Channels]) -> dict[str, Block]:
-    """Puts the relations' blocks of `channels` in the place of the packed one, if that has them."""
+    """Returns `blocks` with the packed one split into the blocks of relations in `channels`.
+
+    A packed block of another size is left as it is, for the net to refuse.
+    """
     if PACKED not in blocks:
         return blocks
     sizes = _packed_sizes(channels)
     if blocks[PACKED].values.size(2) != sum(sizes.values()):
         return blocks
-    found = {name: block for name, block in blocks.items() if name != PACKED}
+    unpacked = {name: block for name, block in blocks.items() if name != PACKED}
     parts = blocks[PACKED].values[:, 0].split(list(sizes.values()), dim=1)
     for name, part in zip(sizes, parts, strict=True):
-        found[name] = Block.of(part.unflatten(1, (channels[name].rows, -1)), channels[name])
-    return found
+        unpacked[name] = Block.of(part.unflatten(1, (channels[name].rows, -1)), channels[name])
+    return unpacked
 
 
 def write_by_block(grids: Grids) -> dict[str, Tensor]:
-    """Of grids without slots of features: a tensor `[n, rows, width]` for each block."""
+    """Returns a tensor `[n, rows, width]` for each block, for grids without slots of features."""
     size = 8 * len(grids) * layout_of(grids).width
     check_memory('A dense grid', size, grids.x.device, "Ask for fewer 'nodes' at a time.")
     written = {name: block.whole.float() for name, block in grids.batch().blocks.items()}

@@ -1,7 +1,10 @@
-"""Columns that a user can read, in the user's units: the means of features and labels in a place.
+"""Turns the effects of a net's inputs into effects of columns that a user can read.
 
-A *place* is where a node reads others: itself, its neighbours, or the end of a path of relations.
-It is a sparse `[n, N]` matrix, whose rows hold the weights of a mean.
+An *effect* is an attribution by integrated gradients, as `estimators/gradients.py` computes it. The
+columns are means of features and of labels, in the user's units, over a *place*.
+
+A place is where a node reads others: itself, its neighbours, or the end of a metapath. It is a
+SciPy CSR matrix of shape `[n, N]`, whose rows hold the weights of a mean.
 """
 
 from collections import defaultdict
@@ -24,12 +27,14 @@ Place = Any
 
 @dataclass(frozen=True)
 class Gradients:
-    """Of `n` grids, on the CPU.
+    """The inputs of `n` grids with their integrated gradients, on the CPU.
 
     Attributes:
-        rows: `[n, 1 + k, f]`, the scaled features of the centres and the slots.
-        on_rows, on_blocks: The mean gradients along the way.
-        of_rows, of_blocks: The effects: the mean of the gradient times how far the value moves.
+        rows: The scaled features of the centres and the slots, of shape `[n, 1 + k, f]`.
+        blocks: The values of the blocks.
+        on_rows, on_blocks: The mean gradients on the path from the baseline, in the same shapes.
+        of_rows, of_blocks: The effects, which are the means of the gradient times the value's
+            distance from its baseline.
     """
 
     rows: Tensor
@@ -40,12 +45,12 @@ class Gradients:
     of_blocks: dict[str, Block]
 
     def effects(self, name: str) -> Tensor:
-        """`[n, rows, labels + columns]`, of one block."""
+        """Returns the effects of the block `name`, of shape `[n, rows, labels + columns]`."""
         return self.of_blocks[name].values
 
 
 class Named(NamedTuple):
-    """Some columns of `n` nodes. The effects of equal names add up."""
+    """Some named columns of `n` nodes, with their effects. The effects of equal names add up."""
 
     names: list[str]
     values: Any  # [n, columns], with NaN for none.
@@ -53,40 +58,39 @@ class Named(NamedTuple):
 
 
 def without_value(name: str, effects: Tensor) -> Named:
+    """Returns one column that has no value, and whose effect is the sum of the `[n, d]` effects."""
     return Named([name], np.full((len(effects), 1), np.nan), effects.sum(1, keepdim=True))
-
-
-def place_of(
-    rows: Tensor, ends: Tensor, shape: tuple[int, int], weight: Tensor | None = None
-) -> Place:
-    from scipy import sparse
-    from sklearn.preprocessing import normalize
-
-    values = np.ones(len(rows)) if weight is None else weight.cpu().double().numpy()
-    matrix = sparse.csr_matrix((values, (rows.cpu().numpy(), ends.cpu().numpy())), shape)
-    if weight is None:
-        matrix.data[:] = 1  # An edge that stands twice counts once.
-    return normalize(matrix, 'l1') if min(shape) > 0 else matrix
 
 
 def own_place(nodes: Tensor, num_nodes: int) -> Place:
     """Returns the place in which each of `nodes` reads only itself."""
-    return place_of(torch.arange(len(nodes)), nodes, (len(nodes), num_nodes))
+    return step_of(Edges(nodes, torch.arange(len(nodes)), len(nodes)), len(nodes), num_nodes)
 
 
 def step_of(edges: Edges, num_targets: int, num_sources: int) -> Place:
-    """From each node to its neighbours."""
-    return place_of(edges.target, edges.source, (num_targets, num_sources), edges.weight)
+    """Returns the place in which each target of `edges` reads its neighbours."""
+    from scipy import sparse
+    from sklearn.preprocessing import normalize
+
+    rows, ends = edges.target.cpu().numpy(), edges.source.cpu().numpy()
+    values = np.ones(len(rows)) if edges.weight is None else edges.weight.cpu().double().numpy()
+    matrix = sparse.csr_matrix((values, (rows, ends)), (num_targets, num_sources))
+    if edges.weight is None:
+        matrix.data[:] = 1  # An edge that stands twice counts once.
+    return normalize(matrix, 'l1') if min(matrix.shape) > 0 else matrix
 
 
 def _mean(place: Place, x: Features, first_token: int | None = None) -> ndarray:
-    """`[n, f]`, over the values that are known. From `first_token` on, any but 0 counts as 1."""
+    """Returns the means of the known values of `x` over `place`, of shape `[n, f]`.
+
+    From the column `first_token` on, a positive value counts as 1, so a token's mean is the share
+    of the nodes that have it.
+    """
     total, known = np.zeros((2, place.shape[0], x.width))
     ids = np.unique(place.indices)
     place = place[:, ids].tocsc()
-    for part, rows in subset(x, torch.from_numpy(ids).long()).split(
-        max(CHUNK_ELEMENTS // x.width, 1)
-    ):
+    chunk_size = max(CHUNK_ELEMENTS // x.width, 1)
+    for part, rows in subset(x, torch.from_numpy(ids).long()).split(chunk_size):
         values = rows.dense().detach().cpu().double().numpy().copy()
         if first_token is not None:
             values[:, first_token:] = values[:, first_token:] > 0
@@ -96,54 +100,66 @@ def _mean(place: Place, x: Features, first_token: int | None = None) -> ndarray:
 
 
 def of_counts(name: str, place: Place, step: Place, effects: Tensor) -> Named:
-    """The mean number of links that the nodes of `place` have in `step`."""
+    """Returns a column with the mean number of links that the nodes of `place` have in `step`."""
     return Named([name], place @ np.diff(step.indptr)[:, None].astype(float), effects[:, None])
 
 
 def of_features(
-    name: str, columns: Columns, table: RawFeatures, place: Place, effects: Tensor
+    template: str, columns: Columns, raw: RawFeatures, place: Place, effects: Tensor
 ) -> Named:
-    """From the `[n, f]` effects of the scaled features. `name` has a gap for each one's."""
-    plain = Columns(columns.schema)
+    """Returns a column for each of the user's features, with its mean over `place`.
+
+    Args:
+        template: The name of each column, with `{}` in place of the feature's name.
+        effects: The effects of the scaled features, of shape `[n, f]`. That of a derived feature,
+            such as a flag for a gap, is added to the effect of the feature that it comes from.
+    """
     if not columns.schema.has_features:
         return Named([], np.zeros((len(effects), 0)), effects[:, :0])
-    values = _mean(place, plain.features(table, may_convert=False), plain.narrow(table).width)
+    plain = Columns(columns.schema)
+    values = _mean(place, plain.features(raw, may_convert=False), plain.narrow(raw).width)
     joined = effects.new_zeros(values.shape).index_add_(1, columns.origins(), effects)
-    for at in _categories(columns):  # The category that a node has gets the effect of all.
+    for at in _categories(columns):  # The category that a node has gets the effects of all.
         has = torch.from_numpy(values[:, at] == 1)
         merged = has * joined[:, at].sum(1, keepdim=True)
         joined[:, at] = merged.where(has.sum(1, keepdim=True) == 1, joined[:, at])
-    before, _, after = name.partition('{}')
-    return Named([before + each + after for each in plain.names()], values, joined)
+    before, _, after = template.partition('{}')
+    return Named([before + name + after for name in plain.names()], values, joined)
 
 
 def _categories(columns: Columns) -> list[list[int]]:
-    """For each column of categories, the places of its features among those of the schema."""
-    found = defaultdict(list)
+    """Returns the positions in the schema of the one-hot features of each categorical column."""
+    positions = defaultdict(list)
     for i, (name, column) in enumerate(columns.schema.values().items()):
         if name != column:
-            found[column].append(i)
+            positions[column].append(i)
     start = max(len(columns.schema.values()), 1)
-    for each in columns.schema.vocabularies:
-        if each.kind.endswith('category'):
-            found[each.column] = list(range(start, start + len(each.tokens)))
-        start += len(each.tokens)
-    return list(found.values())
+    for vocabulary in columns.schema.vocabularies:
+        if vocabulary.kind.endswith('category'):
+            positions[vocabulary.column] = list(range(start, start + len(vocabulary.tokens)))
+        start += len(vocabulary.tokens)
+    return list(positions.values())
 
 
-def through_basis(columns: Columns, table: RawFeatures, place: Place, gradients: Tensor) -> Tensor:
-    """`[n, f]`: the effects of the features in the mean components, which are linear in them."""
+def through_basis(columns: Columns, raw: RawFeatures, place: Place, gradients: Tensor) -> Tensor:
+    """Returns the `[n, f]` effects of the features, from the gradients on their mean components.
+
+    The components are linear in the features, so this is the chain rule.
+    """
     assert columns.basis is not None
-    scaled = ScaledFeatures(columns.features(table, may_convert=False), columns.scaler)
-    return (
-        gradients
-        @ columns.basis.float()
-        * torch.from_numpy(_mean(place, scaled)).nan_to_num().float()
-    )
+    scaled = ScaledFeatures(columns.features(raw, may_convert=False), columns.scaler)
+    means = torch.from_numpy(_mean(place, scaled)).nan_to_num().float()
+    return gradients @ columns.basis.float() * means
 
 
 def of_labels(where: str, task: Task, block: Tensor, effects: Tensor) -> Named:
-    """`block` has the mean known label less the typical one, and the log count, `[n, c + 1]`."""
+    """Returns columns with the mean and the number of the known labels in a place.
+
+    Args:
+        where: The end of each column's name, such as 'among neighbours'.
+        block: The mean known label less the typical one, and the log count, as `[n, c + 1]`.
+        effects: The effects of those values, in the same shape.
+    """
     count = block[:, -1:].expm1()
     means = (block[:, :-1] + task.typical_input()).where(count > 0, torch.nan)
     means = (means + 1) / 2 if isinstance(task, MultiLabel) else task.decode(means)
@@ -151,8 +167,7 @@ def of_labels(where: str, task: Task, block: Tensor, effects: Tensor) -> Named:
     names = [f'share of label={output} {where}' for output in outputs]
     if isinstance(task, Regression):
         names = [f'mean {output if task.names else "label"} {where}' for output in outputs]
-    if isinstance(task, Classes) and task.out_channels == 2:  # One tells the other.
+    if isinstance(task, Classes) and task.out_channels == 2:  # One share implies the other.
         names, means = [names[1]] * 2, means[:, [1, 1]]
-    return Named(
-        [*names, f'number of known labels {where}'], torch.cat([means, count], dim=1), effects
-    )
+    names.append(f'number of known labels {where}')
+    return Named(names, torch.cat([means, count], dim=1), effects)

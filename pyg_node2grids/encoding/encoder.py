@@ -1,4 +1,4 @@
-"""`GridEncoder`, the route from a graph to what a net reads: a list of sources of blocks."""
+"""`GridEncoder`, which turns a graph into the input of a net by applying a list of sources."""
 
 import copy
 import math
@@ -22,7 +22,7 @@ from ..graph.labels import warn_of_copied_target
 from ..selection import NeighborTable
 from ..tasks import Task
 from ..tasks.quantities import TASK_FINDERS
-from ..typing import Graphs, Stored
+from ..typing import Graphs
 from .blocks import Channels
 from .grids import Fusion, Grids
 from .needs import Needs
@@ -31,7 +31,7 @@ from .request import EncoderSettings, Request
 from .source import Source
 from .storage import storable_features, store_encoded
 
-MAX_LABEL_OUTPUTS = 256  # Each takes four numbers a node.
+MAX_LABEL_OUTPUTS = 256  # Labels are input up to this many outputs. Each takes four numbers a node.
 FIT_NODES = 2**16  # The most training nodes that `GridEncoder.fit` encodes.
 
 
@@ -39,15 +39,14 @@ def decided(
     settings: EncoderSettings, graph: Graph, task: Task | None, sources: list[type[Source]]
 ) -> dict[str, Any]:
     """Returns the settings that the training graph decides, such as which labels are input."""
-    found: dict[str, Any] = {'label_delay': settings.label_delay}
+    chosen: dict[str, Any] = {'label_delay': settings.label_delay}
     for kind in sources:
-        found |= kind.decide(graph, settings)
+        chosen |= kind.decide(graph, settings)
     rank = graph.suitable_rank(settings.flow) if settings.rank == 'auto' else settings.rank
     are_few = task is not None and task.out_channels <= MAX_LABEL_OUTPUTS
-    are_known = (
-        found['label_delay'] is not None if graph.time_attr else graph.target.has('train_mask')
-    )
-    return found | {'rank': rank, 'use_labels': settings.use_labels and are_few and are_known}
+    has_delay = chosen['label_delay'] is not None
+    are_known = has_delay if graph.time_attr else graph.target.has('train_mask')
+    return chosen | {'rank': rank, 'use_labels': settings.use_labels and are_few and are_known}
 
 
 class GridEncoder(BaseTransform):
@@ -149,7 +148,7 @@ class GridEncoder(BaseTransform):
             label_delay=label_delay,
             include_cutoff=include_cutoff,
         )
-        self.settings = self.given  # Until `fit` has decided the open ones.
+        self.settings = self.given  # `fit` replaces those that the graph decides.
         self.fusion: Fusion | None = None  # An estimator sets one, for the paper's grid.
         self.task: Task | None = None
         self.sources: list[Source] = []
@@ -163,10 +162,12 @@ class GridEncoder(BaseTransform):
         """
         settings = self.given
         graph = read_graph(data, settings.node_type, settings.time_attr)
-        nodes, task, y = torch.arange(graph.num_nodes), None, None
-        are_slots = all(kind.has_slots for kind in choose_sources(graph, settings, False))
-        learns = settings.use_labels or not are_slots  # Other blocks are scaled by the labels.
-        if learns and graph.target.has('train_mask'):
+        nodes = torch.arange(graph.num_nodes)
+        task = y = None
+        all_have_slots = all(kind.has_slots for kind in choose_sources(graph, settings, False))
+        # The sources without slots need labels to scale or to choose their columns.
+        reads_labels = settings.use_labels or not all_have_slots
+        if reads_labels and graph.target.has('train_mask'):
             nodes = graph.target.select('train_mask', settings.split)
             if graph.target.has('y'):
                 split = read_split(graph, None, settings.split, TASK_FINDERS[self.task_name])
@@ -198,19 +199,14 @@ class GridEncoder(BaseTransform):
         r"""The name and the widths of each block: the first argument of :class:`GridNet`."""
         if self.fusion is not None:
             raise AttributeError("This encoder makes the paper's grid, which has no blocks")
-        return {name: block for each in self._fitted for name, block in each.channels.items()}
+        return {name: block for source in self._fitted for name, block in source.channels.items()}
 
     def state_dict(self) -> dict[str, Any]:
         r"""Returns the options and all that :meth:`fit` learned, as plain values and tensors."""
-        settings = replace(self.settings, backend='auto')  # It may be missing on another machine.
-        state = {
-            'settings': settings,
-            'fusion': self.fusion,
-            'task': self.task,
-            'sources': self._fitted,
-            'needs': self.needs,
-        }
-        return copy.deepcopy(files.plain({'version': files.VERSION, **state}))
+        settings = replace(self.settings, backend='auto')  # Another machine may lack the back end.
+        options = {'settings': settings, 'fusion': self.fusion}
+        learned = {'task': self.task, 'sources': self._fitted, 'needs': self.needs}
+        return copy.deepcopy(files.plain({'version': files.VERSION, **options, **learned}))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         r"""Takes the options and all that was learned from the result of :meth:`state_dict`."""
@@ -230,7 +226,7 @@ class GridEncoder(BaseTransform):
         self.needs = saved['needs']
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds plain values only, so that it outlives changes of the code."""
+        """Returns plain values only, so that a pickle outlives changes of the code."""
         arguments = vars(self.given) | {'task': self.task_name, 'device': str(self.device)}
         return {'arguments': arguments, 'state': self.state_dict() if self.sources else None}
 
@@ -248,21 +244,22 @@ class GridEncoder(BaseTransform):
         fit = f', fit={files.checksum(self.state_dict())[:8]!r}' if self.sources else ''
         return f'{type(self).__name__}(k={self.settings.k}{fit})'
 
-    # The rest is the estimators' way in, and is no part of the API.
+    # The methods below serve the estimators, and are no part of the API.
 
     @property
     def _fitted(self) -> list[Source]:
+        """The fitted sources. Reading them before `fit` raises a `RuntimeError`."""
         if not self.sources:
             raise RuntimeError("The encoder is not fitted: call 'fit' or 'load_state_dict' first")
         return self.sources
 
     @property
     def columns(self) -> Columns:
-        """How the nodes to predict, and those in their slots, read their features at full width."""
+        """The preprocessing of the full-width features of the centres and their slots."""
         return self._fitted[0].columns
 
     def read(self, data: Graphs, table: NeighborTable | None = None) -> Graph:
-        """A later graph, with the type and the times that the encoder was fitted on."""
+        """Reads a later graph, with the node type and the times that the encoder was fitted on."""
         settings = self.settings
         takes_table = self._fitted[0].has_slots and settings.flow != 'both'
         if table is not None and not takes_table:
@@ -273,19 +270,20 @@ class GridEncoder(BaseTransform):
         num_nodes = getattr(table, 'num_nodes', None)
         return read_later_graph(data, settings.node_type, settings.time_attr, num_nodes)
 
-    def request(self, graph: Graph, nodes: Tensor, **more: Any) -> Request:
-        """`more` are further fields."""
-        more.setdefault('k', self.settings.k)
-        return Request(graph, nodes, self.settings, self.fusion, self.task, self.device, **more)
+    def request(self, graph: Graph, nodes: Tensor, **fields: Any) -> Request:
+        """Returns the request for the grids of `nodes`. `fields` are further fields of it."""
+        fields.setdefault('k', self.settings.k)
+        return Request(graph, nodes, self.settings, self.fusion, self.task, self.device, **fields)
 
     @devices.retrying
-    def fit_on(self, graph: Graph, nodes: Tensor, task: Task | None, **more: Any) -> Grids:
-        """Fits, and returns the grids of `nodes`. `more` are as for `request`."""
+    def fit_on(self, graph: Graph, nodes: Tensor, task: Task | None, **fields: Any) -> Grids:
+        """Fits the sources, and returns the grids of `nodes`. `fields` go to the `Request`."""
         check_for_unread(graph, self.given.time_attr, self.fusion is None)
-        found: Stored = {'node_type': graph.node_type, 'time_attr': graph.time_attr}
         kinds = choose_sources(graph, self.given, self.fusion is not None)
-        settings = replace(self.given, **found, **decided(self.given, graph, task, kinds))
-        request = self.request(graph, nodes, is_training=True, **more)
+        chosen = decided(self.given, graph, task, kinds)
+        chosen |= {'node_type': graph.node_type, 'time_attr': graph.time_attr}
+        settings = replace(self.given, **chosen)
+        request = self.request(graph, nodes, is_training=True, **fields)
         request = replace(request, settings=settings, task=task)
 
         sources = [kind.fit(request) for kind in kinds]
@@ -294,41 +292,44 @@ class GridEncoder(BaseTransform):
             labelled = nodes[: request.num_training]
             warn_of_copied_target(graph.raw, sources[0].columns.schema, labelled, request.y, task)
         grids = _encode(sources, request)
-        self.sources = [each.measured(request, grids[: request.num_training]) for each in sources]
-        self.needs = reduce(or_, (each.needs(graph) for each in sources))
+        training = grids[: request.num_training]
+        self.sources = [source.measured(request, training) for source in sources]
+        self.needs = reduce(or_, (source.needs(graph) for source in sources))
         self.settings, self.task = settings, task
         return grids
 
     @devices.retrying
-    def encode(self, graph: Graph, nodes: Tensor, **more: Any) -> Grids:
-        """The grids of `nodes`. `more` are as for `request`."""
-        request = self.request(graph, nodes, **more)
+    def encode(self, graph: Graph, nodes: Tensor, **fields: Any) -> Grids:
+        """Returns the grids of `nodes`. `fields` go to the `Request`."""
+        request = self.request(graph, nodes, **fields)
         self.needs.check(graph, request.table is not None)
         return _encode(self._fitted, request)
 
     def known(self, graph: Graph) -> dict[str, Tensor]:
-        """The attribute that tells whose labels the grids hold, if that follows from the mask."""
+        """Returns the attribute `grid_known`, the mask of the nodes whose labels the grids hold.
+
+        The dict is empty if labels are no input, or if times and not a mask say which are known.
+        """
         if not self.settings.use_labels or graph.time_attr is not None:
             return {}
         known = graph.target.are_training(torch.arange(graph.num_nodes), self.settings.split)
         return {'grid_known': known.to(graph.raw.read(self.columns.schema)[0].device)}
 
     def exact_inputs(self, graph: Graph, grids: Grids) -> list[Any]:
-        """The values that `grids` follow from, for a fingerprint."""
-        found: list[Any] = []
+        """Returns the values that `grids` follow from, which a checkpoint's fingerprint hashes."""
+        inputs: list[Any] = []
         for source in reversed(self._fitted):
-            found = source.exact_inputs(self.request(graph, grids.centers), grids, found)
-        return found
+            inputs = source.exact_inputs(self.request(graph, grids.centers), grids, inputs)
+        return inputs
 
 
 def _encode(sources: list[Source], request: Request) -> Grids:
-    """Starts with the centres' features, and lets each source add to them."""
-    columns, table, nodes = sources[0].columns, request.graph.raw, request.nodes
-    reads_few = cost.reads_few(table.num_rows, len(nodes) * (request.k + 1))
-    x = columns.features(table, may_convert=request.is_training or not reads_few)
-    grids = Grids(
-        ScaledFeatures(x, columns.scaler), nodes, torch.zeros(len(nodes), 0, dtype=torch.int32)
-    )
+    """Returns grids that start with the centres' features, and to which each source has added."""
+    columns, raw, nodes = sources[0].columns, request.graph.raw, request.nodes
+    reads_few = cost.reads_few(raw.num_rows, len(nodes) * (request.k + 1))
+    x = columns.features(raw, may_convert=request.is_training or not reads_few)
+    no_slots = torch.zeros(len(nodes), 0, dtype=torch.int32)
+    grids = Grids(ScaledFeatures(x, columns.scaler), nodes, no_slots)
     for source in sources:
         grids = source.blocks(request, grids)
     return grids

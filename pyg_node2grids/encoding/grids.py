@@ -1,4 +1,4 @@
-"""`Grids`: what an encoder makes and a net reads. A batch is a slice of it."""
+"""`Grids` is what an encoder makes and a net reads. A batch is a slice of it."""
 
 import math
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class Fusion:
     fill: str = 'fuse'
 
     def weights(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """`[1, 2]`: the centre's weight in a filled slot, and in an empty one."""
+        """Returns the centre's weight in a filled slot and in an empty one, of shape `[1, 2]`."""
         empty = {'fuse': self.theta, 'zero': 0.0, 'center': 1.0}[self.fill]
         dtype = torch.promote_types(dtype, torch.float32)
         return torch.tensor([[self.theta, empty]], dtype=dtype, device=device)
@@ -35,19 +35,23 @@ class Fusion:
 
 @dataclass
 class Projections:
-    """What the passes of one inference share, since `x` and the weights stay the same."""
+    """A cache of `project_taps`, which the passes of one inference share.
 
-    num_grids: int  # In all passes.
+    It is valid only as long as `x` and the weights stay the same.
+    """
+
+    num_grids: int  # The number of grids in all passes together.
     by_weight: dict[int, Tensor] = field(default_factory=dict)  # `x @ weight.T`, by `id(weight)`.
 
     def of(self, x: Features, weight: Tensor) -> Tensor:
+        """Returns `project_taps(x, weight)`, which is computed once for each `weight`."""
         if id(weight) not in self.by_weight:
             self.by_weight[id(weight)] = project_taps(x, weight)
         return self.by_weight[id(weight)]
 
 
 def project_taps(x: Features, weight: Tensor) -> Tensor:
-    """`[rows, taps * channels]`: each row of `x` times each tap of a convolution's `weight`."""
+    """Returns each row of `x` times each tap of a convolution, as `[rows, taps * channels]`."""
     out = x.project(weight.permute(2, 0, 1).flatten(0, 1))
     return out.to(torch.promote_types(out.dtype, torch.float32))
 
@@ -56,7 +60,8 @@ def project_taps(x: Features, weight: Tensor) -> Tensor:
 class Grids:
     """The grids of `n` nodes. The wide features stay in `x` until the first layer reads them.
 
-    The paper's grid has a `fusion` and no `blocks`. That of `GridNet` has `blocks` and no `fusion`.
+    The paper's grids have a `fusion` and no `blocks`, and those of `GridNet` have `blocks` and no
+    `fusion`. Each block is a `StoredBlock`, which `batch` turns into a `Block`.
     """
 
     x: Features
@@ -64,28 +69,32 @@ class Grids:
     slots: Tensor  # int32 [n, k], rows of `x`, with -1 for an empty slot.
     fusion: Tensor | None = None  # [1, 2] or [n, 2], as from `Fusion`.
     keep: Tensor | None = None  # [n, 1 + k]: dropout's factor for the centre and for each slot.
-    blocks: dict[str, Any] = field(
-        default_factory=dict
-    )  # Each a `StoredBlock`. A batch has `Block`s.
-    generator: torch.Generator | None = None  # Of all noise in the net. (default: torch's own)
+    blocks: dict[str, Any] = field(default_factory=dict)
+    generator: torch.Generator | None = None  # The source of the net's noise, if not torch's own.
     projections: Projections | None = None
-    is_compact: bool = False  # Whether rows of `x` that are not read have been looked for.
+    is_compact: bool = False  # Whether `x` has been cut down to the rows read, where that pays.
 
     def __len__(self) -> int:
         return len(self.centers)
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """`(n, k, f)`."""
+        """The numbers of grids, slots and features, `(n, k, f)`."""
         return len(self), self.slots.size(1), self.x.width
 
     def rows_read(self) -> Tensor:
-        """`[n, 1 + k]`: the centre, then the slots. An empty slot reads the centre again."""
+        """Returns the rows of `x` that each grid reads, as `[n, 1 + k]`, with the centre first.
+
+        An empty slot reads the centre again.
+        """
         centers = self.centers[:, None]
         return torch.cat([centers, torch.where(self.slots < 0, centers, self.slots)], dim=1)
 
     def terms(self) -> tuple[Tensor, Tensor]:
-        """`index` and `weight`, both `[n, k, t]`: `grid[i, j] = weight[i, j] @ x[index[i, j]]`."""
+        """Returns `index` and `weight`, both `[n, k, t]`, which give each slot as a weighted sum.
+
+        The sum is `grid[i, j] = weight[i, j] @ x[index[i, j]]`. `t` is 2 with a fusion, and else 1.
+        """
         is_filled = self.slots >= 0
         centers = self.centers[:, None].expand_as(self.slots)
         slots = torch.where(is_filled, self.slots, centers)
@@ -103,7 +112,11 @@ class Grids:
         return index, torch.stack([center_weight, slot_weight * (1 - theta)], dim=-1)
 
     def compact(self, once: bool) -> 'Grids':
-        """The same grids over a copy of only the rows they read, each only `once` if so."""
+        """Returns the same grids over a copy of only the rows of `x` that they read.
+
+        With `once`, each row is copied a single time, and `x` stays as it is if a copy would not
+        pay. Otherwise every centre and every slot gets a row of its own.
+        """
         if not once:
             return self.over(self.x.take(self.rows_read().view(-1)))
         ids, at = distinct(self.rows_read(), self.x.num_rows)
@@ -112,45 +125,39 @@ class Grids:
         return self.over(self.x.take(ids), at)
 
     def over(self, x: Features, at: Tensor | None = None) -> 'Grids':
-        """The same grids over `x`, which holds `rows_read()` at the rows `at`, or in order."""
+        """Returns the same grids over `x`, which holds `rows_read()` at rows `at`, or in order."""
         if at is None:
             at = torch.arange(x.num_rows, device=x.device).view(len(self), self.shape[1] + 1)
         slots = at[:, 1:].int().masked_fill_(self.slots < 0, -1)
         return replace(self, x=x, centers=at[:, 0], slots=slots, projections=None, is_compact=True)
 
     def map_grids(self, function: Callable[[Tensor], Tensor]) -> 'Grids':
-        """Maps `function` over the tensors that have a row for each grid."""
-        fusion, keep = self.fusion, self.keep
-        if fusion is not None and len(fusion) != 1:
+        """Returns a copy with `function` applied to each tensor that has a row for each grid."""
+        fusion = self.fusion
+        if fusion is not None and len(fusion) != 1:  # A single row is shared by all grids.
             fusion = function(fusion)
-        if keep is not None:
-            keep = function(keep)
-        return replace(
-            self,
-            centers=function(self.centers),
-            slots=function(self.slots),
-            fusion=fusion,
-            keep=keep,
-            blocks={name: block.apply(function) for name, block in self.blocks.items()},
-        )
+        keep = None if self.keep is None else function(self.keep)
+        centers, slots = function(self.centers), function(self.slots)
+        blocks = {name: block.apply(function) for name, block in self.blocks.items()}
+        return replace(self, centers=centers, slots=slots, fusion=fusion, keep=keep, blocks=blocks)
 
     def __getitem__(self, part: slice) -> 'Grids':
         return self.map_grids(itemgetter(part))
 
     def batch(self, at: Tensor | None = None) -> 'Grids':
-        """The grids at the positions `at`, or all, with their cards gathered."""
+        """Returns the grids at the positions `at`, or all grids, with their cards gathered."""
         part = self if at is None else self.map_grids(lambda t: t.index_select(0, at))
         return replace(part, blocks={name: block.gather() for name, block in part.blocks.items()})
 
     def moved(self, device: torch.device) -> 'Grids':
-        """Moves all but `x`."""
+        """Returns the grids with their ids, fusion and blocks on `device`, but not their `x`."""
         centers, slots = self.centers.to(device), self.slots.to(device)
         fusion = None if self.fusion is None else self.fusion.to(device)
         blocks = {name: block.to(device) for name, block in self.blocks.items()}
         return Grids(self.x, centers, slots, fusion, blocks=blocks)
 
     def narrow(self, k: int) -> 'Grids':
-        """The first `k` slots. Those of each pool share the weight that the pool had."""
+        """Returns the grids with their first `k` slots. Each pool keeps its total weight."""
         if k >= self.shape[1]:
             return self
         blocks = dict(self.blocks)
@@ -161,15 +168,15 @@ class Grids:
         return replace(self, slots=self.slots[:, :k], blocks=blocks)
 
     def only_center(self) -> 'Grids':
-        """The centres' plain rows, `[n, 1, f]`."""
+        """Returns grids whose one slot holds the centre, so their shape is `[n, 1, f]`."""
         return replace(self, slots=self.centers[:, None].int(), is_compact=False)
 
     def with_center(self) -> 'Grids':
-        """The plain rows `[n, 1 + k, f]`, the centre's first."""
+        """Returns grids with the centre as a further first slot, of shape `[n, 1 + k, f]`."""
         return replace(self, slots=torch.cat([self.centers[:, None].int(), self.slots], dim=1))
 
     def dense(self) -> Tensor:
-        """The features of the slots, written out as `[n, k, f]`."""
+        """Returns the features of the slots, written out as `[n, k, f]`."""
         x, shape = self.x, self.shape
         check_grid_memory(shape, x.dtype, x.device)
         # Any other matrix would be converted whole, so its rows are gathered a chunk at a time.
@@ -186,6 +193,7 @@ class Grids:
         return out
 
     def _fuse(self) -> Tensor:
+        """Returns the weighted sums of `terms`, from all of `x` as one dense matrix."""
         return weighted_sums(self.x.dense(), *self.terms())
 
     # `Data` and the loaders call these on each attribute that has them.
@@ -199,14 +207,13 @@ class Grids:
         return self._apply(Tensor.pin_memory)
 
     def _apply(self, function: Callable[[Tensor], Tensor]) -> 'Grids':
+        """Returns a copy with `function` applied to `x` and the fusion too."""
         fusion = None if self.fusion is None else function(self.fusion)
         return replace(self.map_grids(function), x=self.x.apply(function), fusion=fusion)
 
 
 def check_grid_memory(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-    check_memory(
-        f'A dense grid of shape {list(shape)}',
-        math.prod(shape) * dtype.itemsize,
-        device,
-        "Pass 'materialize=False' to the transform, and build the grids a batch at a time.",
-    )
+    """Raises a `MemoryError` unless a dense grid of this shape fits on `device`."""
+    what = f'A dense grid of shape {list(shape)}'
+    cure = "Pass 'materialize=False' to the transform, and build the grids a batch at a time."
+    check_memory(what, math.prod(shape) * dtype.itemsize, device, cure)

@@ -14,44 +14,43 @@ from ..graph.relations import attribute
 
 SAMPLE_LINKS = 256
 UNTIE = "To train a model for other graphs, give each type an 'x', if only of ones"
-PairsOfNodes = tuple[
-    Tensor, str | None
-]  # Packed links, and a digest of the features at their ends.
+LinkSample = tuple[Tensor, str | None]  # Packed links, and a hash of the features at their ends.
 
 
 @stored_as('needs')
 @dataclass(frozen=True)
 class Needs:
-    """What the sources have read of the training graph.
+    """What the sources have read of the training graph, and so expect of a later one.
 
     Attributes:
-        attributes: For each type of edge that is read, those that are read with it.
+        attributes: The attributes that are read with each type of edge. The one type of a `Data` is
+            `None`.
         edge_types: The values of `edge_type` on a `Data`.
         known_links: A sample of each type of edge that leads to nodes which are known by their row.
     """
 
     attributes: dict[EdgeType | None, tuple[str, ...]] = field(default_factory=dict)
     edge_types: tuple[int, ...] = ()
-    known_links: dict[EdgeType, PairsOfNodes] = field(default_factory=dict)
+    known_links: dict[EdgeType, LinkSample] = field(default_factory=dict)
 
     def __or__(self, other: 'Needs') -> 'Needs':
-        """Those of a source of slots, and of the `other` that follows it."""
-        both = {
-            key: (*keys, *other.attributes.get(key, ())) for key, keys in self.attributes.items()
-        }
-        return replace(other, attributes=other.attributes | both)
+        """Joins the needs of a source of slots, which are only attributes, with the next one's."""
+        theirs = other.attributes
+        joined = {key: (*names, *theirs.get(key, ())) for key, names in self.attributes.items()}
+        return replace(other, attributes=theirs | joined)
 
     def check(self, graph: Graph, has_table: bool) -> None:
-        """With a table, the graph need not have edges."""
-        of_edges = [key for key in self.attributes.get(None, ()) if key != 'edge_weight']
-        if has_table and of_edges:
+        """Raises a `ValueError` if `graph` lacks something. With a table, it needs no edges."""
+        edge_keys = [key for key in self.attributes.get(None, ()) if key != 'edge_weight']
+        if has_table and edge_keys:
             raise ValueError(
-                f"The model was trained with {of_edges}, which a 'NeighborTable' does not hold. "
+                f"The model was trained with {edge_keys}, which a 'NeighborTable' does not hold. "
                 "Leave out 'table'"
             )
-        for edge_type, keys in () if has_table else self.attributes.items():
-            with naming(edge_type):
-                _check_attributes(graph, edge_type, keys)
+        if not has_table:
+            for edge_type, keys in self.attributes.items():
+                with naming(edge_type):
+                    _check_attributes(graph, edge_type, keys)
         if self.edge_types and len(graph.stored_edges(None).source) > 0:
             types = attribute(graph, 'edge_type')
             if new := types[~torch.isin(types, torch.tensor(self.edge_types))].unique().tolist():
@@ -63,6 +62,7 @@ class Needs:
 
 
 def _check_attributes(graph: Graph, edge_type: EdgeType | None, keys: tuple[str, ...]) -> None:
+    """Checks that each graph has the edges of `edge_type`, and with them the attributes `keys`."""
     for store, edges in zip(graph.stores(edge_type), graph.edges_in_each(edge_type), strict=True):
         if connectivity_key(store) is None:
             raise ValueError(
@@ -75,19 +75,21 @@ def _check_attributes(graph: Graph, edge_type: EdgeType | None, keys: tuple[str,
             raise ValueError(f'The model was trained with {lacking}, but this graph lacks them')
 
 
-def sample_links(graph: Graph, edge_type: EdgeType) -> PairsOfNodes:
-    """Some links, by which a later graph shows that its nodes have kept their rows."""
+def sample_links(graph: Graph, edge_type: EdgeType) -> LinkSample:
+    """Returns some links, by which a later graph shows that its nodes have kept their rows."""
     links = _packed_links(graph, edge_type)
     sample = links[:: max(len(links) // SAMPLE_LINKS, 1)].clone()
     return sample, _features_at(graph, edge_type, sample)
 
 
 def _packed_links(graph: Graph, edge_type: EdgeType) -> Tensor:
+    """Returns each edge of one type as the integer `source << 32 | target`."""
     edges = graph.stored_edges(edge_type)
     return (edges.source.long() << 32 | edges.target.long()).cpu()
 
 
 def _features_at(graph: Graph, edge_type: EdgeType, sample: Tensor) -> str | None:
+    """Returns a hash of the features at the first end of the `sample` that has any, or `None`."""
     for name, rows in zip(edge_type[::2], (sample >> 32, sample & LOW), strict=True):
         x = graph.of_type(name).raw.parts[0].x
         if x is not None:
@@ -98,7 +100,10 @@ def _features_at(graph: Graph, edge_type: EdgeType, sample: Tensor) -> str | Non
 def _check_same_nodes(
     graph: Graph, edge_type: EdgeType, sample: Tensor, features: str | None
 ) -> None:
-    """Nodes with other features may well have other links."""
+    """Refuses a graph that has lost most of the `sample`, as its nodes seem to be renumbered.
+
+    A graph with other `features` at those rows passes, since other nodes may well have other links.
+    """
     links = _packed_links(graph, edge_type)
     if len(links) == 0 or features not in (None, _features_at(graph, edge_type, sample)):
         return

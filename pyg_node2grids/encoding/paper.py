@@ -11,7 +11,6 @@ from ..files import stored_as
 from .grids import Grids
 from .request import Request
 from .slots import SlotSource
-from .source import Source
 
 
 @stored_as('paper_grid')
@@ -28,18 +27,12 @@ class PaperGrid(SlotSource):
         return self.lengths
 
     @classmethod
-    def fit(cls, request: Request) -> Source:
-        raw, settings, topology = request.graph.raw, request.settings, request.topology()
+    def fit(cls, request: Request) -> 'PaperGrid':
+        raw, topology = request.graph.raw, request.topology()
         if not (schema := Schema.fit(raw)).has_features:
-            raw.parts[0].features()  # It raises the error.
-        columns = Columns.fit(
-            raw,
-            schema,
-            settings.scaling,
-            settings.missing,
-            adds_ranks=False,
-            device=topology.device,
-        )
+            raw.parts[0].features()  # This raises the error about missing features.
+        options = request.settings.scaling, request.settings.missing
+        columns = Columns.fit(raw, schema, *options, adds_ranks=False, device=topology.device)
         lengths = ScaleCheck.fit(columns.features(raw), columns.scaler)
         return cls(columns, {}, topology.is_weighted, tuple(lengths))
 
@@ -48,5 +41,5 @@ class PaperGrid(SlotSource):
         fusion = request.fusion.weights(torch.float, grids.x.device)
         return replace(grids, slots=self.select(request)[1].ids, fusion=fusion)
 
-    def measured(self, request: Request, training: Grids) -> Source:
+    def measured(self, request: Request, training: Grids) -> 'PaperGrid':
         return self

@@ -11,7 +11,7 @@ from .relations.source import Relations
 from .request import EncoderSettings
 from .source import BlockLayer, OutputLayer, Source
 
-SOURCES: list[type[Source]] = [Neighborhood, Relations, Streams]  # In the order of their blocks.
+SOURCES: list[type[Source]] = [Neighborhood, Relations, Streams]  # Their blocks follow this order.
 
 
 def choose_sources(graph: Graph, settings: EncoderSettings, is_papers: bool) -> list[type[Source]]:

@@ -1,4 +1,4 @@
-"""What an encoder is told, and what it asks of its sources of blocks."""
+"""The settings of an encoder, and the request that it makes of its sources of blocks."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,7 @@ from ..selection.topology import OfEdges, OfTable, Topology
 from ..tasks import Task
 from .grids import Fusion
 
-PROGRESS_DELAY = 1  # Seconds. A quicker preparation shows no bar.
+PROGRESS_DELAY = 1  # Work that takes fewer seconds than this shows no progress bar.
 
 
 def _check_name(name: str, value: object) -> str:
@@ -30,6 +30,7 @@ def _check_name(name: str, value: object) -> str:
 
 
 def _check_delay(name: str, value: object) -> float | str | None:
+    """Returns `value` as a duration, which must be positive."""
     if (delay := check_duration(name, value)) in (0, '0.0s'):
         raise ValueError(f"'{name}' must be positive, as no label is known at its own time")
     return delay
@@ -60,10 +61,14 @@ class EncoderSettings(Checked):
 
     @property
     def selection(self) -> Selection:
+        """The settings that say how slots are selected."""
         return Selection(self.k, self.second_hop, self.flow, self.backend, self.rank)
 
     def attributes_of(self, graph: Graph) -> list[str]:
-        """Those of 'edge_attr', 'edge_type' and 'node_type' that are read on a `Data`."""
+        """Returns which of 'edge_attr', 'edge_type' and 'node_type' are read on a `Data`.
+
+        An attribute is read if the settings allow it, every graph has it, and it is not constant.
+        """
         wanted = ['edge_attr'] if self.use_edge_attr else []
         if self.use_edge_type:
             wanted += ['edge_type', 'node_type']
@@ -76,12 +81,14 @@ class Request:
     """The nodes whose grids are wanted, and all that a source needs to know to make them.
 
     Attributes:
-        fusion: That of the paper's grid, if that is the one to make.
-        k: The slots to fill. Training may want spare ones.
-        table: Supplies the edges, in place of the graph.
+        fusion: The fusion of the paper's grid, if that is the grid to make.
+        k: The number of slots to fill. Training may want spare ones.
+        table: A table that supplies the edges in place of the graph.
+        is_training: Whether the grids are for `fit`, which reads them many times.
         num_training: How many of the first `nodes` a source may learn from.
-        y: The labels of those.
-        may_tie: Whether a source may know the nodes of this graph by their identity.
+        y: The labels of those nodes.
+        may_tie: Whether a source may know the nodes of this graph by their identity, which makes
+            the model transductive.
     """
 
     graph: Graph
@@ -99,12 +106,17 @@ class Request:
     may_tie: bool = True
 
     def bar(self, work: str, total: int | None, unit: str) -> tqdm:
+        """Returns a progress bar named `work`, which shows only if `progress` is set."""
         hides = not self.progress
         return tqdm(None, work, total, False, unit=unit, delay=PROGRESS_DELAY, disable=hides)
 
     def topology(self, expects_weights: bool = False) -> Topology:
-        """The edges of a `Data`, or those of the `table`."""
-        graph, how = self.graph, self.settings.selection
+        """Returns the edges of a `Data`, or those of the `table`.
+
+        Args:
+            expects_weights: Whether the model was trained on weights, so a table must have some.
+        """
+        graph, rule = self.graph, self.settings.selection
         if self.table is not None:
-            return OfTable(self.table, how, graph.num_nodes, expects_weights)
-        return graph.once(how, lambda: OfEdges(graph.edges(how.flow), how, self.device))
+            return OfTable(self.table, rule, graph.num_nodes, expects_weights)
+        return graph.once(rule, lambda: OfEdges(graph.edges(rule.flow), rule, self.device))

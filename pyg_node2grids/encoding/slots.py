@@ -1,4 +1,4 @@
-"""What the sources share that select slots along the edges of a `Data`."""
+"""`SlotSource`, the base of the sources that select slots along the edges of a `Data`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,6 +42,7 @@ class SlotSource(Source):
         nodes, table, settings = request.nodes, request.table, request.settings
         topology = request.topology(self.is_weighted)
         if table is not None:
+            # This raises the usual error for any node that the table lacks.
             as_node_ids('nodes', nodes[nodes >= table.num_nodes], table.num_nodes)
             check_table(table, request.graph, settings.flow, settings.rank == 'walk')
         return topology, topology.slots(nodes, request.k)
@@ -55,14 +56,15 @@ class SlotSource(Source):
         return HopEffects(self, request, found).named()
 
     def node_effects(
-        self, request: Request, grids: Grids, found: Gradients
+        self, request: Request, grids: Grids, gradients: Gradients
     ) -> tuple[Tensor, Tensor]:
         """Returns the effects on one prediction of all features, `[N, f]`, and labels, `[N]`."""
         features = torch.zeros(request.graph.num_nodes, grids.x.width)
-        features.index_add_(0, grids.rows_read()[0].cpu(), found.on_rows[0] * found.rows[0])
+        features.index_add_(0, grids.rows_read()[0].cpu(), gradients.on_rows[0] * gradients.rows[0])
         return features, torch.zeros(len(features))
 
     def masks(self, request: Request, grids: Grids, found: Gradients) -> dict[str, Any]:
+        """Returns the effects on all nodes' features and labels, and along all edges."""
         features, labels = self.node_effects(request, grids, found)
         flow = request.settings.flow
         edges = request.graph.edges(flow).to(CPU)
@@ -78,16 +80,18 @@ class SlotSource(Source):
 
 
 class HopEffects:
-    """The effects of the features of `n` nodes, and of those one hop and two hops away.
+    """The effects of the features of `n` nodes, and of the nodes one hop and two hops away.
 
     Attributes:
-        own, step, places: The place of the nodes, that of any node's neighbours, and those of the
-            two hops.
-        pools: `[n, 2, k]`, with a 1 for the slots of each hop.
-        of_own, of_hops: The effects, `[n, f]` and `[n, 2, f]`.
+        own: The place in which each of the `n` nodes reads itself.
+        step: The place in which each node of the graph reads its neighbours.
+        places: The places in which the `n` nodes read the first hop and the second.
+        pools: A mask of shape `[n, 2, k]`, with a 1 for the slots of each hop.
+        of_own: The effects of the nodes' own features, of shape `[n, f]`.
+        of_hops: The effects of the features in each hop, of shape `[n, 2, f]`.
     """
 
-    def __init__(self, source: SlotSource, request: Request, found: Gradients) -> None:
+    def __init__(self, source: SlotSource, request: Request, gradients: Gradients) -> None:
         graph = request.graph
         self.columns, self.raw = source.columns, graph.raw
         edges = graph.edges(request.settings.flow)
@@ -98,10 +102,11 @@ class HopEffects:
         self.places = [self.own @ self.step, self.own @ self.step @ self.step]
         weights = request.topology().slots(request.nodes, request.k).pool_weights().cpu()
         self.pools = (weights[:, 1:] > 0).float().transpose(1, 2)
-        self.of_own = found.of_rows[:, 0].clone()
-        self.of_hops = self.pools @ found.of_rows[:, 1:]
+        self.of_own = gradients.of_rows[:, 0].clone()
+        self.of_hops = self.pools @ gradients.of_rows[:, 1:]
 
     def named(self) -> Iterator[Named]:
+        """Yields the columns of the nodes' own features, and of their means in each hop."""
         yield of_features('{}', self.columns, self.raw, self.own, self.of_own)
         for hop, where in enumerate(HOP_NAMES):
             name = f'mean of {{}} {where}'
@@ -109,7 +114,11 @@ class HopEffects:
 
 
 def _edge_mask(edges: Edges, node: int, effect: Tensor) -> Tensor:
-    """Each node's effect lies on its edges to `node`, or else on those to its neighbours."""
+    """Returns the size of the effect along each edge, scaled so that the largest is 1.
+
+    A neighbour's `effect` lies on its edges to `node`, and that of any other node on its edges to
+    the neighbours.
+    """
     is_near = torch.zeros(edges.num_nodes, dtype=torch.bool)
     is_near[edges.source[edges.target == node]] = True
     on_path = (edges.target == node) | (is_near[edges.target] & ~is_near[edges.source])

@@ -1,4 +1,4 @@
-"""`Source`: all that the encoder, the nets and the estimators ask of one way to make blocks."""
+"""`Source` is all that the encoder, the nets and the estimators ask of one way to make blocks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +19,7 @@ from .grids import Grids
 from .needs import Needs
 from .request import EncoderSettings, Request
 
-# From a net's `[n, c]` outputs, a block and its channels, to the corrected outputs.
+# An output layer maps a net's `[n, c]` outputs, a block and its channels to corrected outputs.
 OutputLayer = Callable[[Tensor, Block, Channels], Tensor]
 
 
@@ -32,23 +32,24 @@ class BlockLayer(Module, ABC):
 
     @abstractmethod
     def forward(self, block: Block) -> Tensor:
-        """Returns `[n, width]`, a value for each of the block's columns."""
+        """Returns a value for each of the block's columns, of shape `[n, width]`."""
 
 
 @dataclass(frozen=True)
 class Source(ABC):
-    """One way to make blocks, with what it has learned. It holds no label.
+    """One way to make blocks, with what it has learned. A source holds no label.
 
     A new source needs a tag from `stored_as`, and a line in `registry.py`.
 
     Attributes:
-        columns: How it reads the features of the nodes to predict.
-        channels: The widths of its blocks, once it is `measured`.
-        has_slots: Whether it fills slots with nodes of a `Data`, whose features the net reads.
-        nets: The nets that can read its blocks.
-        presets: For a preset, further lists of recipes by their names, as in `presets.json`.
+        columns: The preprocessing of the features of the nodes to predict.
+        channels: The widths of the source's blocks, once it is `measured`.
+        has_slots: Whether the source fills slots with nodes of a `Data`, whose features the net
+            reads.
+        nets: The nets that can read the source's blocks.
+        presets: Further lists of recipes for each preset, by their names, as in `presets.json`.
         layers: A layer for each kind of block that `GridNet` does not know.
-        output_layers: Likewise, for each kind that corrects the net's outputs.
+        output_layers: A layer for each kind of block that corrects the net's outputs.
     """
 
     columns: Columns
@@ -60,7 +61,7 @@ class Source(ABC):
     layers: ClassVar[Mapping[str, Callable[[Channels], BlockLayer]]] = {}
     output_layers: ClassVar[Mapping[str, OutputLayer]] = {}
 
-    # Before it is fitted.
+    # Choosing sources and settings, before the fit.
 
     @classmethod
     @abstractmethod
@@ -69,12 +70,12 @@ class Source(ABC):
 
     @classmethod
     def recipe(cls, task: Task) -> str:
-        """The name of the recipes that suit it best. The last of a model's sources is asked."""
+        """Returns the name of the recipes that suit the source. A model's last source is asked."""
         return 'context'
 
     @classmethod
     def metric(cls, graph: Graph, task: Task) -> Metric:
-        """What `metric='auto'` means, unless that is left to the task."""
+        """Returns what `metric='auto'` means, or 'auto' to leave that to the task."""
         return 'auto'
 
     @classmethod
@@ -84,18 +85,18 @@ class Source(ABC):
 
     @classmethod  # noqa: B027
     def check_split(cls, split: Split, settings: EncoderSettings) -> None:
-        """Refuses a split whose scores would be too high."""
+        """Raises an error if the split leaks, so that its scores would be too high."""
 
     # Fitting and encoding.
 
     @classmethod
     @abstractmethod
     def fit(cls, request: Request) -> 'Source':
-        """Learns all that `blocks` needs."""
+        """Returns a new source that has learned all that `blocks` needs."""
 
     @abstractmethod
     def blocks(self, request: Request, grids: Grids) -> Grids:
-        """Adds its slots and its blocks to `grids`."""
+        """Returns `grids` with the source's slots and blocks added."""
 
     @abstractmethod
     def measured(self, request: Request, training: Grids) -> 'Source':
@@ -103,14 +104,14 @@ class Source(ABC):
 
     @abstractmethod
     def needs(self, graph: Graph) -> Needs:
-        """Returns what it has read of the training graph, which a later one must have too."""
+        """Returns what the source has read of the training graph, which later graphs need too."""
 
     @abstractmethod
     def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
-        """Returns the values that its blocks follow from, with those of the `later` sources.
+        """Returns the values that the blocks follow from, with those of the `later` sources.
 
-        Checkpoints hold a hash of them, so they must not change. The blocks' own sums would differ
-        between devices.
+        Checkpoints hold a hash of these values, so they must not change. The blocks themselves
+        would not do, as their sums differ between devices.
         """
 
     @property
@@ -129,7 +130,7 @@ class Source(ABC):
         return typical[:, channels.labels :].expand_as(columns)
 
     def block_effects(self, request: Request, found: Gradients) -> list[tuple[str, float]]:
-        """Returns the effect of each of its blocks on one prediction."""
+        """Returns the effect of each of the source's blocks on one prediction."""
         return [(name, float(found.effects(name).sum())) for name in self.channels]
 
     def masks(self, request: Request, grids: Grids, found: Gradients) -> dict[str, Any]:
@@ -139,10 +140,11 @@ class Source(ABC):
     def named_effects(
         self, request: Request, found: Gradients, left: dict[str, Tensor]
     ) -> Iterator[Named]:
-        """Hands the effects of its blocks on to columns that a user can read.
+        """Hands the effects of the source's blocks on to columns that a user can read.
 
         Args:
-            left: The effects of the blocks that have no columns yet. It takes its own out.
+            found: The integrated gradients of the grids of `request.nodes`.
+            left: The effects of the blocks that have no columns yet. The source removes its own.
         """
         if 'center' in self.channels:
             del left['center']
@@ -160,6 +162,6 @@ def bare_center(source: Source, training: Grids) -> Channels:
 
 
 def with_center(grids: Grids, blocks: dict[str, StoredBlock]) -> Grids:
-    """Adds `blocks`, and unless there is one, a centre that has only its features."""
+    """Returns `grids` with `blocks` added, and if it has no centre, one with only its features."""
     center = Block(torch.zeros(len(grids), 1, 1), weights=torch.ones(len(grids), 1, 1))
     return replace(grids, blocks={'center': center} | grids.blocks | blocks)

@@ -24,13 +24,7 @@ from torch_geometric.data import Batch, Data
 
 from ..checks import HETERO
 from ..devices import CPU, check_memory
-from ..features import (
-    Features,
-    ScaledFeatures,
-    SparseFeatures,
-    as_features,
-    concatenate,
-)
+from ..features import Features, ScaledFeatures, SparseFeatures, as_features, concatenate
 from ..features.matrix import LazyFeatures
 from ..graph import Nodes, read_graph
 from ..graph.graph import as_graphs
@@ -40,24 +34,18 @@ from ..typing import Graphs, Store
 from .dense import Layout, layout_of, write_grid, write_nodes
 from .grids import Fusion, Grids, check_grid_memory
 
-NODE_KEYS = (
-    'grid',
-    'grid_offset',
-    'grid_index',
-    'grid_share',
-    'grid_x',
-    'grid_columns',
-    'grid_known',
-)
+ENCODER_KEYS = ('grid_share', 'grid_x', 'grid_columns', 'grid_known')  # The transform sets none.
+NODE_KEYS = ('grid', 'grid_offset', 'grid_index', *ENCODER_KEYS)
 GRAPH_KEYS = ('grid_num_nodes', 'grid_theta', 'grid_fill', 'grid_layout')
 
 
-def store_grid(data: Data, grid: Tensor, **more: Any) -> None:
-    _replace(data, {'grid': grid} | more)
+def store_grid(data: Data, grid: Tensor, **attributes: Any) -> None:
+    """Stores dense grids on `data`, with further `attributes`, in place of any earlier grids."""
+    _set_attributes(data, {'grid': grid} | attributes)
 
 
-def store_table(data: Data, slots: Tensor, fusion: Fusion, **more: Any) -> None:
-    """`slots` is int32 `[N, k]`, and `more` are further attributes."""
+def store_table(data: Data, slots: Tensor, fusion: Fusion, **attributes: Any) -> None:
+    """Stores a neighbour table, int32 `[N, k]`, on `data`, in place of any earlier grids."""
     index = torch.arange(len(slots), device=slots.device)
     values = {
         'grid_offset': (slots - index.int()[:, None]).masked_fill_(slots < 0, 0),
@@ -71,41 +59,40 @@ def store_table(data: Data, slots: Tensor, fusion: Fusion, **more: Any) -> None:
         values['grid_num_nodes'] = counts
         values['grid_theta'] = torch.full_like(counts, fusion.theta, dtype=torch.float)
         values['grid_fill'] = [fusion.fill] * len(counts)
-    _replace(data, values | more)
+    _set_attributes(data, values | attributes)
 
 
-def store_encoded(data: Data, grids: Grids, fusion: Fusion | None, **more: Any) -> None:
-    """Stores the grids of all nodes, but for their features."""
+def store_encoded(data: Data, grids: Grids, fusion: Fusion | None, **attributes: Any) -> None:
+    """Stores the grids of all nodes on `data`, but for their features."""
     grids = grids.moved(grids.x.device)
     if grids.blocks:
         layout = layout_of(grids)
-        more['grid_layout'] = torch.tensor(
-            [layout] * (data.num_graphs if _is_whole_batch(data) else 1)
-        )
-        more['grid_columns'], more['grid_share'] = write_nodes(grids, layout)
-    store_table(data, grids.slots, fusion or Fusion(0.0), **more)
+        num_graphs = data.num_graphs if _is_whole_batch(data) else 1
+        attributes['grid_layout'] = torch.tensor([layout] * num_graphs)
+        attributes['grid_columns'], attributes['grid_share'] = write_nodes(grids, layout)
+    store_table(data, grids.slots, fusion or Fusion(0.0), **attributes)
 
 
 def transformed_graph(
-    data: Data, grids: Grids, fusion: Fusion | None, materialize: bool, **more: Any
+    data: Data, grids: Grids, fusion: Fusion | None, materialize: bool, **attributes: Any
 ) -> Data:
-    """A copy of `data` with the `grids` of all its nodes, and their scaled features as `x`."""
+    """Returns a copy of `data` with the `grids` of all nodes, and their scaled features as `x`."""
     cure = "Use 'predict', which reads 'x' in parts."
     check_memory("A scaled copy of 'x'", 8 * grids.x.num_rows * grids.x.width, grids.x.device, cure)
     data = copy.copy(data)
-    for key in SCHEMA_KEYS:  # They describe the user's own columns.
+    for key in SCHEMA_KEYS:  # These attributes describe the user's columns, which `x` loses.
         data[key] = None
-    data.x = grids.x.dense().clone()  # Without scaling it would be the user's own.
+    data.x = grids.x.dense().clone()  # Without scaling, `dense` returns the user's own tensor.
     grids = replace(grids, x=as_features(data.x))
     if materialize:
-        store_grid(data, write_grid(grids.batch()), **more)
+        store_grid(data, write_grid(grids.batch()), **attributes)
     else:
-        store_encoded(data, grids, fusion, **more)
+        store_encoded(data, grids, fusion, **attributes)
     return data
 
 
 def storable_features(x: Features) -> Tensor | Features:
-    """A dense or sparse tensor. Only what may not fit in memory stays where it is."""
+    """Returns `x` as a dense or CSR tensor, unless it is lazy and may not fit in memory."""
     if isinstance(x, ScaledFeatures) and x.x.is_large and isinstance(x.x, LazyFeatures):
         return x
     if not x.is_sparse:
@@ -120,14 +107,17 @@ def storable_features(x: Features) -> Tensor | Features:
 
 
 def _is_whole_batch(data: Data) -> bool:
+    """Whether `data` is a `Batch` that still has all nodes of its graphs."""
     return isinstance(data, Batch) and 'ptr' in data and int(data.ptr[-1]) == data.num_nodes
 
 
-def _replace(data: Data, values: dict[str, Any]) -> None:
+def _set_attributes(data: Data, values: dict[str, Any]) -> None:
+    """Sets the `grid*` attributes in `values` on `data`, and deletes all others."""
     keys = NODE_KEYS + GRAPH_KEYS
     for key in keys:
         data[key] = values.get(key)  # `None` deletes.
-    if _is_whole_batch(data):  # Keep `to_data_list` working, and the input's records as they are.
+    if _is_whole_batch(data):
+        # `to_data_list` reads these two dicts. They are copied, since the input shares them.
         ptr = data.ptr.cpu()
         slices = {key: value for key, value in data._slice_dict.items() if key not in keys}
         shifts = {key: value for key, value in data._inc_dict.items() if key not in keys}
@@ -138,7 +128,7 @@ def _replace(data: Data, values: dict[str, Any]) -> None:
 
 
 def encoded_nodes(data: Graphs) -> Nodes:
-    """The nodes that have been given grids."""
+    """Returns the nodes that have grids: those of a `Data`, or one type of a `HeteroData`."""
     graphs = as_graphs(data, typed=True)
     if isinstance(graphs[0], Data):
         return read_graph(graphs).target
@@ -149,7 +139,7 @@ def encoded_nodes(data: Graphs) -> Nodes:
 
 
 def check_known_labels(store: Store, split: int | None) -> None:
-    """Labels that have left `train_mask` since the encoding would leak.
+    """Refuses grids that hold labels which have since left `train_mask`, as those would leak.
 
     Args:
         split: The column of a mask of shape `[N, splits]`. Without it, such a mask is not checked.
@@ -158,19 +148,18 @@ def check_known_labels(store: Store, split: int | None) -> None:
         return
     if split is None and getattr(store['train_mask'], 'ndim', 1) > 1:
         return
-    known = store['grid_known'].to(CPU, copy=True)
-    known[read_nodes('train_mask', store['train_mask'], store, len(known), split or 0).cpu()] = (
-        False
-    )
-    if known.any():
+    leaked = store['grid_known'].to(CPU, copy=True)
+    training = read_nodes('train_mask', store['train_mask'], store, len(leaked), split or 0)
+    leaked[training.cpu()] = False
+    if count := int(leaked.sum()):
         raise ValueError(
-            f"The grids hold the labels of {int(known.sum()):,} nodes that 'train_mask' lacks now, "
+            f"The grids hold the labels of {count:,} nodes that 'train_mask' lacks now, "
             "so scores would be too high. Encode the graph again, with this mask and 'split'"
         )
 
 
 def read_grids(stores: Sequence[Store]) -> Tensor | Grids:
-    """The grids of all nodes of some graphs, dense if they were stored so."""
+    """Returns the grids of all nodes of some graphs, as a dense tensor if they were stored so."""
     written = [store['grid'] for store in stores if 'grid' in store]
     tables = [_read_table(store) for store in stores if 'grid' not in store]
     if written and tables:
@@ -188,7 +177,7 @@ def read_grids(stores: Sequence[Store]) -> Tensor | Grids:
 
 
 class StoredTable(NamedTuple):
-    """The attributes of one graph."""
+    """The neighbour table of one graph, with its features and its other `grid_*` attributes."""
 
     x: Features
     offset: Tensor  # [N, k]
@@ -199,6 +188,7 @@ class StoredTable(NamedTuple):
 
 
 def grids_of(tables: Sequence[StoredTable]) -> Grids:
+    """Returns the grids of the disjoint union of the graphs that have these `tables`."""
     parts, offsets, fusions, (layout, *_), columns, shares = zip(*tables, strict=True)
     x = concatenate(parts)
     offset = _cat(offsets, x.device)
@@ -211,10 +201,12 @@ def grids_of(tables: Sequence[StoredTable]) -> Grids:
 
 
 def _cat(parts: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Returns the concatenation of `parts` on `device`, without a needless copy of a single one."""
     return (parts[0] if len(parts) == 1 else torch.cat(list(parts))).to(device)
 
 
 def _read_table(data: Store) -> StoredTable:
+    """Returns the table that is stored on one graph, and refuses one that is missing or stale."""
     if 'grid_offset' not in data:
         raise ValueError(
             "The graph has no grid: apply 'Node2GridsTransform' or a 'GridEncoder', or call the "
@@ -243,9 +235,10 @@ def _read_table(data: Store) -> StoredTable:
 
 
 def _read_fusion(data: Store, dtype: torch.dtype, counts: Tensor) -> Tensor:
+    """Returns each node's fusion weights, as `[N, 2]`. `counts` has the size of each graph."""
     thetas, fills = data['grid_theta'], data['grid_fill']
     thetas = thetas.view(-1).tolist() if isinstance(thetas, Tensor) else [thetas]
-    while isinstance(fills, list) and isinstance(fills[0], list):  # A batch of batches.
+    while isinstance(fills, list) and isinstance(fills[0], list):  # A batch of batches nests.
         fills = [fill for inner in fills for fill in inner]
     if isinstance(fills, str):
         fills = [fills]

@@ -10,30 +10,32 @@ from ..effects import Gradients, Named, of_counts, of_labels, through_basis
 from ..slots import HOP_NAMES, HopEffects
 
 
-def add_components(hops: HopEffects, found: Gradients, layout: Layout, counts: int) -> None:
+def add_components(hops: HopEffects, gradients: Gradients, layout: Layout, counts: int) -> None:
     """Adds the effects of the components to those of the features that they are made of.
 
     Args:
         counts: The number of columns before the components, on a card and in a mean.
     """
-    basis, on_slots = hops.columns.basis, found.on_blocks['slots'].columns
+    on_blocks, rows = gradients.on_blocks, gradients.rows
+    basis, on_slots = hops.columns.basis, on_blocks['slots'].columns
     assert basis is not None and on_slots is not None
     width = 1 + layout.card_components
-    on_cards = basis[: max(width - counts, 0)]
-    hops.of_own += found.on_blocks['center'].values[:, 0, counts:] @ on_cards * found.rows[:, 0]
-    hops.of_hops += hops.pools @ (on_slots[..., counts:width] @ on_cards * found.rows[:, 1:])
-    on_means = found.on_blocks['summaries'].values[..., counts:].clone()
-    on_means[:, 1, : len(on_cards)] += on_slots[..., width + counts :].sum(1)
+    card_basis = basis[: max(width - counts, 0)]
+    hops.of_own += on_blocks['center'].values[:, 0, counts:] @ card_basis * rows[:, 0]
+    hops.of_hops += hops.pools @ (on_slots[..., counts:width] @ card_basis * rows[:, 1:])
+    on_means = on_blocks['summaries'].values[..., counts:].clone()
+    # The means on the cards are over the second hop.
+    on_means[:, 1, : len(card_basis)] += on_slots[..., width + counts :].sum(1)
     for hop, place in enumerate(hops.places):
         hops.of_hops[:, hop] += through_basis(hops.columns, hops.raw, place, on_means[:, hop])
 
 
 def degrees_and_labels(
-    hops: HopEffects, found: Gradients, layout: Layout, task: Task, left: dict[str, Tensor]
+    hops: HopEffects, gradients: Gradients, layout: Layout, task: Task, left: dict[str, Tensor]
 ) -> Iterator[Named]:
     """Yields the columns of degrees and known labels, and takes all plain blocks out of `left`."""
     of_known, of_cards = left.pop('slots').tensor_split([layout.labels + layout.card_labels], dim=2)
-    mean_degree = 1 + layout.card_components  # Its place on a card.
+    mean_degree = 1 + layout.card_components  # The position of the mean log degree on a card.
     of_degrees = (hops.pools @ of_cards[..., :1])[..., 0]
     of_degrees[:, 1] += of_cards[..., mean_degree : mean_degree + 1].sum((1, 2))
     if layout.summaries:
@@ -46,4 +48,4 @@ def degrees_and_labels(
         by_hop = left.pop('labels') + hops.pools @ of_known[..., : layout.labels]
         by_hop[:, 1, : layout.card_labels] += of_known[..., layout.labels :].sum(1)
         for hop, where in enumerate(HOP_NAMES):
-            yield of_labels(where, task, found.blocks['labels'].values[:, hop], by_hop[:, hop])
+            yield of_labels(where, task, gradients.blocks['labels'].values[:, hop], by_hop[:, hop])

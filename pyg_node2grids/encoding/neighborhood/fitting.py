@@ -12,7 +12,7 @@ from ..blocks import Block, Channels
 from ..grids import Grids
 from ..request import Request
 
-MAX_SUMMARIES = 64  # Columns, the log degree among them.
+MAX_SUMMARIES = 64  # The most columns in a mean, the log degree among them.
 SCALE_NODES, CARD_GRIDS = 2**16, 2**12  # The most training nodes that scales are taken from.
 CARD_SHARE_SCALE = 3.0  # The shares of the classes around a slot vary less than its columns do.
 
@@ -32,14 +32,14 @@ def fit_columns(request: Request) -> tuple[Columns, bool]:
 
 
 def fit_degrees(request: Request) -> tuple[float, float]:
-    """Returns the mean and the spread of the log degree."""
+    """Returns the mean and the standard deviation of the log degree."""
     log_degree = request.topology().neighbors.degree.double().log1p()
     spread, mean = torch.std_mean(log_degree, correction=0)
     return float(mean), max(float(spread), 0.1)
 
 
 def fit_channels(training: Grids, k: int, counts: int, is_bag: bool) -> dict[str, Channels]:
-    """Learns the `shift` and the `scale` that bring each block to a length of about 1.
+    """Returns each block's channels, with the shift and scale that give it a length of about 1.
 
     Args:
         counts: The number of columns before the components.
@@ -48,15 +48,16 @@ def fit_channels(training: Grids, k: int, counts: int, is_bag: bool) -> dict[str
     few = sample[:: math.ceil(len(sample) / CARD_GRIDS)].batch().blocks
     center, slots = few['center'].channels(), few['slots'].channels()
     if sample.blocks['slots'].cards.column_means is not None:
-        own = _scales(few['center'].columns[:, 0], counts, 1)
-        center = few['center'].channels(*own)
-        slots = few['slots'].channels(*_card_scales(few['slots'], own, counts))
+        center_scales = _scales(few['center'].columns[:, 0], counts, 1)
+        center = few['center'].channels(*center_scales)
+        slots = few['slots'].channels(*_card_scales(few['slots'], center_scales, counts))
 
     channels = {
         'center': replace(center, kind='center', features=training.x.width, is_bag=is_bag),
         'slots': replace(slots, kind='slots', rows=k, features=training.x.width),
     }
-    if (labels := sample.blocks.get('labels')) is not None:  # No shift: 0 must stay no labels.
+    if (labels := sample.blocks.get('labels')) is not None:
+        # Labels get no shift, as 0 must keep meaning that none is known.
         size = labels.values.float().square().mean(0).sqrt().clamp(min=0.02)
         channels['labels'] = labels.channels(None, 1 / (size * (4 * size.size(1)) ** 0.5))
     if (means := sample.blocks.get('summaries')) is not None:
@@ -66,9 +67,10 @@ def fit_channels(training: Grids, k: int, counts: int, is_bag: bool) -> dict[str
 
 
 def _scales(values: Tensor, counts: int, count_spread: float) -> Tensor:
-    """Returns `[2, d]`, the shift and the scale of `[n, d]` columns.
+    """Returns the shift and the scale of `[n, d]` columns, stacked as `[2, d]`.
 
-    The first `counts` get `count_spread`. The components keep their proportions, at a length of 1.
+    The first `counts` columns get the standard deviation `count_spread`. The components after them
+    keep their proportions, at a joint length of 1.
     """
     if len(values) < 2:
         return torch.tensor([[0.0], [1.0]]).expand(2, values.size(1))
@@ -79,12 +81,12 @@ def _scales(values: Tensor, counts: int, count_spread: float) -> Tensor:
     return torch.stack([mean, 1 / size])
 
 
-def _card_scales(slots: Block, own: Tensor, counts: int) -> Tensor:
-    """Returns the `_scales` of cards. A slot's `own` columns are scaled as the centre's are."""
+def _card_scales(slots: Block, center_scales: Tensor, counts: int) -> Tensor:
+    """Returns the `_scales` of cards. A slot's own columns are scaled as the centre's are."""
     assert slots.columns is not None and slots.weights is not None
     is_first_hop = slots.weights[..., 0] > 0
-    means = _scales(slots.columns[is_first_hop][:, own.size(1) :], counts, 1)
+    means = _scales(slots.columns[is_first_hop][:, center_scales.size(1) :], counts, 1)
     width = slots.channels().labels
     labels = torch.stack([torch.zeros(width), torch.ones(width)])
     labels[1, width // 2 : -1] = CARD_SHARE_SCALE
-    return torch.cat([labels, own, means], dim=1)
+    return torch.cat([labels, center_scales, means], dim=1)

@@ -4,7 +4,7 @@ A node's own label is subtracted, in exact arithmetic, from every sum that it wo
 """
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from ..blocks import WEIGHT_BITS
 
 UNIT = 2**16  # Shares are whole multiples of `1 / UNIT`. 256 sums of them are exact in float32.
 
-Piece = tuple[slice, Tensor]  # Some of the rows `at`, and their values `[rows, 2, d]` in each hop.
+Piece = tuple[slice, Tensor]  # A slice of the centres, and their `[rows, 2, d]` values by hop.
 
 
 class Around:
@@ -30,11 +30,11 @@ class Around:
         has_cards: Whether means are taken around the first-hop slots too.
 
     Attributes:
-        ids: The sorted ids of those nodes in the graph, or `None` if all are taken.
-        centers: `[n]`, the new numbers of `nodes`.
-        slots: `[n, k]`, those of their slots, with -1 for an empty one.
-        weights: `[n, 1 + k, 2]`, as from `Slots.pool_weights`.
-        degree: `[m]`, in the whole graph.
+        ids: The sorted ids of the `m` nodes in the graph, or `None` if all nodes are taken.
+        centers: The new numbers of `nodes`, of shape `[n]`.
+        slots: The new numbers of their slots, of shape `[n, k]`, with -1 for an empty one.
+        weights: The result of `Slots.pool_weights`, of shape `[n, 1 + k, 2]`.
+        degree: The degree of each node in the whole graph, of shape `[m]`.
     """
 
     def __init__(
@@ -63,30 +63,38 @@ class Around:
 
     @property
     def nodes(self) -> Tensor:
-        """`[m]`, the ids in the graph."""
+        """The ids of the `m` nodes in the graph."""
         return torch.arange(len(self.degree)) if self.ids is None else self.ids
 
     @property
     def edges(self) -> Csr:
-        """The neighbours of each node of the first hop. Other rows may be empty."""
+        """The neighbours of the centres and of the first hop. Other rows may be empty."""
         assert self._edges is not None
         return self._edges
 
     @cached_property
     def hops(self) -> 'Hops':
+        """The two hops around the centres."""
         return Hops(self.edges, self.centers)
 
 
 class Hops:
-    """The hops around the rows `at` of a graph. Its other rows need only be right one hop away.
+    """The first and the second hop around the rows `at` of a graph in CSR form.
 
-    Results come in parts, so that the caller can store them in less memory.
+    Of the graph's other rows, only those one hop from `at` need to be right. Results come in
+    pieces, so that the caller can store them in less memory.
+
+    Attributes:
+        count: The number of neighbours of each row.
+        size: What each row's sum is divided by to give its mean.
+        inner: The whole graph, with any weights as whole numbers of `1 / UNIT`.
+        outer: The rows `at` of that graph.
     """
 
     def __init__(self, graph: Csr, at: Tensor) -> None:
         self.count = graph.ptr.diff()
         self.at = at
-        self.size = self.count.clamp(min=1)  # What each row's sum is divided by.
+        self.size = self.count.clamp(min=1)
         if graph.share is not None:
             row = torch.repeat_interleave(self.count)
             total = torch.zeros_like(self.count).index_add_(0, row, graph.share.long())
@@ -96,11 +104,11 @@ class Hops:
         self.outer = graph.take(at)
 
     def first_means(self, values: Tensor) -> Tensor:
-        """The means of `values`, `[m, d]`, over one hop from each row."""
+        """Returns the means of the `[m, d]` values over one hop from each row."""
         return row_sums(*self.inner, values).div_(self.size[:, None])
 
     def means(self, first_means: Tensor) -> Iterator[Piece]:
-        """The means over one hop and over two."""
+        """Yields the means over one hop and over two, from the result of `first_means`."""
         for part, rows in self._parts():
             at = self.at[part]
             second = row_sums(*rows, first_means).div_(self.size[at, None])
@@ -109,31 +117,38 @@ class Hops:
     def label_sums(
         self, labels: Tensor, returns: Tensor, plain_sums: Tensor | None = None
     ) -> Iterator[Piece]:
-        """The means times the number of neighbours, without the paths that return to their start.
+        """Yields the mean labels times the degree, without the paths that return to their start.
 
         The sums are of integers, or of a coarse lattice, so not even a rounding error depends on a
-        node's own label. Without weights, `plain_sums` saves working out the first hop again.
+        node's own label.
+
+        Args:
+            labels: The known labels, of shape `[m, c + 1]`.
+            returns: The result of the method `returns`.
+            plain_sums: The sums of the labels over one hop, if they are at hand. They are of no use
+                on a weighted graph.
         """
         is_weighted = self.inner.share is not None
         if is_weighted or any(part.frac().any() for part in labels.split(CHUNK_SIZE // 64)):
             labels = labels.double()
         if is_weighted or plain_sums is None:
-            one = row_sums(*self.inner, labels)
+            one_hop = row_sums(*self.inner, labels)
         else:
-            one = plain_sums.to(labels.dtype)
+            one_hop = plain_sums.to(labels.dtype)
         unit = self._unit_shares().to(labels.dtype)
 
         for part, rows in self._parts():
             at = self.at[part]
             if not is_weighted:
                 rows = rows._replace(share=unit.index_select(0, rows.col))
-            two = row_sums(*rows, one) - returns[at, None] * labels[at]
-            sums = torch.stack([one[at], two / UNIT], dim=1)
+            two_hops = row_sums(*rows, one_hop) - returns[at, None] * labels[at]
+            sums = torch.stack([one_hop[at], two_hops / UNIT], dim=1)
             if is_weighted:
                 sums *= (self.count[at, None, None] / UNIT).double()
             yield part, sums.float()
 
     def _parts(self) -> Iterator[tuple[slice, Csr]]:
+        """Yields slices of `at` with their rows, each with about `CHUNK_SIZE` entries at most."""
         ptr, col, share = self.outer
         if len(col) <= CHUNK_SIZE:
             yield slice(None), self.outer
@@ -145,29 +160,30 @@ class Hops:
             yield part, Csr(bounds - bounds[0], col[entries], shares)
 
     def _unit_shares(self) -> Tensor:
+        """Returns the weight of one neighbour in each unweighted row, in units of `1 / UNIT`."""
         return UNIT // self.count.clamp(min=1)
 
     def returns(self, labels: Tensor) -> Tensor:
-        """For each node, the weight in `label_sums` of the paths `v -> u -> v`."""
+        """Returns the weight in `label_sums` of the paths `v -> u -> v`, for each node `v`.
+
+        Such a path is an edge in both directions, and so stands twice among the sorted pairs.
+        """
         ptr, col, share = self.inner
         out = torch.zeros_like(self.count)
-        if not labels[self.at, -1].any():  # Then they bring nothing back.
+        if not labels[self.at, -1].any():  # No centre has a label that could come back.
             return out
         pairs = torch.empty_like(col, dtype=torch.long)
         loops = compiled.load(len(col) // compiled.ONCE, col)
         if loops is not None and share is None:
-            starts, ends, keys = compiled.arrays(ptr, col, pairs)
-            compiled.in_threads(
-                lambda part: loops.write_pairs(part.start, part.stop, starts, ends, keys),
-                chunks(ptr),
-            )
+            arrays = compiled.arrays(ptr, col, pairs)
+            compiled.in_threads(lambda s: loops.write_pairs(s.start, s.stop, *arrays), chunks(ptr))
             loops.add_twice(*compiled.arrays(sort(pairs), self._unit_shares().int(), out))
             return out
 
         for part in chunks(ptr):
             entries, row = row_of_entries(ptr, part)
             pairs[entries] = row.minimum(col[entries]) << 32 | row.maximum(col[entries])
-        if share is not None:  # A pair that stands twice is an edge in both directions.
+        if share is not None:
             pairs, order = pairs.sort()
             twice = (pairs[1:] == pairs[:-1]).nonzero().view(-1)
             weight = share[order[twice]] * share[order[twice + 1]]
@@ -182,9 +198,9 @@ class Hops:
 
 
 def label_weights(graph: Csr) -> Csr:
-    """The edges with their weights in `Cards.label_sums`, which are 1 on average.
+    """Returns the edges with their weights in `Cards.label_sums`, which are 1 on average.
 
-    They are rounded to so few bits that taking a label out of a sum leaves no trace of it.
+    The weights are rounded to so few bits that taking a label out of a sum leaves no trace of it.
     """
     if graph.share is None:
         return graph
@@ -198,7 +214,7 @@ def label_weights(graph: Csr) -> Csr:
 
 
 def center_weights(graph: Csr, centers: Tensor, slots: Tensor, labels: Tensor) -> Tensor:
-    """`[n, k]`: the weight of each centre that has one of `labels` in the row of each slot."""
+    """Returns the weight of each labelled centre among each slot's neighbours, as `[n, k]`."""
     out = torch.zeros(slots.shape, dtype=torch.float, device=slots.device)
     labelled = labels[centers, -1].nonzero().view(-1)
     if len(labelled) == 0 or len(graph.col) == 0:
@@ -206,10 +222,9 @@ def center_weights(graph: Csr, centers: Tensor, slots: Tensor, labels: Tensor) -
 
     loops = compiled.load(len(graph.col) // compiled.ONCE, graph.col)
     if loops is not None and graph.share is None:
-        ptr, col, ids, rows, found = compiled.arrays(graph.ptr, graph.col, centers, slots, out)
-        compiled.over_rows(
-            len(ids), 2**14, lambda s: loops.find_centers(ptr, col, ids[s], rows[s], found[s])
-        )
+        ptr, col, ids, rows, hits = compiled.arrays(graph.ptr, graph.col, centers, slots, out)
+        find = partial(loops.find_centers, ptr, col)
+        compiled.over_rows(len(ids), 2**14, lambda part: find(ids[part], rows[part], hits[part]))
         return out.mul_(labels[centers, -1:])
 
     edges = torch.empty_like(graph.col, dtype=torch.long)
@@ -223,9 +238,9 @@ def center_weights(graph: Csr, centers: Tensor, slots: Tensor, labels: Tensor) -
         edges, order = edges.sort()
         weight = graph.share[order].float()
 
-    for some in labelled.split(2**18):
-        wanted = slots[some].long() << 32 | centers[some, None]
+    for chunk in labelled.split(2**18):
+        wanted = slots[chunk].long() << 32 | centers[chunk, None]
         at = torch.searchsorted(edges, wanted).clamp_(max=len(edges) - 1)
         is_edge = (edges[at] == wanted).float()
-        out[some] = is_edge if weight is None else is_edge * weight[at]
+        out[chunk] = is_edge if weight is None else is_edge * weight[at]
     return out

@@ -19,48 +19,50 @@ from .hops import Around
 
 
 class NodeEffects:
-    """Adds to the effects of all nodes on the prediction for the one node of `request`."""
+    """Shares the effects of one grid's cards and means among the nodes that they are made of.
+
+    Attributes:
+        read: The centre and the nodes in its slots, of shape `[1 + k]`.
+        ids, weights: The result of `_weights_in_means`.
+    """
 
     def __init__(self, request: Request, grids: Grids, found: Gradients, layout: Layout) -> None:
-        self.request, self.grids, self.found, self.layout = request, grids, found, layout
+        self.request = request
+        self.grids = grids
+        self.gradients = found
+        self.layout = layout
         self.read = grids.rows_read()[0].cpu()
         self.ids, self.weights = _weights_in_means(request)
 
     def add_components(self, features: Tensor, basis: Tensor, counts: int) -> None:
-        """Adds to `features`, `[N, f]`. Cards and means have `counts` columns before components."""
-        on_own, on_means = _component_gradients(self.found.on_blocks, self.layout, counts)
+        """Adds the effects of the components to the `[N, f]` effects of the `features`.
+
+        Args:
+            counts: The number of columns before the components, on a card and in a mean.
+        """
+        on_own, on_means = _component_gradients(self.gradients.on_blocks, self.layout, counts)
         is_filled = F.pad(self.grids.slots[0].cpu() >= 0, (1, 0), value=True)[:, None]
-        features.index_add_(0, self.read, (on_own @ basis) * self.found.rows[0] * is_filled)
+        features.index_add_(0, self.read, (on_own @ basis) * self.gradients.rows[0] * is_filled)
         for part, x in subset(self.grids.x, self.ids).chunks():
             on_features = self.weights[:, part].t() @ on_means @ basis
             features[self.ids[part]] += on_features * x.dense().cpu()
 
     def add_labels(self, labels: Tensor) -> None:
-        """Adds to `labels`, `[N]`."""
-        request, found, task = self.request, self.found, self.request.task
+        """Adds the effect of each known label to `labels`, which has the shape `[N]`."""
+        request, gradients, task = self.request, self.gradients, self.request.task
         assert task is not None
-        of_slots = _labels(found.on_blocks['slots']) * _labels(found.blocks['slots'])
+        of_slots = gradients.on_blocks['slots'].values[0] * gradients.blocks['slots'].values[0]
         labels.index_add_(0, self.read[1:], of_slots[:, : self.layout.labels].sum(1))
         known = known_labels(request.graph.target, self.ids, task, request.settings.split)
-        known[self.ids == request.nodes] = 0
-        labels[self.ids] += _label_effects(found, self.layout, task, self.weights, known)
-
-
-def _labels(block: Block) -> Tensor:
-    """`[rows, labels]`, of the block of one grid."""
-    assert block.labels is not None
-    return block.labels[0]
-
-
-def _columns(block: Block) -> Tensor:
-    assert block.columns is not None
-    return block.columns[0]
+        known[self.ids == request.nodes] = 0  # The centre's own label is no input.
+        labels[self.ids] += _label_effects(gradients, self.layout, task, self.weights, known)
 
 
 def _weights_in_means(request: Request) -> tuple[Tensor, Tensor]:
-    """The `m` nodes within two hops, and `[2 + k, m]`: the weight of each in each mean.
+    """Returns the `m` nodes within two hops, and the weight of each in each mean, as `[2 + k, m]`.
 
-    The means are those of the two hops, and then that on the card of each slot.
+    The means are those of the two hops, and then that on the card of each slot. A mean is linear,
+    so its weights are its gradient.
     """
     node, topology = request.nodes, request.topology()
     around = Around(topology.neighbors, node, topology.slots(node, request.k), True, True)
@@ -78,28 +80,34 @@ def _weights_in_means(request: Request) -> tuple[Tensor, Tensor]:
 def _component_gradients(
     on_blocks: dict[str, Block], layout: Layout, counts: int
 ) -> tuple[Tensor, Tensor]:
-    """For the components of centre and slots, `[1 + k, d]`, and of the means, `[2 + k, d]`."""
-    width = 1 + layout.card_components
-    on_slots, on_card_means = _columns(on_blocks['slots']).tensor_split([width], dim=1)
-    on_own = torch.cat([_columns(on_blocks['center']), on_slots])
+    """Returns the gradients on the `d` components.
+
+    Those of the centre and the slots have the shape `[1 + k, d]`, and those of the means
+    `[2 + k, d]`.
+    """
+    on_cards = on_blocks['slots'].values[0, :, layout.labels + layout.card_labels :]
+    on_slots, on_card_means = on_cards.tensor_split([1 + layout.card_components], dim=1)
+    on_own = torch.cat([on_blocks['center'].values[0], on_slots])
 
     def components(columns: Tensor) -> Tensor:
+        """Returns the components of `columns`, padded with zeros to all `d` of them."""
         return F.pad(columns, (0, layout.summaries - columns.size(1)))[:, counts:]
 
-    on_means = [components(_columns(on_blocks['summaries'])), components(on_card_means)]
+    on_means = [components(on_blocks['summaries'].values[0]), components(on_card_means)]
     return components(on_own), torch.cat(on_means)
 
 
 def _label_effects(
-    found: Gradients, layout: Layout, task: Task, weights: Tensor, known: Tensor
+    gradients: Gradients, layout: Layout, task: Task, weights: Tensor, known: Tensor
 ) -> Tensor:
-    """`[m]`: the effect of each of the `known` labels, `[m, c + 1]`, through the means."""
-    means = _labels(found.blocks['labels'])
-    on_means = _labels(found.on_blocks['labels'])
+    """Returns the `[m]` effects that the `known` labels, `[m, c + 1]`, have through the means."""
+    means = gradients.blocks['labels'].values[0]
+    on_means = gradients.on_blocks['labels'].values[0]
     typical = task.typical_input().expand(HOPS, -1)
     if layout.card_labels:  # A card has its mean times the log count, with nothing taken off.
-        cards = _labels(found.blocks['slots'])[:, layout.labels :]
-        on_cards = _labels(found.on_blocks['slots'])[:, layout.labels :].clone()
+        card_labels = slice(layout.labels, layout.labels + layout.card_labels)
+        cards = gradients.blocks['slots'].values[0, :, card_labels]
+        on_cards = gradients.on_blocks['slots'].values[0, :, card_labels].clone()
         on_cards[:, :-1] *= cards[:, -1:]
         means = torch.cat([means, cards])
         on_means = torch.cat([on_means, on_cards])

@@ -20,34 +20,43 @@ from ..effects import Gradients, Named
 from ..grids import Grids
 from ..request import Request
 from ..slots import HopEffects, SlotSource
-from ..source import Source
 from . import fitting
 from .effects import add_components, degrees_and_labels
 from .hops import Around, center_weights, label_weights
 from .masks import NodeEffects
 
-GROUP = 32  # Columns that are summed at once.
+GROUP = 32  # This many columns are summed at once.
 HALF_PRECISION_ELEMENTS = 2**26  # Training keeps more means than this in float16.
 
 
 @stored_as('neighborhood')
 @dataclass(frozen=True)
 class Neighborhood(SlotSource):
-    """A node stands in means and on cards by its log degree, and then by its components."""
+    """The source of the blocks 'center', 'slots', 'labels' and 'summaries'.
 
-    degree_mean: float  # Of the log degree.
+    In means and on cards, a node is described by its log degree, and then by the principal
+    components of its features.
+
+    Attributes:
+        degree_mean, degree_spread: The mean and the standard deviation of the log degree.
+        counts_words: Whether the log number of words gets a column, since scaling gives all bags of
+            words one length.
+    """
+
+    degree_mean: float
     degree_spread: float
-    counts_words: bool  # Scaling gives all bags one length, so their size gets a column.
+    counts_words: bool
 
     nets = ('context', 'mean')
 
     @property
     def num_counts(self) -> int:
-        """The columns before the components: the log degree, and the log number of words."""
+        """The number of columns before the components: the log degree, and any word count."""
         return 2 if self.counts_words else 1
 
     @property
     def num_summaries(self) -> int:
+        """The number of columns in the block 'summaries', or 0 if there is no such block."""
         return 0 if self.columns.basis is None else self.num_counts + len(self.columns.basis)
 
     @classmethod
@@ -55,17 +64,18 @@ class Neighborhood(SlotSource):
         return 'context' if isinstance(task, Regression) else 'classes'
 
     @classmethod
-    def fit(cls, request: Request) -> Source:
+    def fit(cls, request: Request) -> 'Neighborhood':
         is_weighted = request.topology().is_weighted
         columns, counts_words = fitting.fit_columns(request)
         return cls(columns, {}, is_weighted, *fitting.fit_degrees(request), counts_words)
 
-    def measured(self, request: Request, training: Grids) -> Source:
+    def measured(self, request: Request, training: Grids) -> 'Neighborhood':
         is_bag = self.columns.scaler.norm > 0
         channels = fitting.fit_channels(training, request.settings.k, self.num_counts, is_bag)
         return replace(self, channels=channels)
 
     def blocks(self, request: Request, grids: Grids) -> Grids:
+        """Selects the slots, and adds the centre, the cards and the means over two hops."""
         settings, task, n = request.settings, request.task, len(request.nodes)
         topology, slots = self.select(request)
         num_labels = task.out_channels + 1 if settings.use_labels and task is not None else 0
@@ -74,12 +84,9 @@ class Neighborhood(SlotSource):
         dtype = torch.half if is_large and settings.scaling != 'none' else torch.float
         has_cards = settings.card_channels > 0
         on_cards = num_labels + 2 * min(settings.card_channels, self.num_summaries)
-        check_memory(
-            f'The context of {n:,} nodes',
-            num_means * dtype.itemsize + 4 * n * on_cards * has_cards,
-            topology.neighbors.degree.device,
-            "Pass 'use_labels=False' or 'summaries=False', or ask for fewer nodes at a time.",
-        )
+        size = num_means * dtype.itemsize + (4 * n * on_cards if has_cards else 0)
+        cure = "Pass 'use_labels=False' or 'summaries=False', or ask for fewer nodes at a time."
+        check_memory(f'The context of {n:,} nodes', size, topology.neighbors.degree.device, cure)
         has_means = num_labels + self.num_summaries > 0
         around = Around(topology.neighbors, request.nodes, slots, has_means, has_cards)
 
@@ -98,10 +105,9 @@ class Neighborhood(SlotSource):
     def _summaries(
         self, around: Around, x: Features, card_channels: int, dtype: torch.dtype
     ) -> tuple[Cards, Tensor | None]:
-        """From unscaled `x`: the cards without labels, and the means `[n, 2, summaries]`."""
-        log_degree = (
-            around.degree.float().log1p()[:, None] - self.degree_mean
-        ) / self.degree_spread
+        """Returns the cards without labels and the `[n, 2, summaries]` means. `x` is unscaled."""
+        log_degree = around.degree.float().log1p()[:, None]
+        log_degree = (log_degree - self.degree_mean) / self.degree_spread
         if self.columns.basis is None:
             return Cards(log_degree), None
         x = x if around.ids is None else subset(x, around.ids)
@@ -109,12 +115,12 @@ class Neighborhood(SlotSource):
         groups = [log_degree.new_empty(x.num_rows, out.size(2)) for out in means.split(GROUP, 2)]
         for rows, part in x.chunks(around.device):
             values = torch.cat([log_degree[rows], *self._of_features(part)], dim=1)
-            for group, own in zip(groups, values.split(GROUP, dim=1), strict=True):
-                group[rows] = own
+            for group, piece in zip(groups, values.split(GROUP, dim=1), strict=True):
+                group[rows] = piece
 
         columns, column_means = [], []
         for i, out in enumerate(means.split(GROUP, dim=2)):
-            values = groups.pop(0)  # So that its memory is freed.
+            values = groups.pop(0)  # Taking it out of the list lets its memory be freed.
             one_hop = around.hops.first_means(values)
             for rows, both_hops in around.hops.means(one_hop):
                 out[rows] = both_hops
@@ -127,7 +133,7 @@ class Neighborhood(SlotSource):
         return Cards(torch.cat(columns, dim=1), None, torch.cat(column_means, dim=1)), means
 
     def _of_features(self, x: Features) -> list[Tensor]:
-        """The columns after the log degree, of some unscaled rows."""
+        """Returns the columns that follow the log degree, for some unscaled rows."""
         basis, scaler = self.columns.basis, self.columns.scaler.to(x.device)
         if basis is None or len(basis) == 0:
             return []
@@ -141,23 +147,25 @@ class Neighborhood(SlotSource):
     def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
         neighbors, cards = request.topology().neighbors, grids.blocks['slots'].cards
         labels = cards.columns[:, :0] if cards.labels is None else cards.labels
-        found = super().exact_inputs(request, grids, later)
-        return [*found, neighbors.whole, neighbors.degree, labels]
+        inputs = super().exact_inputs(request, grids, later)
+        return [*inputs, neighbors.whole, neighbors.degree, labels]
 
     def neutral(self, name: str, columns: Tensor) -> Tensor:
-        """The components start at 0, and the numbers of neighbours and of words stay."""
-        start = torch.zeros_like(columns)
-        for first in (0, Layout.of(0, self.channels).card_means if name == 'slots' else 0):
-            counts = slice(first, first + self.num_counts)
-            start[..., counts] = columns[..., counts]
-        return start
+        """Returns a baseline whose components are 0, and which keeps the degree and word count."""
+        baseline = torch.zeros_like(columns)
+        # The means on a card begin with counts too.
+        starts = [0, Layout.of(0, self.channels).card_means] if name == 'slots' else [0]
+        for start in starts:
+            counts = slice(start, start + self.num_counts)
+            baseline[..., counts] = columns[..., counts]
+        return baseline
 
     def node_effects(
-        self, request: Request, grids: Grids, found: Gradients
+        self, request: Request, grids: Grids, gradients: Gradients
     ) -> tuple[Tensor, Tensor]:
-        features, labels = super().node_effects(request, grids, found)
+        features, labels = super().node_effects(request, grids, gradients)
         layout = Layout.of(0, self.channels)
-        through_means = NodeEffects(request, grids, found, layout)
+        through_means = NodeEffects(request, grids, gradients, layout)
         if self.columns.basis is not None:
             through_means.add_components(features, self.columns.basis, self.num_counts)
         if layout.labels:
@@ -178,16 +186,16 @@ class Neighborhood(SlotSource):
 def _with_labels(
     request: Request, around: Around, slots: CardSlots, dtype: torch.dtype
 ) -> tuple[CardSlots, Block]:
-    """The slots with labels on their cards, and the block of labels, `[n, 2, c + 1]`.
+    """Returns the slots with labels on their cards, and the block of labels, `[n, 2, c + 1]`.
 
-    That has, in each hop, the mean known label less the typical one, and the log count. A centre's
-    own label is left out of both. A hop without labels is zeros.
+    For each hop, the block has the mean known label less the typical one, and the log count. A
+    centre's own label is left out of both. A hop without labels is zeros.
     """
     graph, settings, task = request.graph, request.settings, request.task
     assert task is not None
     nodes = graph.in_whole(around.nodes).to(around.device)
     known = known_labels(graph.target, nodes, task, settings.split)
-    returns = around.hops.returns(known)  # Its sort is done before more memory is taken.
+    returns = around.hops.returns(known)  # This sorts, so it runs before more memory is taken.
     label_sums = own_weights = None
     if settings.card_channels > 0:
         edges = label_weights(around.edges)
@@ -205,7 +213,7 @@ def _with_labels(
 
 
 def _num_words(x: Features) -> Tensor:
-    """`[m]`: the values of each row that are not zero."""
+    """Returns the number of nonzero values in each row of `x`."""
     if not isinstance(x, SparseFeatures):
         return x.dense().count_nonzero(1)
     running_total = F.pad((x.value != 0).cumsum(0), (1, 0))

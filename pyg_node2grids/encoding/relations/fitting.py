@@ -12,32 +12,36 @@ from ...graph import Graph, Relation
 from ...graph.relations import attribute, edge_features, relations_of
 from ..request import EncoderSettings, Request
 from .hops import sorted_links
-from .identities import MAX_CATEGORIES, Identities, categories, structural_vectors
+from .identities import Identities, spectral_embedding
 
+MAX_CATEGORIES = 64  # A type with at most this many nodes is one-hot encoded, as is `node_type`.
 EDGE_KEYS: tuple[str, ...] = ('edge_attr',)  # The attributes that are the features of an edge.
 
 
 def find_relations(graph: Graph, settings: EncoderSettings) -> tuple[Relation, ...]:
     """Returns the graph's relations, each with the most links that a node has along it."""
-    found = []
+    relations = []
     use_edge_type = 'edge_type' in settings.attributes_of(graph)
     for relation in relations_of(graph, settings.flow, use_edge_type):
         links = sorted_links(graph, relation, _has_features(graph, settings, relation.store)).links
-        found.append(replace(relation, most_links=int(links.target.bincount(minlength=1).max())))
-    return tuple(found)
+        most_links = int(links.target.bincount(minlength=1).max())
+        relations.append(replace(relation, most_links=most_links))
+    return tuple(relations)
 
 
 def _has_features(graph: Graph, settings: EncoderSettings, store: EdgeType | None) -> bool:
+    """Whether the edges of the type `store` have features that the settings let a model read."""
     if store is None:
         return 'edge_attr' in settings.attributes_of(graph)
-    return settings.use_edge_attr and any('edge_attr' in each for each in graph.stores(store))
+    return settings.use_edge_attr and any('edge_attr' in edges for edges in graph.stores(store))
 
 
 def fit_nodes(
     graph: Graph, settings: EncoderSettings, types: list[str]
 ) -> tuple[Columns, dict[str, Columns]]:
     """Returns how the centres' features are read, and the narrow columns of each of `types`."""
-    center, narrow = Columns(Schema.fit(graph.raw)), {}
+    center = Columns(Schema.fit(graph.raw))
+    narrow = {}
     for name in types:
         rows, raw = graph.rows(name), graph.of_type(name).raw
         with naming(raw.name):
@@ -52,17 +56,18 @@ def fit_edges(
     graph: Graph, settings: EncoderSettings, used: list[Relation]
 ) -> dict[EdgeType | None, Columns]:
     """Returns the narrow columns of each type of edge that has features, among those `used`."""
-    found = {}
+    narrow = {}
     for store in dict.fromkeys(relation.store for relation in used):
         if not _has_features(graph, settings, store):
             continue
         if (raw := edge_features(graph, store, EDGE_KEYS)) is None:
             where = store or 'their edges'
             raise ValueError(f'Only some of the graphs have {list(EDGE_KEYS)} on {where}')
-        rows = [sorted_links(graph, each, True).links.row for each in used if each.store == store]
+        relations = [relation for relation in used if relation.store == store]
+        rows = [sorted_links(graph, relation, True).links.row for relation in relations]
         read = torch.cat([part for part in rows if part is not None]).unique()
-        found[store] = fit_columns(raw, Schema.fit(raw), read, 'auto', 'mean')[0]
-    return found
+        narrow[store] = fit_columns(raw, Schema.fit(raw), read, 'auto', 'mean')[0]
+    return narrow
 
 
 def find_node_types(graph: Graph, settings: EncoderSettings) -> tuple[int, ...]:
@@ -76,12 +81,20 @@ def find_node_types(graph: Graph, settings: EncoderSettings) -> tuple[int, ...]:
 def fit_identities(
     request: Request, relations: tuple[Relation, ...], bare: list[str], are_all_bare: bool
 ) -> dict[str, Identities]:
-    """Returns vectors for the nodes of the types that are `bare` of features, where they may be."""
-    graph, found = request.graph, {}
+    """Returns vectors for the nodes of the `bare` types, which have no features.
+
+    A type with few nodes gets one-hot vectors. If no type has features, the others get a spectral
+    embedding. Both tie the model to one graph, so nothing is returned where that is not allowed.
+    """
+    graph = request.graph
     if not request.may_tie or graph.num_graphs > 1 or graph.node_type is None:
         return {}
+    identities = {}
     if are_all_bare and graph.origin is None:
-        found = structural_vectors(graph, [each for each in relations if each.most_links])
+        identities = spectral_embedding(graph, relations)
     for name in bare:
-        found |= categories(graph, name, graph.rows(name))
-    return {name: found[name] for name in bare if name in found}
+        rows = graph.rows(name)
+        if name != graph.target_type and 1 < len(rows) <= MAX_CATEGORIES:
+            one_hot = 2 * torch.eye(len(rows))
+            identities[name] = Identities.of(graph.nodes[name], one_hot, rows, may_grow=False)
+    return {name: identities[name] for name in bare if name in identities}

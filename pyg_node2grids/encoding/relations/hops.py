@@ -13,11 +13,14 @@ from ...graph import LOW, Edges, Graph, Relation
 from ...graph.relations import links_of
 
 GROUP_ELEMENTS = 2**24  # Columns are summed in groups of about this size.
-FEW = 16  # For under one node in so many, only their own links are sorted.
+FEW = 16  # If at most one node in this many is asked for, only their own links are sorted.
 
 
 class SortedLinks:
-    """Links in the order of their targets, and then of their sources' `degree` or ids."""
+    """Links in the order of their targets, and then of their sources' `degree` or ids.
+
+    With a `degree`, the last link of a node leads to its neighbour of the highest degree.
+    """
 
     def __init__(self, links: Edges, degree: Tensor | None) -> None:
         check_memory(f'Sorting {len(links.source):,} links', 64 * len(links.source), CPU, CURE)
@@ -27,17 +30,19 @@ class SortedLinks:
         self.links = links.take(links.target.argsort(stable=True))
 
     def first(self, nodes: Tensor) -> Tensor:
-        """The position of each node's first link."""
+        """Returns the position of each node's first link."""
         return torch.searchsorted(self.links.target, nodes)
 
 
 class Hop:
-    """The links of `n` nodes, which are called its entries. Each node's are one bag.
+    """The links of `n` nodes along one relation, in CSR form. Each link is called an entry.
+
+    A node that is asked for twice has its entries once.
 
     Attributes:
-        ends: The `m` nodes at the other ends of the entries. A further hop starts from them.
-        edges: For each entry, its row among the edges' features, if there are any.
-        count: `[n]`, the number of links of each node.
+        ends: The `m` distinct nodes at the other ends of the entries, where a further hop starts.
+        edges: The row of each entry among the edges' features, if there are any.
+        count: The number of links of each node, of shape `[n]`.
     """
 
     def __init__(self, index: SortedLinks, nodes: Tensor) -> None:
@@ -52,14 +57,18 @@ class Hop:
         self._end = self._ptr[1:][self._bag]  # Each node reads the `_size` entries before this.
 
     def mean(self, values: Tensor, factor: Tensor | None = None) -> Tensor:
-        """From `[m, d]` to `[n, d]`. A `factor` multiplies the values of each entry."""
+        """Returns each node's mean of the `[m, d]` values at the `ends`, as `[n, d]`.
+
+        Any `factor` has a number for each entry, which multiplies its values.
+        """
         return self._mean(values, self._at, factor)
 
     def edge_mean(self, values: Tensor) -> Tensor:
-        """From a row for each entry to `[n, d]`."""
+        """Returns each node's mean of `values`, which has a row for each entry, as `[n, d]`."""
         return self._mean(values, torch.arange(len(values)), None)
 
     def _mean(self, values: Tensor, at: Tensor, factor: Tensor | None) -> Tensor:
+        """Returns the weighted means, where entry `i` reads `values[at[i]]`."""
         total = self._ptr.diff()[:, None].float()
         weight = self._weight
         if weight is not None:
@@ -76,9 +85,9 @@ class Hop:
         return out
 
     def slots(self, k: int) -> tuple[Tensor, Tensor]:
-        """The last `k` entries of each node, last first, and their places in `ends`.
+        """Returns the last `k` entries of each node, last first, and their positions in `ends`.
 
-        Both are `[n, k]`, with -1 for an empty slot.
+        Both have the shape `[n, k]`, with -1 for an empty slot.
         """
         check_memory(f'The slots of {len(self.count):,} nodes', 32 * k * len(self.count), CPU, CURE)
         steps = torch.arange(k)
@@ -87,13 +96,14 @@ class Hop:
 
 
 def column_groups(values: Tensor, num_results: int = 0) -> Iterator[slice]:
+    """Yields slices of the columns, so that neither `values` nor the results are copied whole."""
     size = max(GROUP_ELEMENTS // max(len(values), num_results, 1), 2)
     for start in range(0, values.size(1), size):
         yield slice(start, start + size)
 
 
 def take(values: Tensor, at: Tensor, fill: float = 0) -> Tensor:
-    """`values[at]`, with `fill` where `at` is -1."""
+    """Returns `values[at]`, with `fill` where `at` is -1."""
     if len(values) == 0:
         return values.new_full((*at.shape, *values.shape[1:]), fill)
     size = at.numel() * values[0].numel() * values.element_size()
@@ -106,7 +116,10 @@ def take(values: Tensor, at: Tensor, fill: float = 0) -> Tensor:
 def sorted_links(
     graph: Graph, relation: Relation, has_features: bool, nodes: Tensor | None = None
 ) -> SortedLinks:
-    """Holds at least the links of `nodes`. All links of a relation are sorted at most once."""
+    """Returns the sorted links of `relation`, or if `nodes` are few, only the links of those.
+
+    The graph caches a sort of all links, so it is done at most once.
+    """
     key = 'sorted', relation.name, relation.source, relation.target
     if key in graph.memo:
         return graph.memo[key]
@@ -120,6 +133,6 @@ def sorted_links(
 
 
 def joined(parts: list[Tensor], n: int) -> Tensor:
-    """Side by side. One part is not copied."""
+    """Returns the `parts` side by side, or `[n, 0]` if all are empty. One part is not copied."""
     parts = [part for part in parts if part.size(-1) > 0] or [allocate((n, 0), torch.half)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)

@@ -17,8 +17,7 @@ from ...graph.relations import links_of
 from ..needs import UNTIE
 from .hops import take
 
-MAX_CATEGORIES = 64  # The nodes of a type that has no more are categories.
-SVD_STEPS = 12
+SVD_STEPS = 12  # The power iterations of the randomised SVD.
 
 
 @stored_as('identities')
@@ -31,29 +30,27 @@ class Identities:
     may_grow: bool = False  # Whether other checks show that further rows are new nodes.
 
     @classmethod
-    def of(
-        cls, nodes: Nodes, vectors: Tensor, rows: Tensor, may_grow: bool = False
-    ) -> 'Identities':
-        """`vectors` are those of `rows`."""
+    def of(cls, nodes: Nodes, vectors: Tensor, rows: Tensor, may_grow: bool) -> 'Identities':
+        """Returns the identities that give `vectors` to the `rows` of `nodes`."""
         if nodes.has_ids:
             return cls(vectors.half(), tuple(map(str, nodes.names(rows))), may_grow)
-        table = vectors.new_zeros(len(nodes), vectors.size(1))
-        return cls(table.index_copy_(0, rows, vectors).half(), None, may_grow)
+        by_row = vectors.new_zeros(len(nodes), vectors.size(1))
+        return cls(by_row.index_copy_(0, rows, vectors).half(), None, may_grow)
 
     def __call__(self, nodes: Nodes, rows: Tensor) -> Tensor:
-        """`[n, width]`, with zeros for a new node."""
+        """Returns the vectors of some `rows` of `nodes`, as `[n, width]`. A new node gets zeros."""
         if self.ids is not None and len(nodes.sizes) == 1 and nodes.has_ids:
             # Whole numbers turn into floats when one is missing.
             place = {name.removesuffix('.0'): i for i, name in enumerate(self.ids)}
             place |= {name: i for i, name in enumerate(self.ids)}
             names = map(str, nodes.names(rows))
-            found = [place.get(name, place.get(name.removesuffix('.0'), -1)) for name in names]
-            if len(found) == len(nodes) > 1 and max(found) < 0:
+            known = [place.get(name, place.get(name.removesuffix('.0'), -1)) for name in names]
+            if len(known) == len(nodes) > 1 and max(known) < 0:
                 raise ValueError(
                     f'The model knows the nodes of {nodes.name!r} by ids such as '
                     f'{list(self.ids[:3])}, but this graph has none of those. {UNTIE}'
                 )
-            return take(self.vectors, torch.tensor(found, dtype=torch.long))
+            return take(self.vectors, torch.tensor(known, dtype=torch.long))
         count = len(self.vectors)
         for size in nodes.sizes:
             if size < count or (size > count and not self.may_grow):
@@ -66,18 +63,16 @@ class Identities:
         return take(self.vectors, rows.masked_fill(rows >= count, -1))
 
 
-def categories(graph: Graph, node_type: str, rows: Tensor) -> dict[str, Identities]:
-    """For `node_type`, one column for each of `rows`, if they are few."""
-    if node_type == graph.target_type or not 1 < len(rows) <= MAX_CATEGORIES:
-        return {}
-    return {node_type: Identities.of(graph.nodes[node_type], 2 * torch.eye(len(rows)), rows)}
+def spectral_embedding(graph: Graph, relations: tuple[Relation, ...]) -> dict[str, Identities]:
+    """Returns each type's rows of the leading eigenvectors of the normalised adjacency matrix.
 
-
-def structural_vectors(graph: Graph, relations: list[Relation]) -> dict[str, Identities]:
-    """For each type, its rows of the leading eigenvectors of the normalised adjacency matrix."""
+    The degrees are regularised, or small components would lead (Qin and Rohe, "Regularized Spectral
+    Clustering under the Degree-Corrected Stochastic Blockmodel", 2013).
+    """
     from scipy import sparse
     from sklearn.utils.extmath import randomized_svd
 
+    relations = tuple(relation for relation in relations if relation.most_links > 0)
     types = list(dict.fromkeys(relation.target for relation in relations))
     sizes = [len(graph.of_type(name)) for name in types]
     start = {name: sum(sizes[:i]) for i, name in enumerate(types)}
@@ -87,7 +82,7 @@ def structural_vectors(graph: Graph, relations: list[Relation]) -> dict[str, Ide
         ends.append([links.target + start[relation.target], links.source + start[relation.source]])
     row, col = (torch.cat(ids).numpy() for ids in zip(*ends, strict=True))
     degree = np.bincount(row, minlength=sum(sizes))
-    scale = ((degree + degree.mean()) ** -0.5).astype(np.float32)  # Or small pieces would lead.
+    scale = ((degree + degree.mean()) ** -0.5).astype(np.float32)
     matrix = sparse.csr_matrix((scale[row] * scale[col], (row, col)), shape=(sum(sizes),) * 2)
     rank = min(WIDTH, sum(sizes))
     vectors = randomized_svd(matrix, rank, n_iter=SVD_STEPS, random_state=0)[0]

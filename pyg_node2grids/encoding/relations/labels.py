@@ -1,7 +1,8 @@
-"""The source of the blocks of labels, along the paths that return to the type to predict.
+"""Makes the blocks of labels, along the metapaths that return to the type to predict.
 
-A node's own label must not come back to it. So the labelled nodes are dealt into folds, and along a
-path that could return to it, a node reads the labels of the other folds only.
+A node's own label must not come back to it. So the labels are cross-fitted, as in out-of-fold
+target encoding: the labelled nodes are dealt into folds, and along a path that could return to it,
+a node reads the labels of the other folds only.
 """
 
 import torch
@@ -15,35 +16,43 @@ from .paths import Metapath
 from .reader import Reader
 
 MAX_FOLDS, MIN_FOLDS = 16, 4
-FOLD_COLUMNS = 256  # With many outputs there are fewer folds.
-GOLDEN = 2654435761  # Multiplying by it scatters the nodes over the folds.
-MAX_FACTORS = 4  # The edges' columns by which the labels of neighbours are also weighed.
+FOLD_COLUMNS = 256  # The folds share about this many columns, so many outputs mean fewer folds.
+GOLDEN = 2654435761  # Knuth's multiplicative hash, which scatters the nodes over the folds.
+MAX_FACTORS = 4  # The labels of neighbours are also weighed by this many of the edges' columns.
 
 
 class LabelMeans:
-    """For the `nodes` whose grids are made."""
+    """The means of the known labels around the `nodes` whose grids are made.
+
+    Attributes:
+        width: The width of one label, `c + 1`. The last column says whether it is known.
+        version: Which version of the labels each of `nodes` reads. Version 0 has all labels, and
+            version `1 + f` lacks those of fold `f`.
+    """
 
     def __init__(self, reader: Reader, task: Task, nodes: Tensor) -> None:
         self.reader = reader
         self.task = task
         self.width = task.out_channels + 1
         self.num_folds = 0
-        self.version = torch.zeros_like(nodes)  # 0 has all labels, and `1 + f` not fold `f`.
+        self.version = torch.zeros_like(nodes)
         is_labelled = self._known(nodes)[:, -1] > 0
         if is_labelled.any():
             self.num_folds = min(max(FOLD_COLUMNS // self.width, MIN_FOLDS), MAX_FOLDS)
             self.version = (1 + self._fold(nodes)) * is_labelled
 
     def _fold(self, nodes: Tensor) -> Tensor:
+        """Returns the fold of each of `nodes`, which depends on its id alone."""
         return (nodes * GOLDEN % 2**32) * self.num_folds >> 32
 
     def _known(self, nodes: Tensor) -> Tensor:
+        """Returns the labels of `nodes` as `[m, width]`, with zeros where one is not known."""
         graph = self.reader.graph
         ids, at = distinct(nodes, len(graph.target))
         return known_labels(graph.target, ids, self.task, self.reader.settings.split)[at]
 
     def _versions(self, nodes: Tensor) -> Tensor:
-        """`[m, versions * width]`: the labels of `nodes` in each version."""
+        """Returns the labels of `nodes` in each version, of shape `[m, versions * width]`."""
         known = self._known(nodes)
         out = allocate((len(nodes), 1 + self.num_folds, self.width), torch.float)
         out[:] = known[:, None]
@@ -52,41 +61,48 @@ class LabelMeans:
         return out.flatten(1)
 
     def _own_version(self, values: Tensor, rows: Tensor) -> Tensor:
-        """`values[rows]` in the version of each grid. `rows` is `[n, j]`."""
+        """Returns `values[rows]` in the version that each grid reads. `rows` is `[n, j]`."""
         return values.unflatten(1, (-1, self.width))[rows, self.version[:, None]]
 
     def _shares(self, means: Tensor, count: Tensor) -> Tensor:
-        """The mean known label less the typical one, and the log count. No label is zeros."""
+        """Returns the mean known label less the typical one, and the log count, or else zeros."""
         known = means[..., -1:]
         shares = (means[..., :-1] / known - self.task.typical_input()).masked_fill_(known <= 0, 0)
         return torch.cat([shares, (known * count[..., None]).double().log1p()], dim=-1).half()
 
     def _beyond(self, path: Metapath, done: int, before: Hop) -> tuple[Tensor, Tensor]:
-        """The means along `path` after its first `done` relations, and the next hop's counts."""
+        """Returns the means along `path` after its first `done` relations, at `before.ends`.
+
+        The second result is the number of links that each of those nodes has in the next hop.
+        """
         if done == len(path):
             return self._versions(before.ends), torch.ones_like(before.ends)
         hop = self.reader.hop(path[: done + 1], before)
         return hop.mean(self._beyond(path, done + 1, hop)[0]), hop.count
 
     def of_neighbors(self, hop: Hop, edge_columns: Tensor | None) -> Tensor:
-        """`[n, rows, c + 1]`, where `hop` starts at the centres, and reaches other nodes only.
+        """Returns the block of labels one hop from the centres, of shape `[n, rows, c + 1]`.
 
-        Each row after the first weighs the labels by one of the `edge_columns`, so that an edge
-        can speak against its neighbour's class.
+        One hop never returns to its start, so it needs no folds. Each row after the first weighs
+        the labels by one of the `edge_columns`, so that an edge can speak against its neighbour's
+        class.
         """
         known = self._known(hop.ends)
         means = hop.mean(known)
         rows = [self._shares(means, hop.count)]
         known[:, :-1] -= known[:, -1:] * self.task.typical_input()
-        for factor in () if edge_columns is None else edge_columns.t()[:MAX_FACTORS]:
-            weighed = hop.mean(known[:, :-1], factor) / means[:, -1:].clamp(min=1e-9)
-            rows.append(torch.cat([weighed.half(), rows[0][:, -1:]], dim=1))
+        if edge_columns is not None:
+            for factor in edge_columns.t()[:MAX_FACTORS]:
+                weighed = hop.mean(known[:, :-1], factor) / means[:, -1:].clamp(min=1e-9)
+                rows.append(torch.cat([weighed.half(), rows[0][:, -1:]], dim=1))
         return torch.stack(rows, dim=1)
 
     def through(self, path: Metapath, done: int, hop: Hop, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """The block `[n, 1, c + 1]`, and `[n, k, c + 1]` for the cards in `slots`.
+        """Returns the labels along `path`: a block `[n, 1, c + 1]`, and cards `[n, k, c + 1]`.
 
-        `hop` is along the relation `done` of `path`, counted from 1.
+        Args:
+            done: How many relations of `path` have been followed. `hop` is along the last of them.
+            slots: The positions in `hop.ends` of the nodes that get cards, with -1 for none.
         """
         values, count = self._beyond(path, done, hop)
         means = self._own_version(hop.mean(values), torch.arange(len(slots))[:, None])
@@ -97,6 +113,6 @@ class LabelMeans:
         return self._shares(means, hop.count[:, None]), on_cards
 
     def of_slots(self, hop: Hop, slots: Tensor) -> Tensor:
-        """`[n, k, c + 1]`: the labels of the nodes in `slots`, none of which is the centre."""
+        """Returns the labels of the nodes in `slots`, as `[n, k, c + 1]`. None is the centre."""
         known = self._known(hop.ends).half()
         return torch.nn.functional.pad(known, (0, 0, 0, 1))[slots]

@@ -30,12 +30,15 @@ from .scales import relation_channels
 @stored_as('relations')
 @dataclass(frozen=True)
 class Relations(Source):
-    """Blocks along paths of relations.
+    """The source of the blocks along metapaths.
 
     Attributes:
+        relations: All relations of the training graph. A metapath lists positions among them.
+        paths: The chosen metapaths, each after the paths that it continues.
         nodes, edges: How each type that has features is read as a few columns.
         edge_keys: The attributes that are the features of those types of edge.
         node_types: The values of `node_type` on a `Data`.
+        identities: The vectors that stand for the nodes of types without features.
     """
 
     relations: tuple[Relation, ...]
@@ -47,15 +50,16 @@ class Relations(Source):
     identities: dict[str, Identities]
 
     def after(self, path: Metapath) -> list[Metapath]:
-        """The paths that are one relation longer."""
+        """Returns the chosen paths that continue `path` by one relation."""
         return [other for other in self.paths if other[:-1] == path]
 
     def name(self, path: Metapath) -> str:
+        """Returns the name that users see for `path`, such as 'author > paper'."""
         return ' > '.join(self.relations[i].name for i in path)
 
     @classmethod
     def reads(cls, graph: Graph, settings: EncoderSettings) -> bool:
-        """On a `Data`, it adds to the plain blocks what those cannot tell."""
+        """Whether the graph has types, or edge features or directions that plain blocks miss."""
         if graph.time_attr is not None:
             return False
         is_typed = graph.node_type is not None
@@ -67,7 +71,7 @@ class Relations(Source):
         relations = fitting.find_relations(graph, settings)
         paths = choose_paths(relations, graph.target_type)
         used = [relations[i] for i in sorted({i for path in paths for i in path})]
-        types = list(dict.fromkeys([graph.target_type, *(each.source for each in used)]))
+        types = list(dict.fromkeys([graph.target_type, *(relation.source for relation in used)]))
 
         center, nodes = fitting.fit_nodes(graph, settings, types)
         edges = fitting.fit_edges(graph, settings, used)
@@ -78,14 +82,21 @@ class Relations(Source):
         return cls(center, {}, relations, paths, nodes, edges, edge_keys, node_types, identities)
 
     def needs(self, graph: Graph) -> Needs:
-        """A type of edge that a training graph lacked may be absent later too."""
-        edge_types = tuple(value for each in self.relations for value in each.edge_types)
+        """Returns the edges and attributes that were read.
+
+        A type of edge that one of the training graphs lacked may be absent later too.
+        """
+        edge_types = tuple(value for relation in self.relations for value in relation.edge_types)
         by_row = {name for name, known in self.identities.items() if known.ids is None}
         attributes, known_links = {}, {}
         for store in dict.fromkeys(self.relations[path[-1]].store for path in self.paths):
             keys = [*self.edge_keys.get(store, ())]
-            keys += ['edge_weight'] * graph.stored_edges(store).has_weights()
-            keys += ['edge_type'] * bool(edge_types) + ['node_type'] * bool(self.node_types)
+            if graph.stored_edges(store).has_weights():
+                keys.append('edge_weight')
+            if edge_types:
+                keys.append('edge_type')
+            if self.node_types:
+                keys.append('node_type')
             if all(graph.stores(store)):
                 attributes[store] = tuple(keys)
             if store is not None and by_row & {*store[::2]}:
@@ -116,17 +127,20 @@ class Relations(Source):
     def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
         graph = request.graph
         links = [links_of(graph, relation) for relation in self.relations]
-        found: list[Any] = [[e.source, e.target, None, None, e.weight] for e in links]
-        return [*found, *self._digests(graph), *self._types(graph), *later]
+        # The layout of each list, with its gaps, is part of the hash that checkpoints hold.
+        edges = [[part.source, part.target, None, None, part.weight] for part in links]
+        return [*edges, *self._digests(graph), *self._types(graph), *later]
 
     def _digests(self, graph: Graph) -> list[Any]:
-        found: list[Any] = []
+        """Returns a digest of the features of each type of node and of edge that has any."""
+        digests: list[Any] = []
         for name, columns in self.nodes.items():
-            found.append(digest(columns.features(graph.of_type(name).raw, may_convert=False)))
+            digests.append(digest(columns.features(graph.of_type(name).raw, may_convert=False)))
         for store, keys in self.edge_keys.items():
-            table = edge_features(graph, store, keys)
-            found.append(table and digest(table.read(self.edges[store].schema)[0]))
-        return found
+            raw = edge_features(graph, store, keys)
+            digests.append(raw and digest(raw.read(self.edges[store].schema)[0]))
+        return digests
 
     def _types(self, graph: Graph) -> list[Tensor]:
+        """Returns a list that holds the graph's `node_type`, if that is read."""
         return [attribute(graph, 'node_type')] if self.node_types else []
