@@ -26,7 +26,7 @@ LABEL_KEYS = ('y', 'class_names')
 
 
 def bind(estimator: Any, data: AnyGraph) -> 'Bound':
-    """Keeps a copy of the graph without its labels and its split."""
+    """Returns a scikit-learn estimator on a copy of the graph without its labels and its split."""
     kind = BoundRegressor if estimator._is_regressor else BoundClassifier
     graph = read_graph(data, estimator.settings['node_type'])
     data = copy.copy(data)
@@ -38,7 +38,15 @@ def bind(estimator: Any, data: AnyGraph) -> 'Bound':
 
 
 class Bound:
-    """Its parameters are those of the estimator. Its clones share the graph."""
+    """An estimator that is tied to a graph. It has the estimator's parameters.
+
+    Clones share the graph.
+
+    Attributes:
+        estimator_: The fitted copy of the estimator.
+        graph_: The graph with the labels and the masks that `fit` gave it.
+        nodes_: The distinct nodes that `fit` trained or validated on.
+    """
 
     def __init__(self, estimator: Any, graph: AnyGraph, node_type: str | None = None) -> None:
         self.estimator = estimator
@@ -50,7 +58,7 @@ class Bound:
 
     @property
     def _samples(self) -> Nodes:
-        """The nodes that `X` names."""
+        """The nodes among which `X` chooses."""
         return read_graph(self.graph, self.node_type).target
 
     @property
@@ -71,7 +79,11 @@ class Bound:
         return f'{self.estimator!r}.bind(a graph of {len(self._samples):,} nodes)'
 
     def _nodes(self, X: ArrayLike) -> Tensor:
-        """An `Index` holds ids, as does what is no number. Other integers are rows."""
+        """Returns the rows of the nodes that `X` names.
+
+        A pandas `Index` holds the user's ids, as does anything that is no number. Other integers
+        are rows already.
+        """
         nodes: Any = X
         if not hasattr(X, 'get_indexer'):
             nodes = X.cpu().numpy() if isinstance(X, Tensor) else as_array(X)
@@ -86,13 +98,9 @@ class Bound:
         return self._samples.select(nodes, 0, 'X')
 
     def _fit(
-        self,
-        X: ArrayLike,
-        y: Tensor,
-        sample_weight: ArrayLike | None,
-        unknown: float,
-        classes: Any = None,
+        self, X: ArrayLike, y: Tensor, sample_weight: ArrayLike | None, classes: Any = None
     ) -> 'Bound':
+        """Writes the labels `y` onto a copy of the graph, holds some out to validate, and fits."""
         nodes = self._nodes(X)
         graph = copy.copy(self.graph)
         store = target_store(graph, self.node_type)
@@ -101,11 +109,12 @@ class Bound:
         if len(nodes) != len(y):
             raise ValueError(f"'X' has {len(nodes)} nodes, but 'y' has {len(y)} labels")
         weights = None
-        if sample_weight is not None:  # Those of a node that is listed twice add up.
+        if sample_weight is not None:  # The weights of a node that is listed twice add up.
             given = read_weights(sample_weight, len(nodes))
             weights = given.new_zeros(size).index_add_(0, nodes, given)
             nodes = nodes[given > 0]
             y = y[given > 0]
+        unknown = torch.nan if estimator._is_regressor else UNKNOWN
         store.y = y.new_full((size, *y.shape[1:]), unknown).index_put_((nodes,), y)
         store.class_names = classes
         nodes = nodes.unique()
@@ -123,18 +132,22 @@ class Bound:
         return self
 
     def _call(self, method: str, X: ArrayLike) -> np.ndarray:
+        """Returns the result of the fitted estimator's `method`, with a row for each of `X`."""
         check_is_fitted(self)
         nodes, at = self._nodes(X).unique(return_inverse=True)
         self._check_order(nodes)
         return getattr(self.estimator_, method)(self.graph_, nodes).cpu()[at].numpy()
 
     def _check_order(self, nodes: Tensor) -> None:
-        """scikit-learn scores what `predict` returns, so that must refuse the past."""
+        """Refuses new nodes that lie in the past of the training nodes.
+
+        scikit-learn scores whatever `predict` returns, so `predict` has to make this check.
+        """
         others = nodes[~torch.isin(nodes, self.nodes_)]
         check_order(self.estimator_.encoder.read(self.graph_), self.nodes_, others, "'X'")
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """By the estimator's `metric`."""
+        """Returns the score by the estimator's `metric`. Higher is better."""
         check_is_fitted(self)
         fitted = self.estimator_._fitted
         nodes = self._nodes(X)
@@ -149,10 +162,13 @@ class Bound:
         return fitted.score(logits[counts], labels[counts], relative(weights[counts]))
 
     def _labels(self, nodes: Tensor, y: ArrayLike) -> Labels:
+        """Returns scikit-learn's `y` as the labels of `nodes`."""
         return Labels(nodes, as_tensor('y', y))
 
 
 class BoundClassifier(Bound, ClassifierMixin, BaseEstimator):
+    """A `Node2GridsClassifier` that is tied to a graph."""
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
@@ -164,12 +180,12 @@ class BoundClassifier(Bound, ClassifierMixin, BaseEstimator):
             self.classes_ = np.arange(y.shape[1])
             if y.shape[1] == 2:  # scikit-learn would take `[0, 1]` for two classes of one label.
                 self.classes_ = np.array([[0, 1], [0, 1]])
-            return self._fit(X, as_tensor('y', y).float(), sample_weight, UNKNOWN)
+            return self._fit(X, as_tensor('y', y).float(), sample_weight)
         if is_missing(y).any():
             raise ValueError("'y' has missing labels: leave their nodes out of 'X'")
         check_classification_targets(y)
         self.classes_, codes = np.unique(y.reshape(-1), return_inverse=True)
-        return self._fit(X, torch.from_numpy(codes), sample_weight, UNKNOWN, tuple(self.classes_))
+        return self._fit(X, torch.from_numpy(codes), sample_weight, tuple(self.classes_))
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         predicted = self._call('predict', X)
@@ -187,13 +203,15 @@ class BoundClassifier(Bound, ClassifierMixin, BaseEstimator):
 
 
 class BoundRegressor(Bound, RegressorMixin, BaseEstimator):
+    """A `Node2GridsRegressor` that is tied to a graph."""
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Bound:
-        return self._fit(X, as_tensor('y', y).double(), sample_weight, torch.nan)
+        return self._fit(X, as_tensor('y', y).double(), sample_weight)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         return self._call('predict', X)

@@ -1,4 +1,4 @@
-"""All that the classifier and the regressor share."""
+"""`Estimator`, which holds all that the classifier and the regressor share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -37,20 +37,26 @@ from .report import report
 from .settings import Settings
 
 Self = TypeVar('Self', bound='Estimator')
+# An estimator's own attributes. A pickle keeps any others, such as a subclass's, as they are.
 ATTRIBUTES = ('_params', '_call', '_chosen', '_result', 'seed', 'device', 'progress')
 Callback = Callable[[dict[str, float]], object]
 
 
 class NotFittedError(RuntimeError, AttributeError):
-    """An `AttributeError` too, so that `hasattr(estimator, 'classes_')` is false."""
+    """The estimator has no model yet.
+
+    This is an `AttributeError` too, so that `hasattr(estimator, 'classes_')` is false.
+    """
 
 
 class Estimator(Params, ABC):
+    """The base of the classifier and the regressor: fitting, predicting, explaining and saving."""
+
     _result: Model | None = None
 
     @abstractmethod
     def _columns(self, logits: Tensor) -> dict[Any, Any]:
-        """The columns of `predict_frame` by their names, from logits of shape `[n, c]`."""
+        """Returns the columns of `predict_frame` by their names, from `[n, c]` logits."""
 
     @property
     def model(self) -> Any:
@@ -66,11 +72,12 @@ class Estimator(Params, ABC):
 
     @property
     def history(self) -> list[dict[str, float]]:
-        """For each epoch: :obj:`epoch`, :obj:`loss`, :obj:`val_loss` and :obj:`val_score`."""
+        """Each epoch's :obj:`epoch`, :obj:`loss`, :obj:`val_loss` and :obj:`val_score`."""
         return [] if self._result is None else self._result.history
 
     @property
     def _fitted(self) -> Model:
+        """The trained `Model`. Reading it before `fit` raises a `NotFittedError`."""
         if self._result is None:
             raise NotFittedError("The estimator is not trained yet: call 'fit' or 'load' first")
         return self._result
@@ -79,6 +86,7 @@ class Estimator(Params, ABC):
         return self._result is not None
 
     def _keep(self, fitted: Model | None) -> None:
+        """Makes `fitted` the estimator's model, unless it is `None`."""
         if fitted is not None:
             self._result, self._chosen = fitted, fitted.settings
 
@@ -114,33 +122,34 @@ class Estimator(Params, ABC):
         if callback is not None and not callable(callback):
             raise TypeError(f"'callback' must be callable (got {callback!r})")
         start = self._result if check_bool('warm_start', warm_start) else None
-        group = Group(self.device, self._call.lead.distributed)
+        lead = self._call.lead
+        find_task = partial(regression, loss=lead.loss) if self._is_regressor else classification
+        group = Group(self.device, lead.distributed)
         with group.naming_failures(), devices.current(self.device), torch.enable_grad():
             resumed = None
             if checkpoint is not None:
                 resumed = group.from_first(partial(self._open, checkpoint))
             fitted = start if resumed is None else resumed.model
-            with nullcontext() if resumed is None else resumed.blaming_the_data():
-                split = group.on_all(
-                    partial(self._read_split, data, val_data, sample_weight, fitted)
-                )
-            seed = (
-                group.from_first(self._draw_seed) if resumed is None else resumed.training['seed']
-            )
+            read = partial(read_training, lead, data, val_data, sample_weight, fitted, find_task)
+            with resumed.blaming_the_data() if resumed else nullcontext():
+                split = group.on_all(read)
+            seed = resumed.training['seed'] if resumed else group.from_first(self._draw_seed)
 
-            def run_of(split: Split, recipes: list[Settings] | None) -> Run:
+            def prepare_run(split: Split, recipes: list[Settings] | None) -> Run:
                 needs_fingerprint = checkpoint is not None or group.size > 1
-                how = start, resumed, needs_fingerprint, self.progress and group.rank == 0, recipes
-                run = group.on_all(partial(prepare, self._call, split, self.device, group, *how))
+                progress = self.progress and group.rank == 0
+                arguments = split, self.device, group, start, resumed, needs_fingerprint, progress
+                run = group.on_all(partial(prepare, self._call, *arguments, recipes))
                 if group.size > 1:
                     group.check_same(run.signature())
                 run.seed = seed
                 return run
 
+            # Without validation, a first run on held-out labels finds how long to train.
             recipes = None
             if fitted is None and (trial := with_held_out(split, self._call, seed)) is not None:
-                recipes = learned(self._train(run_of(trial, None), None, None))
-            run = run_of(split, recipes)
+                recipes = learned(self._train(prepare_run(trial, None), None, None))
+            run = prepare_run(split, recipes)
             if start is not None and run.is_done:
                 raise ValueError(
                     f"The checkpoint '{checkpoint}' is of a finished run. For a new warm start, "
@@ -150,15 +159,8 @@ class Estimator(Params, ABC):
         run.warn_of_missed_classes(self._fitted)
         return self
 
-    def _read_split(
-        self, data: Graphs, val_data: Graphs | None, weights: ArrayLike | None, fitted: Model | None
-    ) -> Split:
-        lead = self._call.lead
-        find_task = partial(regression, loss=lead.loss) if self._is_regressor else classification
-        return read_training(lead, data, val_data, weights, fitted, find_task)
-
     def _open(self, path: files.PathLike) -> Checkpoint | None:
-        """The run to resume, if there is one. The path must be writable."""
+        """Returns the checkpoint to resume, if `path` exists. The path must be writable."""
         files.check_writable(path)
         if not files.locate(path).exists():
             return None
@@ -173,9 +175,12 @@ class Estimator(Params, ABC):
         return checkpoint
 
     def _draw_seed(self) -> int:
+        """Returns the given seed, or else one that is drawn from torch's generator."""
         return int(torch.randint(2**62, ()) if self.seed is None else self.seed)
 
     def _train(self, run: Run, path: files.PathLike | None, callback: Callback | None) -> Run:
+        """Trains `run` and keeps its best model. After each epoch, it writes any checkpoint."""
+
         def write(path: files.PathLike) -> None:
             model = run.result()
             assert model is not None
@@ -184,16 +189,11 @@ class Estimator(Params, ABC):
         def stops(entry: dict[str, float]) -> bool:
             return callback is not None and bool(callback(entry))
 
-        with (
-            ExitStack() as stack,
-            tqdm(
-                total=sum(recipe.epochs for recipe in run.recipes),
-                initial=run.num_epochs,
-                unit='epoch',
-                disable=not self.progress or run.group.rank != 0,
-            ) as bar,
-        ):
-            stack.callback(lambda: self._keep(run.result()))  # However it ends.
+        total = sum(recipe.epochs for recipe in run.recipes)
+        is_silent = not self.progress or run.group.rank != 0
+        bar = tqdm(total=total, initial=run.num_epochs, unit='epoch', disable=is_silent)
+        with ExitStack() as stack, bar:
+            stack.callback(lambda: self._keep(run.result()))  # This runs however training ends.
             for entry in run.epochs():
                 if path is not None:
                     run.group.from_first(partial(write, path))
@@ -206,15 +206,17 @@ class Estimator(Params, ABC):
     def _read(
         self, data: Graphs, nodes: NodeSet | None, table: NeighborTable | None
     ) -> tuple[Graph, Tensor]:
+        """Returns the user's graph as the encoder reads it, and `nodes` as ids."""
         graph = self.encoder.read(data, table)
         return graph, graph.target.select(nodes, self._fitted.settings.split)
 
     def _infer(
         self, graph: Graph, nodes: Tensor, table: NeighborTable | None, embeds: bool = False
     ) -> Tensor:
-        """The logits of `nodes`, or their embeddings."""
+        """Returns the logits of `nodes`, or with `embeds` their embeddings."""
         model = self._fitted.on(self.device)
-        with nullcontext() if table is None else torch.inference_mode():  # A tenth less latency.
+        # A table serves a few nodes at a time, where inference mode saves a tenth of the latency.
+        with nullcontext() if table is None else torch.inference_mode():
             out = model.infer(self.encoder.encode(graph, nodes, table=table), self.device, embeds)
         return out if table is None else out.clone()
 
@@ -245,9 +247,8 @@ class Estimator(Params, ABC):
         import pandas
 
         graph, ids = self._read(data, nodes, table)
-        return pandas.DataFrame(
-            self._columns(self._infer(graph, ids, table).cpu()), graph.target.names(ids)
-        )
+        logits = self._infer(graph, ids, table).cpu()
+        return pandas.DataFrame(self._columns(logits), graph.target.names(ids))
 
     def score(
         self, data: Graphs, nodes: NodeSet | None = None, metric: Metric | None = None
@@ -255,8 +256,8 @@ class Estimator(Params, ABC):
         r"""Scores those of :obj:`nodes` that have a label. Higher is better.
 
         Args:
-            nodes: As for :meth:`predict`. (default: :obj:`test_mask`, or all of a graph that
-                has no masks)
+            nodes: The nodes, in any form that :meth:`predict` takes.
+                (default: :obj:`test_mask`, or all of a graph that has no masks)
             metric: A name, or a callable, whose own value is returned.
                 (default: the estimator's :obj:`metric`, negated if it is a loss)
         """
@@ -267,7 +268,7 @@ class Estimator(Params, ABC):
         return evaluate(metric, self._fitted.task, logits, y)
 
     def _scored(self, data: Graphs, nodes: NodeSet | None) -> tuple[Graph, Tensor, Tensor, Tensor]:
-        """Those of `nodes` that have a label, with their logits and their labels."""
+        """Returns the graph, and the ids, logits and labels of the `nodes` that have a label."""
         task, graph = self._fitted.task, self.encoder.read(data)
         if nodes is None and graph.target.has('test_mask'):
             nodes = 'test_mask'
@@ -302,8 +303,9 @@ class Estimator(Params, ABC):
         nodes, or else all, and for zeros and ones the mean.
 
         Args:
-            top: With :obj:`None`, all columns.
-            target: As for :meth:`explain`. By default it is each node's own most likely class.
+            top: The number of columns for each node, or :obj:`None` for all.
+            target: The class, label or column of :obj:`y` to explain.
+                (default: each node's own most likely class or label, or the first column)
         """
         top = None if top is None else check_int('top', top, 1)
         return reasons(self._fitted, *self._read(data, nodes, None), top, target, self.device)
@@ -364,6 +366,7 @@ class Estimator(Params, ABC):
         return bind(self, check_graph(data, typed=True))
 
     def _content(self, model: Model) -> dict[str, Any]:
+        """Returns what a saved model's file holds. A checkpoint adds the state of training."""
         return model.to_dict() | {'params': self._call.stored(), 'seed': self.seed}
 
     def save(self, path: files.PathLike) -> None:
@@ -387,19 +390,19 @@ class Estimator(Params, ABC):
         return estimator
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds what a file does, and no internal class, so it opens in later releases."""
+        """Returns what a file holds, and no internal class, so later releases open a pickle."""
         model = None
         live = {}
         if self._result is not None:
             model = {'version': files.VERSION, **self._result.to_dict()}
-            settings = self._result.settings  # A file holds neither of these.
+            settings = self._result.settings  # A file holds no callable metric and no back end.
             live = {'metric': settings.metric, 'backend': settings.backend}
         return {
             'version': files.VERSION,
             'params': self.get_params(),
             'model': model,
             'live': live,
-            'is_changed': self._chosen is None,  # By `set_params`, since the last fit.
+            'is_changed': self._chosen is None,  # Whether `set_params` ran since the last fit.
             'others': {key: value for key, value in vars(self).items() if key not in ATTRIBUTES},
         }
 

@@ -35,8 +35,12 @@ class Run:
     """The nets of one fit, and the grids and labels that they all learn from.
 
     Attributes:
-        fingerprint: Of all that training reads, if a checkpoint or another rank needs it.
-        warm: Fitted nets to go on from.
+        recipes: The settings of each net, in the order of training.
+        fingerprint: A hash of all that training reads, if a checkpoint or another rank needs it.
+        warm: The fitted nets that a warm start goes on from.
+        finished: The nets that were trained before the current one.
+        trainer: The trainer of the current net.
+        factors: The factor on the logits that temperature scaling found for each finished net.
     """
 
     call: Call
@@ -51,9 +55,10 @@ class Run:
     seed: int = 0
     finished: list[Member] = field(default_factory=list)
     trainer: Trainer | None = None
-    factors: list[float] = field(default_factory=list)  # Of each finished net's calibration.
+    factors: list[float] = field(default_factory=list)
 
     def next_trainer(self) -> Trainer:
+        """Returns a trainer for the first net that is not finished."""
         i, task = len(self.finished), self.encoder.task
         assert task is not None
         seed = self.seed if i == 0 else derive_seed(self.seed, i, stream=2)
@@ -64,7 +69,7 @@ class Run:
         return Trainer(net.to(self.device), self.train, self.val, task, settings, seed, self.group)
 
     def epochs(self) -> Iterator[dict[str, float]]:
-        """Trains, and yields each new entry of the history."""
+        """Trains the nets one after another, and yields each new entry of the history."""
         while True:
             if self.trainer is None:
                 self.trainer = self.next_trainer()
@@ -82,15 +87,17 @@ class Run:
 
     @property
     def is_done(self) -> bool:
+        """Whether the last net has finished training."""
         is_last = len(self.finished) + 1 == len(self.recipes)
         return is_last and self.trainer is not None and self.trainer.is_done
 
     @property
     def num_epochs(self) -> int:
+        """The number of epochs that all nets together have had."""
         return sum(len(member.history) for member in self.trained())
 
     def trained(self) -> list[Member]:
-        """The nets that have had an epoch, each at its best."""
+        """Returns the nets that have had an epoch, each with its best weights."""
         trainer = self.trainer
         if trainer is None or trainer.best is None or not trainer.history:
             return self.finished
@@ -100,7 +107,10 @@ class Run:
         return [*self.finished, current]
 
     def result(self) -> Model | None:
-        """The best model so far, once there is one. A warm start keeps the nets not yet reached."""
+        """Returns the best model so far, or `None` before the first epoch.
+
+        A warm start keeps the fitted nets that training has not reached yet.
+        """
         members = self.trained()
         if not members:
             return None
@@ -108,6 +118,7 @@ class Run:
         return Model(members + waiting, self.encoder, self.device)
 
     def warn_of_missed_classes(self, model: Model) -> None:
+        """Warns if validation holds classes that `model` never predicts there."""
         val, task = self.val, model.task
         if val is None or not isinstance(task, Classes) or self.group.rank > 0:
             return
@@ -122,12 +133,12 @@ class Run:
             )
 
     def signature(self) -> str:
-        """What all ranks must agree on."""
+        """Returns a hash of what all ranks must agree on: data, settings and warm weights."""
         settings = [storable(vars(recipe)) | {'backend': None} for recipe in self.recipes]
         return files.checksum([self.fingerprint, settings, [m.net.state_dict() for m in self.warm]])
 
     def state_dict(self) -> Stored:
-        """What a checkpoint holds beside the model."""
+        """Returns what a checkpoint holds beside the model."""
         assert self.trainer is not None
         return {
             'call': self.call.stored(),
@@ -139,12 +150,12 @@ class Run:
         }
 
     def resume(self, state: Stored, saved: Model) -> None:
-        """From the result of `state_dict`, and the model that was `saved` with it."""
+        """Restores the run from its `state_dict`, and from the model that was `saved` with it."""
         current, self.seed = state['num_finished'], state['seed']
         pairs = zip(saved.members, self.recipes, strict=False)
         members = [member._replace(settings=recipe) for member, recipe in pairs]
         self.finished = members[:current]
-        if len(members) == len(self.recipes):  # As after a warm start.
+        if len(members) == len(self.recipes):  # The run may have been a warm start.
             self.warm = members
         self.trainer = self.next_trainer()
         self.trainer.step.load_state_dict(state['step'])
@@ -163,12 +174,13 @@ def prepare(
     progress: bool = False,
     recipes: list[Settings] | None = None,
 ) -> Run:
-    """Chooses the settings, fits the encoder and encodes.
+    """Chooses the settings, fits the encoder, and returns a run with the encoded examples.
 
     Args:
         start: The model of a warm start.
-        checkpoint: A run to resume. It goes before `start`.
-        recipes: Those of the nets, if they are chosen already.
+        checkpoint: A run to resume. It takes precedence over `start`.
+        needs_fingerprint: Whether to hash the data, for a checkpoint or for other ranks.
+        recipes: The settings of the nets, if they are chosen already.
     """
     saved = None if checkpoint is None else checkpoint.model
     fitted = saved or start
@@ -181,9 +193,10 @@ def prepare(
     if checkpoint is not None:
         recipes = checkpoint.recipes(call.stored(), recipes)
     lead = recipes[0]
-    if lead.class_weight is not None:  # It raises its errors before any long work.
+    # These two calls raise their errors before any long work.
+    if lead.class_weight is not None:
         split.task.class_weights(lead.class_weight)
-    if len(split.val.nodes) > 0:  # Likewise.
+    if len(split.val.nodes) > 0:
         sign_of(lead.metric)
 
     # Fit the encoder, unless there is one, and encode.
@@ -199,7 +212,7 @@ def prepare(
     may_try = fitted is None and lead.try_without_edges
     if may_try and val is not None and edges_look_random(train.grids, val.grids):
         recipes.append(without_edges(lead, call.candidates, split))
-        if recipes[-1].consistency != lead.consistency:  # It needs unlabelled nodes too.
+        if recipes[-1].consistency != lead.consistency:  # The rival needs unlabelled nodes too.
             train, val, fingerprint = _encode(split, recipes, encoder, needs_fingerprint, progress)
 
     warm = [] if start is None else start.members
@@ -219,12 +232,15 @@ def read_training(
     fitted: Model | None,
     find_task: Callable[[Sequence[Labels]], Task],
 ) -> Split:
-    """The graphs and labels, with the features and the classes of a `fitted` model."""
+    """Returns the graphs and the labels to train and to validate on.
+
+    With a `fitted` model, they are read with that model's features and classes.
+    """
     if fitted is None:
         graph = read_graph(data, settings.node_type, settings.time_attr)
     else:
         graph = fitted.encoder.read(data)
-        graph.raw.read(fitted.encoder.columns.schema)  # It raises the errors about features.
+        graph.raw.read(fitted.encoder.columns.schema)  # This raises the errors about features.
     val_graph = graph if val_data is data else None
     if val_data is not None and val_data is not data:
         val_graph = read_later_graph(val_data, graph.node_type, graph.time_attr)
@@ -246,7 +262,7 @@ def _encode(
     needs_fingerprint: bool,
     progress: bool,
 ) -> tuple[Examples, Examples | None, str | None]:
-    """The examples to train on and to validate on, and a fingerprint of both."""
+    """Returns the examples to train on and to validate on, and a fingerprint of both."""
     (train, val, task), lead = split, recipes[0]
     graph, labelled = train.graph, train.nodes
     if lead.inductive and len(train.masked) < graph.num_nodes:
@@ -282,7 +298,10 @@ def _encode(
 
 
 def _pool(recipes: list[Settings], graph: Graph, labelled: Tensor) -> Tensor:
-    """The nodes that consistency training draws from, if any net uses it. None is of the future."""
+    """Returns the nodes that consistency training draws from, if any net uses it.
+
+    None of them is later than the last labelled node.
+    """
     if not any(recipe.resolved(len(labelled)).consistency > 0 for recipe in recipes):
         return torch.arange(0)
     pool = torch.arange(graph.num_nodes)
@@ -295,7 +314,7 @@ def _pool(recipes: list[Settings], graph: Graph, labelled: Tensor) -> Tensor:
 
 
 def new_net(encoder: GridEncoder, settings: Settings, seed: int) -> Net:
-    """A net with its first weights."""
+    """Returns a net with its initial weights, which are drawn from `seed`."""
     task, width = encoder.task, len(encoder.columns.names())
     assert task is not None
     # An ignored column gets no random numbers, so it changes nothing that is learned.
@@ -312,7 +331,7 @@ def new_net(encoder: GridEncoder, settings: Settings, seed: int) -> Net:
             else:
                 ours.zero_()[:, live] = theirs
 
-    if settings.net == 'context' and not net.has_output_layer:  # It starts at the prior.
+    if settings.net == 'context' and not net.has_output_layer:  # The net starts at the prior.
         bias = task.logits(torch.tensor(task.prior)).clamp(-8, 8)
         if settings.class_weight is not None:
             bias = bias + task.class_weights(settings.class_weight).log().clamp(-8, 8)

@@ -1,4 +1,8 @@
-"""Without validation, `fit` first trains on most labels, and learns from the rest how long to."""
+"""Holds out labels where the user gave nothing to validate on.
+
+A first run trains on most labels, and the rest tell how long to train and how to calibrate. `fit`
+then refits on all labels.
+"""
 
 from dataclasses import replace
 
@@ -14,11 +18,11 @@ from .fit import Run
 from .presets import Call
 from .settings import Settings
 
-MIN_LABELS = 250  # Fewer would tell the length by chance.
+MIN_LABELS = 250  # Fewer labels would leave the best epoch on the held-out ones to chance.
 
 
 def with_held_out(split: Split, call: Call, seed: int) -> Split | None:
-    """The split of the first run, if there is to be one."""
+    """Returns the split of the first run, or `None` if there is to be no such run."""
     train, graph = split.train, split.train.graph
     is_open = any(recipes[0].epochs == 'auto' for recipes in call.candidates.values())
     if len(split.val.nodes) > 0 or len(train.nodes) < MIN_LABELS or not is_open:
@@ -43,7 +47,7 @@ def with_held_out(split: Split, call: Call, seed: int) -> Split | None:
 
 
 def _with_training(graph: Graph, mask: torch.Tensor) -> Graph:
-    """So that the held-out labels are no input."""
+    """Returns `graph` with `mask` as its `train_mask`, so that held-out labels are no input."""
     target = graph.target
     if not target.has('train_mask'):
         return graph
@@ -53,7 +57,7 @@ def _with_training(graph: Graph, mask: torch.Tensor) -> Graph:
 
 
 def learned(run: Run) -> list[Settings]:
-    """The recipes of a finished first run, each with its best epoch and its calibration."""
+    """Returns the recipes of a finished first run, each with its best epoch and calibration."""
     members = run.trained()
     recipes = [
         replace(
@@ -64,6 +68,6 @@ def learned(run: Run) -> list[Settings]:
         )
         for member, factor in zip(members, run.factors, strict=True)
     ]
-    if len(recipes) == 2:  # Of one net and its rival, the better one answers.
+    if len(recipes) == 2:  # Two nets are rivals, and only the better one is refitted.
         return [recipes[members[1].score > members[0].score]]
     return recipes

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,33 +25,27 @@ from .settings import Settings, storable
 BLEND_SCALE = 0.015  # A net that scores this much less on validation weighs `1 / e` as much.
 
 Epochs = list[dict[str, float]]
-# These may change on resuming: the first two if the call says so, and the rest with the machine.
+# These settings may change on resuming: the lengths if the call says so, and the others always.
 LENGTHS = ('epochs', 'patience')
 OF_MACHINE = ('backend', 'distributed', 'autocast', 'cuda_graph')
 
 
 class Member(NamedTuple):
-    """One trained net. `best` has several."""
+    """One trained net of a model. The preset 'best' trains several."""
 
     settings: Settings
     net: Net
     history: Epochs
-    score: float  # On validation, or 0 without it.
+    score: float  # The best score on validation, or 0 without validation.
 
     @classmethod
     def restore(
-        cls,
-        settings: Settings,
-        weights: dict[str, Tensor],
-        history: Epochs,
-        encoder: GridEncoder,
-        score: float | None = None,
+        cls, settings: Settings, weights: dict[str, Tensor], history: Epochs, encoder: GridEncoder
     ) -> 'Member':
-        """The `score` is by default the best in `history`."""
+        """Returns a member whose net has these `weights`, with the best score in `history`."""
         net = settings.empty_net(encoder)
         net.load_state_dict(weights, assign=True)
-        if score is None:
-            score = max((entry.get('val_score', 0.0) for entry in history), default=0.0)
+        score = max((entry.get('val_score', 0.0) for entry in history), default=0.0)
         return cls(settings, net.eval(), history, score)
 
 
@@ -59,8 +53,9 @@ class Model:
     """All that an estimator predicts with.
 
     Attributes:
-        net: Gives the logits: one member's net, or the blend of several.
-        model: `net` as users get it. For a regression it gives values in the units of `y`.
+        net: The module that gives the logits: one member's net, or the blend of several.
+        model: The module that users get. It is `net`, but a regression's gives values in the units
+            of `y`.
         lacks_metric: Whether the metric was a function, which a file has not kept.
     """
 
@@ -78,21 +73,22 @@ class Model:
         ranked = sorted(members, key=lambda member: -member.score)
         nets = [member.net.to(device) for member in ranked]
         self.net: Any = nets[0]
-        if len(nets) > 2:  # Of one net and its rival, the better one answers.
-            weights = [math.exp((each.score - ranked[0].score) / BLEND_SCALE) for each in ranked]
+        if len(nets) > 2:  # Two nets are rivals, of which the better one answers. More are blended.
+            best = ranked[0].score
+            weights = [math.exp((member.score - best) / BLEND_SCALE) for member in ranked]
             self.net = Blend(nets, weights, self.task).eval()
         self.model = self.net
         if isinstance(self.task, Regression):
             self.model = InUnits([self.net], self.task).eval()
 
     def on(self, device: torch.device) -> 'Model':
-        """Moves the net, unless it is there."""
+        """Moves the net to `device`, unless it is there, and returns the model."""
         if self.net.lin2.weight.device != device:
             self.net.to(device)
         return self
 
     def infer(self, grids: Grids, device: torch.device, embeds: bool = False) -> Tensor:
-        """The logits `[n, c]`, or the embeddings, on the device of `x`."""
+        """Returns the `[n, c]` logits, or with `embeds` the embeddings, on the device of `x`."""
         width = self.net.hidden_channels if embeds else self.task.out_channels
         num_bytes = 8 * len(grids) * width  # Probabilities are made beside the logits.
         what = f'A result of shape [{len(grids):,}, {width:,}]'
@@ -108,7 +104,7 @@ class Model:
         return out.to(grids.x.device)
 
     def score(self, logits: Tensor, y: Tensor, weight: Tensor | None = None) -> float:
-        """By the metric that chose the epoch. Higher is better."""
+        """Returns the score by the metric that chose the epoch. Higher is better."""
         if self.lacks_metric:
             raise ValueError(
                 "The model's 'metric' was a function, which a file cannot hold. Pass it to 'score'"
@@ -116,6 +112,7 @@ class Model:
         return sign_of(self.metric) * evaluate(self.metric, self.task, logits, y, weight)
 
     def to_dict(self) -> Stored:
+        """Returns the model in tensors and built-in types, as a file holds it."""
         members = [
             {
                 'settings': storable(vars(member.settings)),
@@ -126,35 +123,36 @@ class Model:
             for member in self.members
         ]
         lacks_metric = self.lacks_metric or callable(self.metric)
-        return {
-            'members': members,
-            'encoder': self.encoder.state_dict(),
-            'lacks_metric': lacks_metric,
-        }
+        encoder = self.encoder.state_dict()
+        return {'members': members, 'encoder': encoder, 'lacks_metric': lacks_metric}
 
     @classmethod
     def from_dict(
         cls, saved: Stored, device: torch.device, backend: str = 'auto', **changes: Any
     ) -> 'Model':
-        """The stored back end is not taken: it changes no result, and may be missing here."""
+        """Undoes `to_dict`, with `changes` to the settings of each member.
+
+        The stored back end is not taken: it changes no result, and may be missing here.
+        """
         encoder = GridEncoder(backend=backend, device=device)
         encoder.load_state_dict(saved['encoder'])
         members = []
-        for member in saved['members']:
-            weights = member['weights']
+        for stored in saved['members']:
+            weights = stored['weights']
             if not all(t.isfinite().all() for t in weights.values()):
                 raise ValueError('Its weights are not all finite')
-            settings = Settings(**member['settings'] | {'backend': backend} | changes)
-            members.append(
-                Member.restore(settings, weights, member['history'], encoder, member['score'])
-            )
+            settings = Settings(**stored['settings'] | {'backend': backend} | changes)
+            member = Member.restore(settings, weights, stored['history'], encoder)
+            if stored['score'] is not None:  # Formats 1 and 2 store no score.
+                member = member._replace(score=stored['score'])
+            members.append(member)
         model = cls(members, encoder, device)
         model.lacks_metric = saved['lacks_metric'] and not callable(model.metric)
         return model
 
 
 def joint_history(histories: list[Epochs]) -> Epochs:
-    """The epochs of several nets in one list, numbered through, each with its `member`."""
+    """Returns the epochs of several nets in one list, numbered through, each with its `member`."""
     if len(histories) == 1:
         return histories[0]
     entries = [entry | {'member': i} for i, history in enumerate(histories) for entry in history]
@@ -162,7 +160,7 @@ def joint_history(histories: list[Epochs]) -> Epochs:
 
 
 def read_model(path: files.PathLike, device: torch.device) -> tuple[Model, dict[str, Any]]:
-    """The model, and all that the file holds, in the current format."""
+    """Returns the model in a file, and all that the file holds, in the current format."""
     saved = files.read(path, 'model')
     try:
         content = upgrade(saved)
@@ -182,41 +180,40 @@ class Checkpoint:
 
     @cached_property
     def model(self) -> Model:
+        """The best model that the run had when the checkpoint was written."""
         return Model.from_dict(self.content, CPU)
 
     @property
     def training(self) -> Stored:
-        """As from `Run.state_dict`."""
+        """The state of training, which is the result of `Run.state_dict`."""
         return self.content['training']
 
     def recipes(self, call: Stored, meant: Sequence[Settings]) -> list[Settings]:
-        """The stored settings of each net. Another run's file is refused, not overwritten.
+        """Returns the stored settings of each net. Another run's file is refused, not overwritten.
 
         Args:
             call: The preset and the overrides that the estimator has now.
-            meant: The settings that it would start a new run with.
+            meant: The settings that the estimator would start a new run with.
         """
         stored = [Settings(**recipe) for recipe in self.training['recipes']]
         earlier = self.training['call']
         is_same_preset = call['preset'] == earlier.get('preset', call['preset'])
         keys = list(vars(stored[0]))
-        if is_same_preset:  # Where the calls agree, it is the preset that has changed.
-            keys = [key for key in keys if call.get(key, ...) != earlier.get(key, ...)]
+        if is_same_preset:  # Where the calls agree, only the preset's own values can have changed.
+            keys = [key for key in keys if call.get(key, MISSING) != earlier.get(key, MISSING)]
 
-        differing = {
-            key
-            for before, now in zip(stored, meant, strict=False)
-            for key in keys
-            if key not in LENGTHS + OF_MACHINE and storable(vars(now))[key] != getattr(before, key)
-        }
+        fixed = [key for key in keys if key not in LENGTHS + OF_MACHINE]
+        differing = set()
+        for before, now in zip(stored, meant, strict=False):
+            values = storable(vars(now))
+            differing |= {key for key in fixed if values[key] != getattr(before, key)}
         if not is_same_preset and len(meant) != len(stored):
             differing.add('preset')
         if differing:
             raise self.refusal(*sorted(differing))
 
-        # A file holds no callable metric.
         taken = [*OF_MACHINE, *(key for key in LENGTHS if key in keys)]
-        if callable(meant[0].metric):
+        if callable(meant[0].metric):  # A file holds no callable metric.
             taken.append('metric')
         recipes = []
         for i, recipe in enumerate(stored):
@@ -226,12 +223,14 @@ class Checkpoint:
 
     @contextmanager
     def blaming_the_data(self) -> Iterator[None]:
+        """Reports a `ValueError` of the body as a difference from the checkpoint's data."""
         try:
             yield
         except ValueError as error:
             raise self.refusal('data', cause=str(error)) from error
 
     def refusal(self, *differences: str, cause: str = '') -> ValueError:
+        """Returns the error for a checkpoint of another run, which names the `differences`."""
         return ValueError(
             f"The checkpoint '{self.path}' is from a run that differs in {list(differences)}. "
             f'Choose another path, or delete the file. {cause}'.strip()

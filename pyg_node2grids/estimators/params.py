@@ -1,4 +1,4 @@
-"""An estimator's arguments, by scikit-learn's protocol."""
+"""`Params`, which keeps an estimator's arguments by scikit-learn's protocol."""
 
 import inspect
 from dataclasses import replace
@@ -24,9 +24,9 @@ def named_arguments(variables: dict[str, Any]) -> dict[str, Any]:
 
 def _defaults(kind: type) -> dict[str, Any]:
     """Returns the default of each named argument. A user's subclass may name others."""
-    ours = next(each for each in kind.__mro__ if each.__module__.startswith(__package__))
-    parameters = inspect.signature(ours).parameters.values()
-    return {each.name: each.default for each in parameters if each.default is not each.empty}
+    ours = next(base for base in kind.__mro__ if base.__module__.startswith(__package__))
+    arguments = inspect.signature(ours).parameters.values()
+    return {arg.name: arg.default for arg in arguments if arg.default is not arg.empty}
 
 
 class Params:
@@ -35,7 +35,7 @@ class Params:
     _is_regressor = False
 
     def __init__(self, params: dict[str, Any]) -> None:
-        """It changes nothing unless all `params` are valid."""
+        """Checks and keeps `params`. Nothing changes unless all of them are valid."""
         params = _defaults(type(self)) | params
         if params['seed'] is not None:
             check_int('seed', params['seed'], 0)
@@ -52,7 +52,7 @@ class Params:
         self.seed = params['seed']
         self.device = device
         self.progress = params['progress']
-        self._chosen: Settings | None = None  # By the last fit.
+        self._chosen: Settings | None = None  # The settings that the last fit chose.
 
     def _changed(self, params: dict[str, Any]) -> dict[str, Any]:
         """Returns those of `params` that differ from their defaults."""
@@ -84,8 +84,8 @@ class Params:
         tags = Tags(None, TargetTags(required=False), input_tags=InputTags(two_d_array=False))
         if self._is_regressor:
             return replace(tags, estimator_type='regressor', regressor_tags=RegressorTags())
-        of_classes = ClassifierTags(multi_label=True)
-        return replace(tags, estimator_type='classifier', classifier_tags=of_classes)
+        classifier_tags = ClassifierTags(multi_label=True)
+        return replace(tags, estimator_type='classifier', classifier_tags=classifier_tags)
 
     def __repr__(self) -> str:
         arguments = [f'{key}={value!r}' for key, value in self._changed(self.get_params()).items()]

@@ -25,8 +25,8 @@ class Node2GridsClassifier(Estimator):
             (default: drawn from torch's generator)
         device: Where to train and predict. (default: the GPU, if there is one)
         progress: Whether to show a progress bar.
-        net: :obj:`'context'`, :obj:`'mean'` or :obj:`'paper'`. As for the settings down to
-            :obj:`lr`, :obj:`'auto'` leaves it to the preset.
+        net: :obj:`'context'`, :obj:`'mean'` or :obj:`'paper'`. Here and in the settings down to
+            :obj:`lr`, :obj:`'auto'` leaves the choice to the preset.
         k: The number of slots.
         theta: The weight of the centre in each slot.
         rank: How slots are chosen: by :obj:`'degree'`, or by a random :obj:`'walk'`.
@@ -38,7 +38,7 @@ class Node2GridsClassifier(Estimator):
         hidden_channels: The width of the dense layers.
         dropout: The dropout rate after the dense layers.
         lr: The learning rate.
-        weight_decay: That of the optimiser. (default: the preset's)
+        weight_decay: The optimiser's weight decay. (default: the preset's)
         scaling: :obj:`'auto'`, :obj:`'none'`, :obj:`'l1'`, :obj:`'l2'` or :obj:`'standard'`.
             (default: the preset's)
         metric: What chooses the epoch: a name of scikit-learn's, or a callable.

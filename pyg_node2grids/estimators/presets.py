@@ -1,4 +1,4 @@
-"""From a preset and the user's overrides to the settings that they may mean.
+"""Turns a preset and the user's overrides into the settings that they may mean.
 
 A recipe is all the settings of one net that differ from those of `Settings`. A preset is one
 recipe, or has lists of them by name, among which `fit` chooses. Sources add lists of their own.
@@ -13,12 +13,14 @@ from ..checks import check_choice
 from ..encoding import registry
 from .settings import Settings, storable
 
-# Where a preset is one recipe, 'auto' is a value of these, and does not stand for the preset's.
+# These settings have a value 'auto' of their own. Where a preset is one recipe, a user's 'auto'
+# means that value, and not the preset's.
 HAVE_AUTO = ('weight_decay', 'consistency', 'feature_dropout', 'scaling')
 
 
 @cache
 def all_presets() -> dict[str, Any]:
+    """Returns the content of `presets.json`, by the name of each preset."""
     return json.loads(resources.files(__package__).joinpath('presets.json').read_text())
 
 
@@ -36,19 +38,18 @@ class Call(NamedTuple):
 
     @property
     def lead(self) -> Settings:
-        """Of the first candidate, for the settings that all share."""
+        """The first recipe of the first list, which stands for the settings that all share."""
         return next(iter(self.candidates.values()))[0]
 
     def stored(self) -> dict[str, Any]:
+        """Returns the preset's name and the overrides, as a file holds them."""
         return {'preset': self.preset} | storable(self.overrides)
 
     def common_settings(self) -> dict[str, Any]:
-        """Those of the leading net, with 'auto' for those that depend on the problem."""
+        """Returns the leading net's settings, with 'auto' for those that depend on the problem."""
         leads = [vars(recipes[0]) for recipes in self.candidates.values()]
-        return {
-            key: value if all(other[key] == value for other in leads) else 'auto'
-            for key, value in leads[0].items()
-        }
+        varying = [key for key in leads[0] if any(lead[key] != leads[0][key] for lead in leads)]
+        return leads[0] | dict.fromkeys(varying, 'auto')
 
 
 def read_call(preset: str, given: dict[str, Any]) -> Call:
@@ -69,11 +70,11 @@ def read_call(preset: str, given: dict[str, Any]) -> Call:
         entry = entry | source.presets.get(preset, {})
     nets = {name: recipes[0]['net'] for name, recipes in entry.items()}
     changes = dict(overrides)
-    if 'net' in overrides:  # It chooses among the lists, and needs no rival.
+    if 'net' in overrides:  # A named net chooses among the lists, and needs no rival.
         net = check_choice('net', changes.pop('net'), dict.fromkeys(nets.values()))
         names = [name for name in entry if nets[name] == net]
         changes.setdefault('try_without_edges', False)
     else:
         names = [name for name in entry if nets[name] != 'paper']
-    candidates = {name: [Settings(**each | changes) for each in entry[name]] for name in names}
+    candidates = {name: [Settings(**recipe | changes) for recipe in entry[name]] for name in names}
     return Call(preset, overrides, candidates)

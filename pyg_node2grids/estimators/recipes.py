@@ -16,19 +16,19 @@ from ..tasks import Classes
 from ..training.loop import rounds_of
 from .settings import WITHOUT_CONTEXT, Settings
 
-# For each net: its batch size, and the most epochs or rounds.
+# Each net has a batch size, and a limit on its epochs or rounds.
 BUDGETS = {'context': (384, 400), 'mean': (256, 200), 'paper': (256, 400)}
-MIN_PATIENCE, MIN_LONG_PATIENCE = 5, 3  # Epochs.
+MIN_PATIENCE, MIN_LONG_PATIENCE = 5, 3  # Both are in epochs.
 PATIENCE_STEPS, STEPS_WITHOUT_VALIDATION = 150, 600
 STEPS_PER_EPOCH, MAX_BATCH_SIZE = 100, 4096
 MIN_GRIDS, MAX_GRIDS = 100, 2048
-SLOTS = 8  # The most whose features are read in each grid.
-DIRECTIONS = 32  # Features are compared along so many random ones.
-CHANCE = 5.0  # Standard errors that may be luck. It is so high as most pairs are counted twice.
+SLOTS = 8  # The features of at most this many slots of each grid are compared with the centre's.
+DIRECTIONS = 32  # Features are compared along this many random directions.
+CHANCE = 5.0  # A t-statistic under this may be chance. It is high because most pairs count twice.
 
 
 def choose(candidates: dict[str, list[Settings]], split: Split) -> list[Settings]:
-    """The settings of each net of a new fit."""
+    """Returns the settings of each net of a new fit, chosen among a preset's `candidates`."""
     graph, task = split.train.graph, split.task
     first = next(iter(candidates.values()))
     sources = choose_sources(graph, first[0], first[0].net == 'paper')
@@ -59,8 +59,8 @@ def choose(candidates: dict[str, list[Settings]], split: Split) -> list[Settings
 
 
 def continued(settings: Settings, overrides: dict[str, Any]) -> Settings:
-    """The settings of a fitted net, with the overrides that its weights can follow."""
-    # These only allow, and the first fit has decided.
+    """Returns the settings of a fitted net, with the overrides that its weights can follow."""
+    # At their defaults, the settings of `WITHOUT_CONTEXT` only permit what the first fit decided.
     given = {
         key: value
         for key, value in overrides.items()
@@ -74,22 +74,25 @@ def continued(settings: Settings, overrides: dict[str, Any]) -> Settings:
 
 
 def without_edges(lead: Settings, candidates: dict[str, list[Settings]], split: Split) -> Settings:
-    """The recipe of a net that reads each node's own features alone, from the grids of `lead`."""
+    """Returns the recipe of a net that reads only each node's own features, in `lead`'s grids."""
     if lead.net == 'context' and 'mean' in candidates and _has_few_labels(split):
         lead = replace(choose({'mean': candidates['mean']}, split)[0], **lead.shared)
-    normalizes = lead.batch_norm or lead.net == 'context'  # In place of its layer norm.
+    normalizes = lead.batch_norm or lead.net == 'context'  # Batch norm replaces its layer norm.
     return replace(lead, net='mean', theta=1.0, batch_norm=normalizes)
 
 
 def _lengths(recipe: Settings, split: Split) -> dict[str, Any]:
-    """Replaces 'auto'. Our nets learn in a number of steps, however many of them make an epoch."""
+    """Returns values for those of `batch_size`, `patience` and `epochs` that are 'auto'.
+
+    The nets learn in a number of steps, however many of them make an epoch.
+    """
     count = len(split.train.nodes)
     size, most_rounds = BUDGETS[recipe.net]
     size = min(max(size, count // STEPS_PER_EPOCH), MAX_BATCH_SIZE)
     size = size if recipe.batch_size == 'auto' else recipe.batch_size
     rounds = rounds_of(recipe.epoch_steps, count, size)
     steps = rounds * math.ceil(count / size)
-    if recipe.epoch_steps > 1:  # Its patience is in epochs of that length.
+    if recipe.epoch_steps > 1:  # The recipe's patience is in epochs of that many steps.
         patience = max(
             math.ceil(recipe.auto_patience * recipe.epoch_steps / steps), MIN_LONG_PATIENCE
         )
@@ -104,7 +107,7 @@ def _lengths(recipe: Settings, split: Split) -> dict[str, Any]:
 
 
 def _has_few_labels(split: Split) -> bool:
-    """Too few to train the context net, and too thinly spread to be of use as input."""
+    """Whether labels are too few to train the context net, and too sparse to serve as input."""
     graph = split.train.graph
     count = len(split.train.nodes)
     if not isinstance(split.task, Classes) or not any(
@@ -116,7 +119,7 @@ def _has_few_labels(split: Split) -> bool:
 
 
 def _edges_mislead(split: Split, flow: str) -> bool:
-    """Whether enough edges join training nodes to show that they seldom share a class."""
+    """Whether enough edges join training nodes to show that the graph has little homophily."""
     source, target, num_nodes, *_ = split.train.graph.edges(flow)
     y = torch.full((num_nodes,), -1).index_put_((split.train.nodes,), split.train.y)
     is_labelled = (y >= 0).to(source.device)
@@ -153,12 +156,14 @@ def edges_look_random(training: Grids, validation: Grids) -> bool:
 
 
 def _likeness(centers: Tensor, slots: Tensor, is_pair: Tensor) -> float:
-    """How far from 0 the covariance of centres and slots is, in standard errors. NaN if unknown.
+    """Returns the size of the t-statistic of the covariance of centres and slots.
+
+    The result is NaN if too few centres have a slot that counts.
 
     Args:
-        centers: `[n, d]`.
-        slots: `[n, k, d]`.
-        is_pair: `[n, k]`, the slots that count.
+        centers: The values of the centres, of shape `[n, d]`.
+        slots: The values of their slots, of shape `[n, k, d]`.
+        is_pair: A mask of the slots that count, of shape `[n, k]`.
     """
     has_pairs = is_pair.any(1)
     if has_pairs.sum() < MIN_GRIDS:
@@ -172,7 +177,7 @@ def _likeness(centers: Tensor, slots: Tensor, is_pair: Tensor) -> float:
 
 
 def _sketch(x: Features, nodes: Tensor) -> Tensor:
-    """`[*nodes.shape, DIRECTIONS]`: a fixed random projection of the features of `nodes`."""
+    """Returns a fixed random projection of the features, as `[*nodes.shape, DIRECTIONS]`."""
     generator = torch.Generator().manual_seed(0)
     directions = torch.randn(DIRECTIONS, x.width, generator=generator, dtype=torch.float)
     distinct, at = nodes.unique(return_inverse=True)

@@ -1,4 +1,4 @@
-"""`Settings`: all that one net of an estimator, its encoder and its training can be told."""
+"""`Settings` is all that one net of an estimator, its encoder and its training can be told."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,14 +15,14 @@ from ..tasks import LOSSES
 from ..training.settings import TrainingSettings
 
 PAPER_ONLY = ('kernel_size', 'fill', 'share_slots')
-# What only the context net reads.
+# These values turn off the input that only the context net reads.
 WITHOUT_CONTEXT = {'use_labels': False, 'summaries': False, 'card_channels': 0}
 WITHOUT_CONTEXT |= {'use_edge_attr': False, 'use_edge_type': False}
 
 
 @dataclass(frozen=True)
 class Settings(EncoderSettings, NetSettings, TrainingSettings):
-    """Those of one net. docs/api.md explains each, and a saved model holds them all, by name."""
+    """The settings of one net. docs/api.md explains each, and a saved model holds them all."""
 
     net: str = setting('paper', check_choice, ('paper', 'context', 'mean'), is_fixed=True)
     fill: str = setting('fuse', check_choice, FILLS)
@@ -39,20 +39,27 @@ class Settings(EncoderSettings, NetSettings, TrainingSettings):
 
     @property
     def shared(self) -> dict[str, Any]:
-        """What the nets of one fit have in common, as they read the same grids."""
+        """The settings that the nets of one fit have in common, as they read the same grids."""
         names = [*EncoderSettings.__dataclass_fields__, *self.noted('is_shared')]
         return {name: getattr(self, name) for name in names}
 
     @property
     def training_slots(self) -> int:
-        """More than `k` if some are to be dropped, but not for a walk, which would be another."""
+        """The number of slots that training selects.
+
+        It is more than `k` if neighbours are to be dropped. A walk gets no spare slots, since its
+        course depends on their number.
+        """
         if self.rank == 'walk':
             return self.k
         spare = 2 * self.neighbor_dropout / (1 - self.neighbor_dropout)
         return math.ceil(self.k * (1 + spare))
 
     def resolved(self, num_labels: int, is_bag: bool = False) -> 'Settings':
-        """As training takes them. The first two make up for scarce labels."""
+        """Returns the settings as training takes them, with a number for each 'auto'.
+
+        Weight decay and consistency training make up for scarce labels.
+        """
         automatic: dict[str, Any] = {
             'weight_decay': min(4 / num_labels**1.5, 0.01),
             'consistency': float(num_labels < 500),
@@ -64,23 +71,24 @@ class Settings(EncoderSettings, NetSettings, TrainingSettings):
         return replace(self, **chosen)
 
     def new_encoder(self, device: torch.device) -> GridEncoder:
+        """Returns an encoder with these settings, which is not fitted yet."""
         names = EncoderSettings.__dataclass_fields__
         encoder = GridEncoder(device=device, **{name: getattr(self, name) for name in names})
         encoder.fusion = Fusion(self.theta, self.fill) if self.net == 'paper' else None
         return encoder
 
     def empty_net(self, encoder: GridEncoder, num_features: int | None = None) -> Net:
-        """A net without values, for which no random number is drawn."""
+        """Returns a net on the meta device, so it has no values and draws no random number."""
         assert encoder.task is not None
         names = 'conv_channels', 'act', 'theta', 'heads', 'batch_norm', 'dropout', 'conv_dropout'
-        common = {name: getattr(self, name) for name in names}
+        options = {name: getattr(self, name) for name in names}
+        options['feature_dropout'] = 0.0  # The training step adds the noise on the input.
         sizes = self.hidden_channels, encoder.task.out_channels
         num_features = num_features or len(encoder.columns.names())
         with torch.device('meta'):
             if self.net == 'paper':
-                common |= {'kernel_size': self.kernel_size, 'share_slots': self.share_slots}
-                common['feature_dropout'] = 0.0  # The training step adds the noise on the input.
-                net = Node2GridsNet(num_features, *sizes, k=self.k, **common)
+                options |= {'kernel_size': self.kernel_size, 'share_slots': self.share_slots}
+                net = Node2GridsNet(num_features, *sizes, k=self.k, **options)
                 net._fill = self.fill
                 net._selection = tuple(self.selection)
                 net._check_scaled = encoder.sources[0].scale_check
@@ -89,13 +97,10 @@ class Settings(EncoderSettings, NetSettings, TrainingSettings):
                 name: replace(block, features=num_features) if block.features else block
                 for name, block in encoder.channels.items()
             }
-            # The training step adds the noise on the input.
-            common |= {'feature_dropout': 0.0, 'node_dropout': 0.0, 'label_dropout': 0.0}
-            return GridNet(
-                channels, *sizes, depth=self.depth, pool_first=self.net == 'mean', **common
-            )
+            options |= {'depth': self.depth, 'pool_first': self.net == 'mean'}
+            return GridNet(channels, *sizes, node_dropout=0.0, label_dropout=0.0, **options)
 
 
 def storable(settings: dict[str, Any]) -> dict[str, Any]:
-    """A file can hold no function, so a `metric` that is one becomes 'auto'."""
+    """Returns `settings` as a file holds them: a `metric` that is a function becomes 'auto'."""
     return {name: 'auto' if callable(value) else value for name, value in settings.items()}
