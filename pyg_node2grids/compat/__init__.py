@@ -1,1 +1,1 @@
-"""All that exists only for what users stored, or wrote, with earlier releases."""
+"""Upgrades the files and the pickles that users stored with earlier releases."""

@@ -8,26 +8,22 @@ from typing import Any
 from ..typing import Stored
 
 WITHOUT_CARDS = {'card_channels': 0, 'use_edge_attr': False, 'use_edge_type': False}
+# Each preset that is gone stands for a current one with some overrides.
 RETIRED: dict[str, Stored] = {
     'default/v1': {'preset': 'default', 'net': 'paper'},
     'default/v2': {'preset': 'default', **WITHOUT_CARDS},
     'best/v2': {'preset': 'best', **WITHOUT_CARDS},
 }
 PAPER_DEFAULTS = {'kernel_size': 2, 'fill': 'fuse', 'share_slots': False}
-OLD_ATTRIBUTES = (
-    '_params',
-    '_candidates',
-    '_preset',
-    '_chosen',
-    '_result',
-    'seed',
-    'device',
-    'progress',
-)
+PUBLIC_ATTRIBUTES = ('seed', 'device', 'progress')
+OLD_ATTRIBUTES = ('_params', '_candidates', '_preset', '_chosen', '_result', *PUBLIC_ATTRIBUTES)
 
 
 def upgrade_call(params: Stored) -> Stored:
-    """Spells out what a preset's old name stood for, and what arguments did beside their job."""
+    """Returns an earlier estimator's arguments as they are written today.
+
+    A retired preset is spelled out, and so is the net that the paper's settings used to imply.
+    """
     params = {key: value for key, value in params.items() if key not in ('materialize', 'cached')}
     if params.get('consistency') is True:
         params['consistency'] = 1.0
@@ -39,7 +35,7 @@ def upgrade_call(params: Stored) -> Stored:
 
 
 def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
-    """As from `Estimator.__getstate__`."""
+    """Returns a pickled estimator's state in the form that `Estimator.__getstate__` gives."""
     if '_settings' in state:
         state = _of_first_release(state)
     elif '_params' in state:
@@ -48,7 +44,8 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_first_release(state: dict[str, Any]) -> dict[str, Any]:
-    params = {key: state[key] for key in ('seed', 'device', 'progress')}
+    """Returns the state of an estimator that kept one `Settings`, with a model of format 1."""
+    params = {key: state[key] for key in PUBLIC_ATTRIBUTES}
     params |= {'preset': 'default/v1', **vars(state['_settings'])}
     result = state['_result']
     model = None
@@ -59,6 +56,7 @@ def _of_first_release(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_second_release(state: dict[str, Any]) -> dict[str, Any]:
+    """Returns the state of an estimator that kept its arguments, with a model of format 2."""
     result = state.get('_result')
     model = None
     live = {}
@@ -75,6 +73,7 @@ def _of_second_release(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _model_of_format_2(result: Any) -> dict[str, Any]:
+    """Returns what a file of format 2 would hold of the pickled model `result`."""
     members = [
         {'settings': vars(settings), 'weights': net.state_dict(), 'history': history}
         for settings, net, history in result.members
@@ -82,9 +81,7 @@ def _model_of_format_2(result: Any) -> dict[str, Any]:
     old = result.encoder
     width, schema = old.inputs
     parts = {'schema': schema, 'gaps': old.gaps, 'scaler': old.scaler, 'describer': old.describer}
-    encoder: dict[str, Any] = {
-        name: None if part is None else vars(part) for name, part in parts.items()
-    }
+    encoder: Stored = {name: None if part is None else vars(part) for name, part in parts.items()}
     encoder |= {'width': width, 'profile': old.profile}
     encoder |= {'labels': old.labels, 'is_weighted': old.is_weighted}
     task = {'kind': type(result.task).__name__, 'fields': vars(result.task)}

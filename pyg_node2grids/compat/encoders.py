@@ -12,13 +12,14 @@ from ..typing import Stored
 
 @stored_as('vocabulary_of_runs')
 class VocabularyOfRuns(Vocabulary):
-    """Before format 4, a word was any run of letters and digits."""
+    """A vocabulary from before format 4, in which a word is any run of letters and digits."""
 
     def split(self, text: str) -> list[str]:
         return re.findall(r'\w+', text.lower()) if self.kind == 'text' else super().split(text)
 
 
 def upgrade_encoder(state: Stored) -> Stored:
+    """Returns the `state_dict` of an encoder in the current format."""
     if state['version'] == 3:
         state = _from_3_to_4(state)
     if state['version'] == 4:
@@ -30,7 +31,10 @@ def upgrade_encoder(state: Stored) -> Stored:
 
 
 def _with_tags(item: Any) -> Any:
-    """Format 4 had a class's name under the key 'class', which a user's column may have too."""
+    """Returns `item` with the name of each class replaced by its tag.
+
+    Format 4 had that name under the key 'class', which may be the name of a user's column too.
+    """
     if isinstance(item, (list, tuple)):
         return type(item)(map(_with_tags, item))
     if not isinstance(item, dict):
@@ -45,11 +49,14 @@ def _with_tags(item: Any) -> Any:
 
 
 def _from_3_to_4(old: Stored) -> Stored:
-    options, typed, task = dict(old['options']), old['typed'], old['task']
+    """Returns the state of format 4, which has a list of sources in place of one flat record."""
+    options = dict(old['options'])
+    typed, task = old['typed'], old['task']
     fusion = options.pop('fusion')
     options |= {key: None if typed is None else typed[key] for key in ('node_type', 'time_attr')}
-    own = old['columns']
-    columns = _columns(old, own, (own['shift'], own['scale'], own['norm']), own['basis'])
+    learned = old['columns']
+    scaler = learned['shift'], learned['scale'], learned['norm']
+    columns = _columns(old, learned, scaler, learned['basis'])
     channels = _channels(old)
 
     common = {'columns': columns, 'is_weighted': old['is_weighted']}
@@ -58,7 +65,7 @@ def _from_3_to_4(old: Stored) -> Stored:
     if fusion is not None:
         sources.append({'class': 'PaperGrid', **common, 'channels': {}, 'lengths': lengths})
     elif 'slots' in channels:
-        common |= {key: own[key] for key in ('degree_mean', 'degree_spread', 'counts_words')}
+        common |= {key: learned[key] for key in ('degree_mean', 'degree_spread', 'counts_words')}
         common['channels'] = {name: channels.pop(name) for name in PLAIN if name in channels}
         sources.append({'class': 'Neighborhood', **common})
     if typed is not None:
@@ -74,7 +81,7 @@ def _from_3_to_4(old: Stored) -> Stored:
 
 
 def encoder_arguments(pickled: Stored) -> Stored:
-    """Those of a pickled `GridEncoder`."""
+    """Returns the arguments of the constructor of a pickled `GridEncoder`."""
     if 'arguments' in pickled:
         return pickled['arguments']
     options = {key: value for key, value in pickled['options'].items() if key != 'fusion'}
@@ -82,24 +89,27 @@ def encoder_arguments(pickled: Stored) -> Stored:
 
 
 def _needs(old: Stored) -> Stored:
+    """Returns the `Needs` of an encoder of format 3."""
     typed = old['typed'] or {'relations': (), 'paths': (), 'known_links': None}
     relations = [typed['relations'][path[-1]] for path in typed['paths']]
-    edge_types = tuple(value for each in typed['relations'] for value in each['edge_types'])
+    edge_types = tuple(value for relation in typed['relations'] for value in relation['edge_types'])
     attributes: dict[Any, tuple[str, ...]] = {}
-    for store in (each['store'] for each in relations):
-        of_types = ['edge_type'] * bool(edge_types) + ['node_type'] * bool(typed['node_types'])
-        attributes[store] = (*typed['edge_keys'].get(store, ()), *of_types)
+    for store in (relation['store'] for relation in relations):
+        types = {'edge_type': edge_types, 'node_type': typed['node_types']}
+        type_keys = [key for key, values in types.items() if values]
+        attributes[store] = (*typed['edge_keys'].get(store, ()), *type_keys)
     if old['is_weighted']:
         attributes[None] = (*attributes.get(None, ()), 'edge_weight')
     known_links = {}
     if (links := typed['known_links']) is not None:
         links = (links & LOW) << 32 | links >> 32 if relations[0]['is_flipped'] else links
         known_links[relations[0]['store']] = links, None
-    found = {'attributes': attributes, 'edge_types': edge_types, 'known_links': known_links}
-    return {'class': 'Needs', **found}
+    fields = {'attributes': attributes, 'edge_types': edge_types, 'known_links': known_links}
+    return {'class': 'Needs', **fields}
 
 
 def _task(old: Stored) -> Stored:
+    """Returns a task of format 3 in the form of format 4."""
     kind = old.pop('kind')
     if 'loss' in old:
         old['loss_name'] = old.pop('loss')
@@ -107,19 +117,22 @@ def _task(old: Stored) -> Stored:
 
 
 def _columns(inputs: Stored, steps: Stored, scaler: Any, basis: Any, offset: Any = None) -> Stored:
+    """Returns the `Columns` of one type, whose parts format 3 kept apart.
+
+    Args:
+        inputs: The record with the schema, the width and the vocabularies.
+        steps: The record with the gaps, the tails and the centre.
+        scaler: The shift, the scale and the norm.
+    """
     names = inputs['schema'] and dict(zip(*inputs['schema'], strict=True))
     vocabularies = tuple(
         {'class': 'Vocabulary', 'column': column, 'kind': kind, 'tokens': tokens}
         for column, kind, tokens in inputs['vocabularies']
     )
+    schema = {'width': inputs['width'], 'names': names, 'vocabularies': vocabularies}
     return {
         'class': 'Columns',
-        'schema': {
-            'class': 'Schema',
-            'width': inputs['width'],
-            'names': names,
-            'vocabularies': vocabularies,
-        },
+        'schema': {'class': 'Schema', **schema},
         'gaps': steps['gaps'] and {'class': 'Gaps', **steps['gaps']},
         'tails': steps['tails'] and {'class': 'Tails', **steps['tails']},
         'center': steps['center'],
@@ -130,65 +143,62 @@ def _columns(inputs: Stored, steps: Stored, scaler: Any, basis: Any, offset: Any
 
 
 def _relations(typed: Stored) -> Stored:
+    """Returns the source for the typed part of format 3: `TimedRelations`, or `Relations`."""
     dropped = 'node_type', 'time_attr', 'label_delay', 'is_alone', 'known_links'
-    found = {key: value for key, value in typed.items() if key not in dropped}
+    source = {key: value for key, value in typed.items() if key not in dropped}
     for key in ('nodes', 'edges'):
-        found[key] = {
+        source[key] = {
             name: _columns(old, old['steps'], old['scaler'], old['basis'], old['offset'])
             for name, old in typed[key].items()
         }
     relations = [{'class': 'Relation', **old} for old in typed['relations']]
-    found['spans'] = tuple(relation.pop('spans') for relation in relations)
-    found['relations'] = tuple(relations)
-    found['identities'] = {
-        name: {'class': 'Identities', **old} for name, old in typed['identities'].items()
-    }
+    source['spans'] = tuple(relation.pop('spans') for relation in relations)
+    source['relations'] = tuple(relations)
+    identities = typed['identities'].items()
+    source['identities'] = {name: {'class': 'Identities', **old} for name, old in identities}
     if typed['time_attr'] is not None:
-        return found | {'class': 'TimedRelations'}
-    of_times = 'spans', 'has_examples', 'dates', 'timed', 'are_dates', 'has_input_time'
-    return {key: found[key] for key in found if key not in of_times} | {'class': 'Relations'}
+        return source | {'class': 'TimedRelations'}
+    time_keys = 'spans', 'has_examples', 'dates', 'timed', 'are_dates', 'has_input_time'
+    return {key: source[key] for key in source if key not in time_keys} | {'class': 'Relations'}
 
 
 def _channels(old: Stored) -> Stored:
-    """Format 3 worked those of a plain graph out from the options."""
-    options, own, typed = old['options'], old['columns'], old['typed']
+    """Returns each block's `Channels`. Format 3 derived a plain graph's from the options."""
+    options, learned, typed = old['options'], old['columns'], old['typed']
     names, columns = old['schema'] or (range(old['width']), ())
-    flags = {
-        f'{name} is missing' for name, column in zip(names, columns, strict=False) if name == column
-    }
+    pairs = zip(names, columns, strict=False)
+    flags = {f'{name} is missing' for name, column in pairs if name == column}
     features = max(sum(name not in flags for name in names), 1)
     features += sum(len(tokens) for *_, tokens in old['vocabularies'])
     for step, key in (('gaps', 'flagged'), ('tails', 'flagged'), ('tails', 'columns')):
-        features += len(own[step][key]) if own[step] else 0
+        features += len(learned[step][key]) if learned[step] else 0
 
     is_alone = typed is not None and typed['is_alone']
     labels = old['task']['out_channels'] + 1 if options['use_labels'] and not is_alone else 0
-    summaries = 0 if own['basis'] is None else 1 + own['counts_words'] + len(own['basis'])
-    found = plain_channels(features, labels, summaries, options['k'], options['card_channels'])
-    found['center']['is_bag'] = own['norm'] > 0
+    basis = learned['basis']
+    summaries = 0 if basis is None else 1 + learned['counts_words'] + len(basis)
+    blocks = plain_channels(features, labels, summaries, options['k'], options['card_channels'])
+    blocks['center']['is_bag'] = learned['norm'] > 0
     if is_alone:
-        del found['slots']
-    found |= {} if typed is None else typed['channels']
-    scales = {
-        name: {'shift': pair[0], 'scale': pair[1]} for name, pair in old['block_scales'].items()
-    }
-    return {
-        name: {'class': 'Channels', **block, **scales.get(name, {})}
-        for name, block in found.items()
-    }
+        del blocks['slots']
+    blocks |= {} if typed is None else typed['channels']
+    for name, (shift, scale) in old['block_scales'].items():
+        if name in blocks:
+            blocks[name] = blocks[name] | {'shift': shift, 'scale': scale}
+    return {name: {'class': 'Channels', **block} for name, block in blocks.items()}
 
 
 def plain_channels(features: int, labels: int, summaries: int, k: int, cards: int = 0) -> Stored:
-    """The fields of each block's `Channels`."""
+    """Returns the fields of the `Channels` of each of a plain graph's blocks."""
     means = min(cards, summaries)
-    own = {'features': features, 'columns': max(means, 1)}
+    center = {'features': features, 'columns': max(means, 1)}
     on_cards = {'columns': max(means, 1) + means, 'labels': 2 * labels if cards else labels}
-    found = {
-        'center': {'kind': 'center', 'rows': 1, **own},
-        'slots': {'kind': 'slots', 'rows': k, **own, **on_cards},
+    blocks = {
+        'center': {'kind': 'center', 'rows': 1, **center},
+        'slots': {'kind': 'slots', 'rows': k, **center, **on_cards},
     }
     if labels:
-        found['labels'] = {'kind': 'labels', 'rows': 2, 'labels': labels}
+        blocks['labels'] = {'kind': 'labels', 'rows': 2, 'labels': labels}
     if summaries:
-        found['summaries'] = {'kind': 'means', 'rows': 2, 'columns': summaries}
-    return found
+        blocks['summaries'] = {'kind': 'means', 'rows': 2, 'columns': summaries}
+    return blocks

@@ -15,7 +15,7 @@ from .encoders import upgrade_encoder
 from .nets import grid_net_weights, paper_names, renamed, reshaped
 
 BUFFERS = ('shift', 'scale', 'running_mean', 'running_var', 'num_batches_tracked')
-# What the encoder's settings were before they had a name.
+# An encoder behaved as with these values in the formats that lacked the setting.
 ENCODER_OPTIONS = {
     'k': 16,
     'rank': 'degree',
@@ -35,40 +35,31 @@ if TYPE_CHECKING:
 
 
 def upgrade(saved: Stored) -> Stored:
-    if saved['version'] == 1:
-        saved = _from_1_to_2(saved)
-    if saved['version'] == 2:
-        saved = _from_2_to_3(saved)
-    if saved['version'] == 3:
-        saved = _from_3_to_4(saved)
-    if saved['version'] == 4:
-        saved = _from_4_to_5(saved)
+    """Returns the content of a file in the current format, by one migration after another."""
+    migrations = {1: _from_1_to_2, 2: _from_2_to_3, 3: _from_3_to_4, 4: _from_4_to_5}
+    while saved['version'] in migrations:
+        saved = migrations[saved['version']](saved)
     return saved
 
 
 def _from_1_to_2(saved: Stored) -> Stored:
+    """Makes the one net of format 1 a member, beside an encoder and a task."""
     weights = saved['weights']
     width = paper_names(weights)['slot_conv.weight'].size(1)
     encoder = dict.fromkeys(['schema', 'gaps', 'describer', 'profile'])
-    encoder |= {'scaler': saved['scaler'], 'width': width, 'labels': 0}
-    encoder['is_weighted'] = False
-    task = {
-        'kind': 'MultiLabel' if saved['multi_label'] else 'Classes',
-        'fields': {'out_channels': len(weights['lin2.weight']), 'names': None, 'prior': ()},
-    }
-    content = {
-        'version': 2,
-        'members': [{key: saved[key] for key in ('settings', 'weights', 'history')}],
-        'encoder': encoder,
-        'task': task,
-        'params': {'preset': 'default/v1', **saved['settings']},
-    }
+    encoder |= {'scaler': saved['scaler'], 'width': width, 'labels': 0, 'is_weighted': False}
+    fields = {'out_channels': len(weights['lin2.weight']), 'names': None, 'prior': ()}
+    task = {'kind': 'MultiLabel' if saved['multi_label'] else 'Classes', 'fields': fields}
+    member = {key: saved[key] for key in ('settings', 'weights', 'history')}
+    content = {'version': 2, 'members': [member], 'encoder': encoder, 'task': task}
+    content['params'] = {'preset': 'default/v1', **saved['settings']}
     if 'training' in saved:  # The file does not say which call wrote it.
         content['training'] = saved['training'] | {'call': {}}
     return content
 
 
 def _from_2_to_3(saved: Stored) -> Stored:
+    """Gives the weights the names of `GridNet`, and moves the task into the encoder."""
     labels = saved['encoder']['labels']
     members = []
     for member in saved['members']:
@@ -76,22 +67,20 @@ def _from_2_to_3(saved: Stored) -> Stored:
         if _has_blocks(member['settings']):
             weights = grid_net_weights(weights, labels)
         members.append(member | {'weights': weights, 'score': None})
-    content = {
-        'version': 3,
-        'members': members,
-        'encoder': _encoder(saved),
-        'params': saved['params'],
-    }
+    encoder = _encoder(saved)
+    content = {'version': 3, 'members': members, 'encoder': encoder, 'params': saved['params']}
     if 'training' in saved:
         content['training'] = _training(saved)
     return content
 
 
 def _has_blocks(settings: Stored) -> bool:
+    """Whether the net of these `settings` reads blocks, as all but the paper's do."""
     return settings.get('net', 'paper') != 'paper'
 
 
 def _encoder(saved: Stored) -> Stored:
+    """Returns the encoder of a model of format 2 in the form of format 3."""
     old, settings = saved['encoder'], saved['members'][0]['settings']
     options = {key: settings.get(key, default) for key, default in ENCODER_OPTIONS.items()}
     options['use_labels'] = old['labels'] > 0
@@ -114,7 +103,7 @@ def _encoder(saved: Stored) -> Stored:
 
 
 def _block_scales(saved: Stored) -> Stored:
-    """They were kept in the net."""
+    """Returns the shift and the scale of each block of means, which format 2 kept in the nets."""
     scales = {}
     for member in saved['members']:
         weights = grid_net_weights(member['weights'], saved['encoder']['labels'])
@@ -126,6 +115,7 @@ def _block_scales(saved: Stored) -> Stored:
 
 
 def _training(saved: Stored) -> Stored:
+    """Returns the state of training of a checkpoint of format 2 in the form of format 3."""
     old, members = saved['training'], saved['members']
     has_blocks = _has_blocks(members[-1]['settings'])
 
@@ -154,51 +144,48 @@ def _training(saved: Stored) -> Stored:
 
 
 def _recipes(saved: Stored) -> list[Stored]:
-    """Format 2 has the settings of only the nets that were begun. The others are of 'best'."""
+    """Returns the settings of all nets of a run of format 2.
+
+    That format has the settings of only the nets that were begun. The others are those that the
+    preset 'best' had then.
+    """
     recipes = [member['settings'] for member in saved['members']]
     if len(recipes) == saved['training'].get('num_members', 1):
         return recipes
     lead = recipes[0]
-    table = json.loads(resources.files(__package__).joinpath('best_of_format_2.json').read_text())
+    best = json.loads(resources.files(__package__).joinpath('best_of_format_2.json').read_text())
     kept = [*ENCODER_OPTIONS, 'neighbor_dropout', 'inductive', 'metric', 'class_weight']
     kept += ['batch_size', 'epochs', 'patience', *(key for key in saved['params'] if key != 'net')]
     shared = {key: value for key, value in lead.items() if key in kept}
-    return recipes + [recipe | shared for recipe in table[lead['net']][len(recipes) :]]
+    return recipes + [recipe | shared for recipe in best[lead['net']][len(recipes) :]]
 
 
 def _from_3_to_4(saved: Stored) -> Stored:
-    def explicit(settings: Stored) -> Stored:
-        return (
-            ENCODER_OPTIONS
-            | settings
-            | ({'consistency': 1.0} if settings.get('consistency') is True else {})
-        )
-
-    content = saved | {
-        'version': 4,
-        'lacks_metric': False,
-        'members': [
-            member | {'settings': explicit(member['settings'])} for member in saved['members']
-        ],
-        'encoder': saved['encoder'] | {'version': 3},
-        'params': upgrade_call(saved.get('params', {})),
-    }
+    """Spells out the settings and the presets that format 3 left to the defaults of its release."""
+    members = [member | {'settings': _explicit(member['settings'])} for member in saved['members']]
+    content = saved | {'version': 4, 'lacks_metric': False, 'members': members}
+    content['encoder'] = saved['encoder'] | {'version': 3}
+    content['params'] = upgrade_call(saved.get('params', {}))
     if (training := saved.get('training')) is not None:
         call = upgrade_call(training['call'])
         if training['call'].get('preset') in RETIRED:  # Any preset may go on with its recipes.
-            call = {
-                key: value
-                for key, value in training['call'].items()
-                if key in call and key != 'preset'
-            }
-        content['training'] = training | {
-            'call': call,
-            'recipes': list(map(explicit, training['recipes'])),
-        }
+            kept = call.keys() - {'preset'}
+            call = {key: value for key, value in training['call'].items() if key in kept}
+        recipes = list(map(_explicit, training['recipes']))
+        content['training'] = training | {'call': call, 'recipes': recipes}
     return content
 
 
+def _explicit(settings: Stored) -> Stored:
+    """Returns a net's settings with all those of the encoder, and with `consistency` a number."""
+    settings = ENCODER_OPTIONS | settings
+    if settings.get('consistency') is True:
+        settings['consistency'] = 1.0
+    return settings
+
+
 def _from_4_to_5(saved: Stored) -> Stored:
+    """Tags the encoder's classes, renames the optimiser's moments, and adds the seed."""
     content = saved | {'version': 5, 'encoder': upgrade_encoder(saved['encoder']), 'seed': None}
     if (training := saved.get('training')) is not None:
         step = training['step'] | {'moments': paper_names(training['step']['moments'])}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# From the weights of release 0.2.0's context net and mean net to those of `GridNet`.
+# These patterns map the names in release 0.2.0's context net and mean net to those in `GridNet`.
 RENAMED = {
     r'conv\.': 'slots.conv.',
     r'notes$': 'slots.cards',
@@ -26,12 +26,13 @@ RENAMED = {
 
 def upgrade_weights(net: Any, weights: dict[str, Tensor], prefix: str, metadata: Any) -> None:
     """Changes the `weights` whose names start with `prefix` in place, before `net` loads them."""
-    is_papers, marker = hasattr(net, 'slot_conv'), f'{prefix}positions'
+    is_papers = hasattr(net, 'slot_conv')
+    marker = f'{prefix}positions'
     if (bias := weights.get(f'{prefix}conv.bias')) is not None:
         names = [name for name in weights if name.startswith(prefix)]
-        own = {name.removeprefix(prefix): weights.pop(name) for name in names}
-        own = paper_names(own) if is_papers else grid_net_weights(own, net._layout.labels)
-        weights.update({prefix + name: value for name, value in own.items()})
+        old = {name.removeprefix(prefix): weights.pop(name) for name in names}
+        new = paper_names(old) if is_papers else grid_net_weights(old, net._layout.labels)
+        weights.update({prefix + name: value for name, value in new.items()})
         lacks_buffers = isinstance(bias, torch.nn.Parameter) and 'version' not in metadata
         if is_papers and not lacks_buffers:
             weights.setdefault(marker, torch.tensor(0, device=bias.device))
@@ -63,19 +64,26 @@ def upgrade_pickled_net(net: Any) -> None:
 
 
 def grid_net_weights(weights: dict[str, Tensor], labels: int) -> dict[str, Tensor]:
-    """Of a net whose means had `labels` label columns. Current names pass unchanged."""
-    found = {}
+    """Returns the weights of a context net or a mean net under the names of `GridNet`.
+
+    Current names pass unchanged.
+
+    Args:
+        labels: How many of the columns of the old net's means were labels.
+    """
+    upgraded = {}
     for name, value in weights.items():
         if name not in ('shift', 'scale'):
-            found[renamed(name)] = reshaped(name, value)
+            upgraded[renamed(name)] = reshaped(name, value)
             continue
         for block, part in (('labels', value[:, :labels]), ('summaries', value[:, labels:])):
             if part.numel() > 0:
-                found[f'means.{block}.standardize.{name}'] = part.clone()
-    return found
+                upgraded[f'means.{block}.standardize.{name}'] = part.clone()
+    return upgraded
 
 
 def renamed(name: str) -> str:
+    """Returns the name that a weight of the context net or the mean net has in `GridNet`."""
     for old, new in RENAMED.items():
         if re.match(old, name):
             return re.sub(old, new, name, count=1)
@@ -83,4 +91,5 @@ def renamed(name: str) -> str:
 
 
 def reshaped(name: str, value: Tensor) -> Tensor:
+    """Returns the old weight `name`, or a moment of it, in the shape that `GridNet` has."""
     return value[:, None] if name == 'center_degree' and value.dim() == 1 else value

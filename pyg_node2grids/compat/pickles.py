@@ -34,23 +34,24 @@ OLD_RESTORE_INDEX = 'pyg_node2grids.data.names.restore_index'  # `weights_only` 
 
 
 class Fields:
-    """Takes the attributes of an object."""
+    """A stand-in that takes the attributes of a pickled object."""
 
 
 class Values(tuple[Any, ...]):
-    """Takes the values of a named tuple."""
+    """A stand-in that takes the values of a pickled named tuple."""
 
     def __new__(cls, *values: Any) -> 'Values':
         return super().__new__(cls, values)
 
 
 def _become(old: Any, new: Any) -> None:
+    """Turns the object `old` into `new` in place, since the unpickler already holds `old`."""
     old.__class__ = type(new)
     vars(old).update(vars(new))
 
 
 class OldNet(Module):
-    """The context net or the mean net, which becomes a `GridNet`."""
+    """A stand-in for the context net or the mean net, which becomes a `GridNet`."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         old = Module()
@@ -58,28 +59,22 @@ class OldNet(Module):
         features, labels, summaries = state['layout'][:3]
         weights = grid_net_weights(old.state_dict(keep_vars=True), labels)
         settings = {key: state[key] for key in ('theta', 'heads', 'dropout', 'conv_dropout')}
-        channels = plain_channels(features, labels, summaries, state['k'])
+        settings |= {'feature_dropout': 0.0, 'node_dropout': 0.0, 'label_dropout': 0.0}
+        settings['conv_channels'] = state['_modules']['conv'].out_channels
+        settings['depth'] = len(state['_modules'].get('blocks', ()))
+        settings['batch_norm'] = 'norm.running_mean' in weights
+        settings['pool_first'] = 'slots.mix' not in weights
+        blocks = plain_channels(features, labels, summaries, state['k'])
+        channels = {name: Channels(**block) for name, block in blocks.items()}
         with torch.device('meta'):
-            net = GridNet(
-                {name: Channels(**block) for name, block in channels.items()},
-                state['hidden_channels'],
-                state['out_channels'],
-                conv_channels=state['_modules']['conv'].out_channels,
-                depth=len(state['_modules'].get('blocks', ())),
-                batch_norm='norm.running_mean' in weights,
-                pool_first='slots.mix' not in weights,
-                feature_dropout=0.0,
-                node_dropout=0.0,
-                label_dropout=0.0,
-                **settings,
-            )
+            net = GridNet(channels, state['hidden_channels'], state['out_channels'], **settings)
         net.load_state_dict(weights, assign=True)
         net.act = state['_modules']['act']
         _become(self, net.train(state['training']))
 
 
 class OldBatch:
-    """The grids of a batch that was not written out."""
+    """A stand-in for the grids of a batch that was not written out, which become `Grids`."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         blocks: dict[str, Block] = {}
@@ -90,13 +85,12 @@ class OldBatch:
             grid = torch.cat([context.notes, means, context.shares], dim=2)
             _, blocks = Layout(0, labels, context.means.size(2) - labels).read_grid(grid)
         fusion = None if blocks else state['fusion']
-        _become(
-            self, Grids(state['x'], state['centers'], state['slots'].ids, fusion, blocks=blocks)
-        )
+        grids = Grids(state['x'], state['centers'], state['slots'].ids, fusion, blocks=blocks)
+        _become(self, grids)
 
 
 class OldTable:
-    """The grids of a `GridDataset` of release 0.2.0."""
+    """A stand-in for the grids of a `GridDataset` of release 0.2.0, which become `Grids`."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         table = StoredTable(state['x'], state['offset'], state['fusion'], state.get('layout'))
@@ -107,7 +101,7 @@ class OldTable:
 
 
 class OldGrids:
-    """Those of release 0.3.0."""
+    """A stand-in for the grids of a `GridDataset` of release 0.3.0, which become `Grids`."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         grids = Grids(state['x'], state['nodes'], state['slots'], state['fusion'])
@@ -115,7 +109,7 @@ class OldGrids:
 
 
 class OldFeatures(LazyFeatures):
-    """Rows that were mapped as they were read, or were those of several graphs."""
+    """A stand-in for rows that were mapped as they were read, or were those of several graphs."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if 'parts' in state:
@@ -136,6 +130,7 @@ class OldModules(MetaPathFinder, Loader):
 
 
 def _find(module: str, name: str) -> Any:
+    """Returns today's object for the `name` of an old `module`, as the module's `__getattr__`."""
     place = OLD_NAMES.get(module.removeprefix(f'{PACKAGE}.'), {}).get(name)
     if place is None:
         raise AttributeError(f'module {module!r} has no attribute {name!r}')
@@ -145,7 +140,7 @@ def _find(module: str, name: str) -> Any:
 def register() -> None:
     """Lets pickles find the old names, also in modules that still exist."""
     finder = OldModules()
-    sys.meta_path.append(finder)  # It comes last, so it is asked only for what is gone.
+    sys.meta_path.append(finder)  # The finder comes last, so it is asked only for what is gone.
     for name in OLD_NAMES:
         if (module := sys.modules.get(f'{PACKAGE}.{name}')) is not None:
             finder.exec_module(module)

@@ -11,7 +11,7 @@ def upgrade_table(state: Stored) -> Stored:
     """Returns the current state of a `NeighborTable`, from its file or its pickle."""
     if 'flows' in state:
         return state
-    if 'keys' not in state:  # As releases 0.1.0 and 0.2.0 pickled it.
+    if 'keys' not in state:  # Releases 0.1.0 and 0.2.0 pickled a set of edges.
         state = state | {'keys': torch.from_numpy(np.concatenate(state['_edges'].runs))}
     weights = state.get('weights')
     if weights is None:  # Before format 3, the keys were in no order.
@@ -23,8 +23,10 @@ def upgrade_table(state: Stored) -> Stored:
 
 
 def upgrade_transform(state: Stored) -> Stored:
+    """Returns the current state of a pickled `Node2GridsTransform`."""
     return {'rank': 'degree'} | state
 
 
 def upgrade_bound(state: Stored) -> Stored:
+    """Returns the current state of a pickled result of `bind`."""
     return {'node_type': None, 'nodes_': torch.arange(0)} | state

@@ -35,22 +35,25 @@ from ..graph.times import ALWAYS, inherited_times, later
 from ..tasks import Task
 
 UNIT = 2**20  # A running sum counts in steps of `1 / UNIT`, so its differences are exact.
-RECENT = 32  # The links in a mean that is not over windows.
-MAX_DATES = 4  # Of one table, the columns of dates that count as events.
-LATEST = (1, 4, 16)  # Windows of so many links,
-SPANS = (3, 5)  # and of these of the relation's spans. The last window has all links.
+RECENT = 32  # A mean that is not over windows takes this many of the latest links.
+MAX_DATES = 4  # At most this many of a table's columns of dates count as events.
+LATEST = (1, 4, 16)  # The first windows hold this many of the latest links.
+SPANS = (3, 5)  # The next windows are as long as these spans of the relation. The last has no end.
 
 
 @stored_as('timed_relations')
 @dataclass(frozen=True)
 class TimedRelations(Relations):
-    """The source, with what it learned of the times.
+    """The source of format 3's models with times, with what it learned of those times.
 
     Attributes:
-        spans: For each relation whose links had times, the lengths of its windows.
+        spans: The lengths of each relation's windows. A relation without times has none.
         has_examples: Whether the nodes to predict are nobody's neighbours.
-        dates: For each type, the columns that are read as ages.
+        dates: The columns of each type that are read as ages.
         timed: The types of node and edge that have times.
+        are_dates: Whether the times were dates, and not plain numbers.
+        has_input_time: Whether the nodes to predict are asked about at other times than their own,
+            so that their age is a column.
     """
 
     spans: tuple[tuple[float, ...], ...]
@@ -73,25 +76,26 @@ class TimedRelations(Relations):
     def named_effects(
         self, request: Request, found: Gradients, left: dict[str, Tensor]
     ) -> Iterator[Named]:
-        """Its blocks stand under their own names."""
+        """Yields the centre's columns only, so the other blocks stand under their own names."""
         return Source.named_effects(self, request, found, left)
 
     def baselines(self, request: Request) -> dict[str, Tensor]:
-        """Beside dates, it has stored its delay as a number of seconds."""
+        """Returns the rules of past labels. With dates, format 3 stored the delay in seconds."""
         delay = request.settings.label_delay
         are_seconds = self.are_dates and isinstance(delay, float)
         return past_labels(request, f'{delay:f}s' if are_seconds else delay)
 
     def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
-        graph, reader = request.graph, TimedReader(self, request.graph, request.settings)
+        graph = request.graph
+        reader = TimedReader(self, graph, request.settings)
         links = [reader.links(relation, False) for relation in self.relations]
-        found: list[Any] = [[e.source, e.target, None, e.weight, None] for e in links]
-        found += [*self._digests(graph), *map(reader.dates, self.dates), *self._types(graph)]
-        found.append(reader.examples)
+        inputs: list[Any] = [[e.source, e.target, None, e.weight, None] for e in links]
+        inputs += [*self._digests(graph), *map(reader.dates, self.dates), *self._types(graph)]
+        inputs.append(reader.examples)
         if request.settings.label_delay is not None and request.task is not None:
             everyone = torch.arange(len(graph.target))
-            found.append(known_labels(graph.target, everyone, request.task, None))
-        return found + later
+            inputs.append(known_labels(graph.target, everyone, request.task, None))
+        return inputs + later
 
 
 class Index:
@@ -106,10 +110,11 @@ class Index:
         self.links = links.take(order)
 
     def first(self, nodes: Tensor) -> Tensor:
+        """Returns the position of each node's first link."""
         return torch.searchsorted(self.keys, nodes * self._stride)
 
     def end(self, nodes: Tensor, times: Tensor) -> Tensor:
-        """The position after each node's last link that is no later than its time."""
+        """Returns the position after each node's last link that is no later than its time."""
         if self.links.weight is None:
             return self.first(nodes + 1)
         passed = torch.searchsorted(self._moments, times.contiguous(), right=True)
@@ -117,7 +122,7 @@ class Index:
 
 
 class At(Hop):
-    """Some nodes, each at its time, for a hop to start from. -1 is no node."""
+    """Some nodes, each at its time, for a hop to start from. The id -1 stands for no node."""
 
     link_times: Tensor | None = None
 
@@ -126,7 +131,7 @@ class At(Hop):
 
 
 class Timeless(At):
-    """Along links without times, beyond which nothing with a time is read."""
+    """A hop along links without times, beyond which nothing with a time is read."""
 
     def __init__(self, index: Index, start: At) -> None:
         Hop.__init__(self, SortedLinks(index.links, None), start.ends)
@@ -134,7 +139,7 @@ class Timeless(At):
 
 
 class Latest(At):
-    """The `most` last links of each node. Its time passes on to their ends."""
+    """A hop along the `most` last links of each node, whose time passes on to their ends."""
 
     def __init__(self, index: Index, start: At, most: int) -> None:
         end = index.end(start.ends, start.times)
@@ -144,15 +149,13 @@ class Latest(At):
         links = index.links.take(entries)
         super().__init__(links.source, start.times.repeat_interleave(self._size))
         self.edges, self.link_times, self._weight = links.row, links.weight, None
-        self._at, self._bag, self._end = (
-            torch.arange(len(entries)),
-            torch.arange(len(end)),
-            self._ptr[1:],
-        )
+        self._at = torch.arange(len(entries))
+        self._bag = torch.arange(len(end))
+        self._end = self._ptr[1:]
 
 
 class PastLinks(At):
-    """The links of each node up to its time. Their ends are read as of the links' own times."""
+    """A hop along each node's links up to its time. Their ends are read as of the links' times."""
 
     def __init__(self, index: Index, start: At) -> None:
         self._index, self.start = index, start
@@ -163,11 +166,12 @@ class PastLinks(At):
         super().__init__(links.source, start.times[:0] if links.weight is None else links.weight)
         self.edges, self._at = links.row, torch.arange(len(entries))
         self.count = self._size = end - first[owner]
-        self._shift = (ptr[:-1] - first)[owner]  # From a position in `index` to an entry.
+        # Adding the shift to a position in `index` gives its entry.
+        self._shift = (ptr[:-1] - first)[owner]
         self._end = end + self._shift
 
     def latest(self, count: int) -> Tensor:
-        """`[n]`: how many links the latest `count` are. Equal times stay together."""
+        """Returns the size of each node's window of `count` links, with ties in time included."""
         if len(self.ends) == 0:
             return self.count
         keys, end = self._index.keys, self._end - self._shift
@@ -175,28 +179,33 @@ class PastLinks(At):
         return torch.where(self.count > count, end - start, self.count)
 
     def within(self, span: float) -> Tensor:
-        """`[n]`: how many links are less than `span` old."""
+        """Returns how many of each node's links are less than `span` old."""
         nodes, times = self.start.ends, self.start.times
         span = span if times.is_floating_point() else math.ceil(span)
         return self._end - self._shift - self._index.end(nodes, times - span)
 
     def log_ages(self, entries: Tensor, spans: Sequence[float]) -> Tensor:
-        """`[n, j]`: of some entries of each node."""
+        """Returns the log ages of some `[n, j]` entries of each node, where -1 is no link."""
         ages = self.start.times[:, None] - take(self.times, entries, 0)
         return _log_age(ages.double().masked_fill_(entries < 0, torch.inf), spans)
 
     def activity(self, spans: Sequence[float]) -> Tensor:
-        """How often and how lately."""
+        """Returns each node's log counts of links in all spans, and the log ages of its windows."""
         counts = torch.stack([*map(self.within, spans[:-1]), self.count], dim=1)
         size = torch.stack([*(self.count.clamp(max=count) for count in LATEST), self.count], dim=1)
         earliest = (self._end[:, None] - size).masked_fill_(size == 0, -1)
         return torch.cat([counts.double().log1p().half(), self.log_ages(earliest, spans)], dim=1)
 
     def _mean(self, values: Tensor, at: Tensor, factor: Tensor | None) -> Tensor:
+        """Returns the mean over each node's `RECENT` latest links."""
         return self.means(values, [self.latest(RECENT)], factor)[:, 0]
 
     def means(self, values: Tensor, sizes: list[Tensor], factor: Tensor | None = None) -> Tensor:
-        """From `[m, d]` to `[n, windows, d]`. A window is the last `size` links of each node."""
+        """Returns the means of the `[m, d]` values in windows, of shape `[n, windows, d]`.
+
+        Each of `sizes` says how many of each node's last links a window holds. A window's sum is
+        the difference of two prefix sums.
+        """
         out = allocate((len(self.count), len(sizes), values.size(1)), values.dtype)
         for columns in column_groups(values, len(out)):
             rows = values[:, columns].t().to(torch.float, memory_format=torch.contiguous_format)
@@ -210,11 +219,27 @@ class PastLinks(At):
 
 
 def _log_age(ages: Tensor, spans: Sequence[float]) -> Tensor:
-    """What never was, or always, counts as far older than any link of training."""
+    """Returns the log of `ages` in units of the shortest span.
+
+    Ages are capped, so what never was, or always was, counts as far older than any link of
+    training.
+    """
     return torch.log1p(ages.clamp(max=4 * spans[-1]) / spans[0]).half()
 
 
+def _seconds(ticks: Any, per_second: int, is_whole: bool) -> Any:
+    """Returns an array of ticks as whole seconds, or else as floats that keep microseconds."""
+    return ticks // per_second if is_whole else ticks // (per_second // 10**6) / 1e6
+
+
 class TimedReader(Reader):
+    """A `Reader` that reads each node as of a time. Dates are counted in seconds.
+
+    Attributes:
+        examples: The time at which each node to predict is asked about.
+        times: The times of each type of node or edge that has any, its own or inherited.
+    """
+
     state: TimedRelations
 
     def __init__(self, state: TimedRelations, graph: Graph, settings: Any) -> None:
@@ -224,49 +249,47 @@ class TimedReader(Reader):
         if state.are_dates != (times.per_second is not None):
             before, now = ('dates', 'numbers') if state.are_dates else ('numbers', 'dates')
             raise ValueError(f'The times were {before} in training, but are {now} here')
-        ticks: dict[Any, Any] = {owner: stamps.at for owner, stamps in times.own.items()}
-        ticks = {
-            key: at.clip(min=-1) if at.min(initial=0) == ALWAYS else at for key, at in ticks.items()
-        }
+        asked = times.asked.at
+        ticks: dict[Any, Any] = {}
+        for owner, (at, _) in times.own.items():
+            ticks[owner] = at.clip(min=-1) if at.min(initial=0) == ALWAYS else at
         if (unit := times.per_second) is not None:
-            is_whole = not any((at % unit).any() for at in (*ticks.values(), times.asked.at))
-            ticks = {
-                k: at // unit if is_whole else at // (unit // 10**6) / 1e6
-                for k, at in (ticks | {...: times.asked.at}).items()
-            }
-        self.examples = torch.from_numpy(ticks.pop(..., times.asked.at))
-        self.times: dict[Any, Tensor] = {
-            key: torch.from_numpy(at) for key, at in inherited_times(graph, ticks).items()
-        }
-        lost = [
-            key or 'the edges' for key in state.timed if key not in self.times and self._size(key)
-        ]
-        if lost:
+            is_whole = not any((at % unit).any() for at in (*ticks.values(), asked))
+            ticks = {owner: _seconds(at, unit, is_whole) for owner, at in ticks.items()}
+            asked = _seconds(asked, unit, is_whole)
+        self.examples = torch.from_numpy(asked)
+        ticks = inherited_times(graph, ticks)
+        self.times = {owner: torch.from_numpy(at) for owner, at in ticks.items()}
+        untimed = [owner for owner in state.timed if owner not in self.times]
+        if lost := [owner or 'the edges' for owner in untimed if self._size(owner)]:
             raise ValueError(f'{lost} had times in training, but have none here')
 
     def _size(self, owner: Any) -> int:
+        """Returns the number of nodes or of edges of the type `owner`."""
         is_node = isinstance(owner, str)
         return len(self.graph.of_type(owner) if is_node else self.graph.stored_edges(owner).source)
 
     def links(self, relation: Relation, has_features: bool) -> Edges:
-        """With the latest of each link's own time and its ends' in place of a weight."""
+        """Returns the links of `relation`, with their times in place of weights.
+
+        A link's time is the latest of its own and those of its two ends.
+        """
         links = edges_along(self.graph, relation)
-        ends = (
-            (relation.store, links.row),
-            (relation.source, links.source),
-            (relation.target, links.target),
-        )
-        found = [self.times[owner][rows] for owner, rows in ends if owner in self.times]
-        if not found and not has_features:
+        owners = relation.store, relation.source, relation.target
+        ends = zip(owners, (links.row, links.source, links.target), strict=True)
+        times = [self.times[owner][rows] for owner, rows in ends if owner in self.times]
+        if not times and not has_features:
             return distinct_links(links, relation.is_flipped)
-        return links._replace(weight=torch.stack(found).amax(0) if found else None)
+        return links._replace(weight=torch.stack(times).amax(0) if times else None)
 
     def index(self, path: Metapath) -> Index:
+        """Returns the sorted links of the last relation of `path`, which the graph caches."""
         relation = self.relation(path)
         has_features = relation.store in self.state.edges
         return self.graph.once(relation, lambda: Index(self.links(relation, has_features)))
 
     def hop(self, path: Metapath, before: Any) -> At:
+        """Returns the kind of hop that format 3 took along the last relation of `path`."""
         state, relation, index = self.state, self.relation(path), self.index(path)
         if relation.is_join:
             return Latest(index, before, 1)
@@ -281,24 +304,24 @@ class TimedReader(Reader):
         return Timeless(index, before)
 
     def dates(self, node_type: str) -> Tensor:
-        """float64 `[N, columns]`: seconds, with NaN for none."""
+        """Returns a type's dates in float64 seconds, of shape `[N, columns]`, with NaN for none."""
         columns = map(self.graph.of_type(node_type).dates, self.state.dates[node_type])
-        return torch.stack([torch.cat([part.stored for part in each]) for each in columns], dim=1)
+        return torch.stack([torch.cat([part.stored for part in parts]) for parts in columns], dim=1)
 
     def since(self, starts: Tensor | None, at: Tensor, times: Tensor) -> Tensor:
-        """`[n, 1]`: the log time since `starts[at]`. It is `[n, 0]` if there are no `starts`."""
+        """Returns the log time since `starts[at]`, as `[n, 1]`, or `[n, 0]` without `starts`."""
         if starts is None or not any(self.state.spans):
             return allocate((len(at), 0), torch.half)
         ages = (times - take(starts, at)).double().clamp(min=0).masked_fill(at < 0, torch.inf)
         return _log_age(ages, min(filter(None, self.state.spans)))[:, None]
 
     def node_times(self, node_type: str) -> Tensor | None:
-        return (
-            self.times.get(node_type, self.examples[:0]) if node_type in self.state.timed else None
-        )
+        """Returns the times of a type's nodes, if they had times in training."""
+        is_timed = node_type in self.state.timed
+        return self.times.get(node_type, self.examples[:0]) if is_timed else None
 
     def ages(self, node_type: str, nodes: Tensor, times: Tensor) -> Tensor:
-        """For each column of dates, whether a node has one by its time, and the log days since."""
+        """Returns whether each of a node's dates has passed by its time, and the log days since."""
         if node_type not in self.state.dates:
             return allocate((*nodes.shape, 0), torch.half)
         dates = take(self.dates(node_type), nodes, torch.nan)
@@ -307,7 +330,7 @@ class TimedReader(Reader):
 
 
 class TimedLabels(LabelMeans):
-    """A label is known after its delay, whatever the masks. So there are no folds."""
+    """Means of labels that are known after their delay, whatever the masks, so without folds."""
 
     reader: TimedReader
 
@@ -321,7 +344,7 @@ class TimedLabels(LabelMeans):
         return known_labels(target, ids, self.task, None)[at]
 
     def _history(self, path: Metapath, start: Any) -> PastLinks:
-        """The last hop of `path`, on which a link appears once its source's label is known."""
+        """Returns the last hop of `path`, where a link appears once its source's label is known."""
         links, delay = self.reader.index(path).links, self.reader.settings.label_delay
         links = links.take(self._known(links.source)[:, -1] > 0)
         length = delay if isinstance(delay, float) else (nanoseconds(delay) or 0) / 1e9
@@ -336,12 +359,15 @@ class TimedLabels(LabelMeans):
         return hop.mean(self._versions(hop.ends)), hop.count
 
     def in_windows(self, path: Metapath, start: At) -> Tensor:
+        """Returns the block of the labels along `path`, of shape `[n, windows, c + 1]`."""
         hop = self._history(path, start)
         sizes = [*map(hop.latest, LATEST), hop.count]
         return self._shares(hop.means(self._known(hop.ends), sizes), torch.stack(sizes, dim=1))
 
 
 class TimedMaker(BlockMaker):
+    """A `BlockMaker` whose means are over windows of the past."""
+
     _reader: TimedReader
     _state: TimedRelations
     _labels: TimedLabels | None
@@ -350,17 +376,17 @@ class TimedMaker(BlockMaker):
     def make(self, nodes: Tensor) -> dict[str, Any]:
         reader, target = self._reader, self._reader.graph.target_type
         times = reader.examples[nodes]
-        own = [reader.ages(target, nodes, times)]
+        parts = [reader.ages(target, nodes, times)]
         if self._state.has_input_time:
-            own.append(reader.since(reader.node_times(target), nodes, times))
+            parts.append(reader.since(reader.node_times(target), nodes, times))
         if self._state.node_types or target in self._state.identities:
-            own.append(reader.columns(target, nodes))
-        self._add('own columns', joined(own, len(nodes)))
+            parts.append(reader.columns(target, nodes))
+        self._add('own columns', joined(parts, len(nodes)))
         self._add_around((), At(nodes, times))
         return self.blocks | self.slots
 
     def _has_columns(self, path: Metapath) -> bool:
-        """A table of examples gives its labels, and nothing else."""
+        """Whether the nodes at the end of `path` give columns. Examples give only their labels."""
         is_example = self._reader.relation(path).source == self._reader.graph.target_type
         return not (self._state.has_examples and is_example)
 
@@ -368,11 +394,8 @@ class TimedMaker(BlockMaker):
         """Adds the blocks of the nodes that `joins` lead to, each as if it were the centre."""
         reader, times = self._reader, start.times
         for path in self._state.after(joins):
-            relation, name, hop = (
-                reader.relation(path),
-                self._state.name(path),
-                reader.hop(path, start),
-            )
+            relation, name = reader.relation(path), self._state.name(path)
+            hop = reader.hop(path, start)
             edges = reader.edge_columns(relation, hop)
             if self._labels is not None and relation.source == reader.graph.target_type:
                 self.blocks[f'{name}: labels'] = Block(labels=self._labels.in_windows(path, start))
@@ -393,6 +416,7 @@ class TimedMaker(BlockMaker):
                 self._add_around(path, At(parents, times))
 
     def _pairs(self, path: Metapath, hop: Hop, entries: Tensor, edges: Tensor | None) -> Tensor:
+        """Returns the columns of the link in each slot, between its end's ages and its own age."""
         nodes = take(hop.ends, hop.slots(entries.size(1))[1], -1)
         parts = [self._reader.ages(self._reader.relation(path).source, nodes, self._times)]
         parts.append(super()._pairs(path, hop, entries, edges))
@@ -403,7 +427,10 @@ class TimedMaker(BlockMaker):
     def _add_means(
         self, path: Metapath, hop: Hop, edges: Tensor | None, on_cards: Tensor
     ) -> list[Tensor]:
-        """Over windows, with one block for all that is joined to a link and one for the rest."""
+        """Adds means over windows of the past.
+
+        One block has all that is joined to a link, and another has the paths that lead further.
+        """
         if not isinstance(hop, PastLinks):
             return super()._add_means(path, hop, edges, on_cards)
         spans, name = self._state.spans[path[-1]], self._state.name(path)
@@ -422,12 +449,12 @@ class TimedMaker(BlockMaker):
             near += [] if edges is None else [hop.means(edges, sizes)]
             self._add(f'{name}: means', joined(near, len(hop.count)))
             self._add(f'{name}: further', joined(far, len(hop.count)))
-        histories = [hop, *self._of_dates(path, hop.start)]
-        self._add(f'{name}: activity', torch.cat([each.activity(spans) for each in histories], 1))
+        activity = [past.activity(spans) for past in (hop, *self._of_dates(path, hop.start))]
+        self._add(f'{name}: activity', torch.cat(activity, dim=1))
         return cards
 
     def _of_dates(self, path: Metapath, start: At) -> Iterator[PastLinks]:
-        """For each column of dates, the links that have one, at that date."""
+        """Yields a hop for each column of dates, with the links that have one, at that date."""
         source, links = self._reader.relation(path).source, self._reader.index(path).links
         if source not in self._state.dates:
             return
@@ -441,6 +468,7 @@ class TimedMaker(BlockMaker):
     def _beyond(
         self, path: Metapath, hop: Hop, width: int | None = None
     ) -> Iterator[tuple[Metapath, Tensor]]:
+        """Yields each path from `path` on, with its values. Past a timed hop, they are narrower."""
         reader = self._reader
         yield path, reader.columns(reader.relation(path).source, hop.ends)[:, :width]
         for longer in filter(self._has_columns, self._state.after(path)):
@@ -452,6 +480,7 @@ class TimedMaker(BlockMaker):
                 yield other, joined([*parts, inner.mean(values)], len(inner.count))
 
     def _lead(self, path: Metapath, hop: Hop, edges: Tensor | None) -> list[Tensor]:
+        """Returns the columns that lead a mean, with the age of the latest link after the count."""
         parts = super()._lead(path, hop, edges)
         if isinstance(hop, PastLinks):
             parts.insert(1, hop.log_ages(hop.slots(1)[0], self._state.spans[path[-1]]))
