@@ -163,7 +163,7 @@ class Heights(Source):
     def exact_inputs(self, request, grids, later):
         return [self.heights(request), *later]
 
-    def named_effects(self, request, found, left):
+    def named_effects(self, request, gradients, left):
         yield Named(['height in metres'], self.heights(request), left.pop('height')[:, 0])
 
 

@@ -74,10 +74,10 @@ class TimedRelations(Relations):
             return with_center(grids, TimedMaker(reader, labels, bar).make(nodes))
 
     def named_effects(
-        self, request: Request, found: Gradients, left: dict[str, Tensor]
+        self, request: Request, gradients: Gradients, left: dict[str, Tensor]
     ) -> Iterator[Named]:
         """Yields the centre's columns only, so the other blocks stand under their own names."""
-        return Source.named_effects(self, request, found, left)
+        return Source.named_effects(self, request, gradients, left)
 
     def baselines(self, request: Request) -> dict[str, Tensor]:
         """Returns the rules of past labels. With dates, format 3 stored the delay in seconds."""

@@ -4,5 +4,3 @@ from .blocks import PLAIN, Block, Channels
 from .encoder import GridEncoder
 from .grids import Fusion, Grids
 from .request import EncoderSettings
-
-__all__ = ['PLAIN', 'Block', 'Channels', 'EncoderSettings', 'Fusion', 'GridEncoder', 'Grids']

@@ -16,7 +16,7 @@ def unit_targets(task: Task, y: Tensor) -> Tensor:
     return F.normalize((targets - targets.nanmean(0)).nan_to_num(0).float(), dim=0)
 
 
-def explained(values: Tensor, targets: Tensor | None) -> Tensor:
+def r_squared(values: Tensor, targets: Tensor | None) -> Tensor:
     """Returns the R² of a quadratic regression of the targets on each column alone, as `[d]`.
 
     Args:

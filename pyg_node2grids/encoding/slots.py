@@ -51,9 +51,9 @@ class SlotSource(Source):
         return [digest(self.columns.features(request.graph.raw)), grids.slots, *later]
 
     def named_effects(
-        self, request: Request, found: Gradients, left: dict[str, Tensor]
+        self, request: Request, gradients: Gradients, left: dict[str, Tensor]
     ) -> Iterator[Named]:
-        return HopEffects(self, request, found).named()
+        return HopEffects(self, request, gradients).named()
 
     def node_effects(
         self, request: Request, grids: Grids, gradients: Gradients
@@ -63,9 +63,9 @@ class SlotSource(Source):
         features.index_add_(0, grids.rows_read()[0].cpu(), gradients.on_rows[0] * gradients.rows[0])
         return features, torch.zeros(len(features))
 
-    def masks(self, request: Request, grids: Grids, found: Gradients) -> dict[str, Any]:
+    def masks(self, request: Request, grids: Grids, gradients: Gradients) -> dict[str, Any]:
         """Returns the effects on all nodes' features and labels, and along all edges."""
-        features, labels = self.node_effects(request, grids, found)
+        features, labels = self.node_effects(request, grids, gradients)
         flow = request.settings.flow
         edges = request.graph.edges(flow).to(CPU)
         edge_index = torch.stack([edges.source, edges.target]).long()

@@ -129,27 +129,27 @@ class Source(ABC):
         typical = columns.new_tensor(channels.shift).view(-1, channels.width)
         return typical[:, channels.labels :].expand_as(columns)
 
-    def block_effects(self, request: Request, found: Gradients) -> list[tuple[str, float]]:
+    def block_effects(self, request: Request, gradients: Gradients) -> list[tuple[str, float]]:
         """Returns the effect of each of the source's blocks on one prediction."""
-        return [(name, float(found.effects(name).sum())) for name in self.channels]
+        return [(name, float(gradients.effects(name).sum())) for name in self.channels]
 
-    def masks(self, request: Request, grids: Grids, found: Gradients) -> dict[str, Any]:
+    def masks(self, request: Request, grids: Grids, gradients: Gradients) -> dict[str, Any]:
         """Returns the masks of one node's `Explanation`. Only the first source is asked."""
         return {}
 
     def named_effects(
-        self, request: Request, found: Gradients, left: dict[str, Tensor]
+        self, request: Request, gradients: Gradients, left: dict[str, Tensor]
     ) -> Iterator[Named]:
         """Hands the effects of the source's blocks on to columns that a user can read.
 
         Args:
-            found: The integrated gradients of the grids of `request.nodes`.
+            gradients: The integrated gradients of the grids of `request.nodes`.
             left: The effects of the blocks that have no columns yet. The source removes its own.
         """
         if 'center' in self.channels:
             del left['center']
             own = own_place(request.nodes, request.graph.num_nodes)
-            yield of_features('{}', self.columns, request.graph.raw, own, found.of_rows[:, 0])
+            yield of_features('{}', self.columns, request.graph.raw, own, gradients.of_rows[:, 0])
 
     def baselines(self, request: Request) -> dict[str, Tensor]:
         """Returns the `[n, c]` outputs of simple rules for `report`, with NaN for no answer."""

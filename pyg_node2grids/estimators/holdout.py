@@ -13,7 +13,7 @@ from ..graph import Graph, Split
 from ..graph.labels import Labelled, relative
 from ..graph.splitting import validation_part
 from ..tasks import Classes
-from ..training.loop import merit
+from ..training.loop import epoch_rank
 from .fit import Run
 from .presets import Call
 from .settings import Settings
@@ -62,7 +62,7 @@ def learned(run: Run) -> list[Settings]:
     recipes = [
         replace(
             member.settings,
-            epochs=int(max(member.history, key=merit)['epoch']),
+            epochs=int(max(member.history, key=epoch_rank)['epoch']),
             calibrate=member.settings.calibrate and factor,
             try_without_edges=False,
         )

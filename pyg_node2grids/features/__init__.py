@@ -5,20 +5,3 @@ from .matrix import DenseFeatures, Features, SparseFeatures, as_features, concat
 from .scaling import ScaledFeatures, Scaler
 from .schema import RawFeatures, Schema
 from .sums import distinct, ranges, weighted_sums
-
-__all__ = [
-    'Columns',
-    'DenseFeatures',
-    'Features',
-    'RawFeatures',
-    'ScaledFeatures',
-    'Scaler',
-    'Schema',
-    'SparseFeatures',
-    'as_features',
-    'concatenate',
-    'distinct',
-    'ranges',
-    'subset',
-    'weighted_sums',
-]

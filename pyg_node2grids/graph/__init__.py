@@ -5,17 +5,3 @@ from .graph import Graph, check_graph, read_graph
 from .labels import Split, known_labels, read_split
 from .nodes import Nodes
 from .relations import Relation
-
-__all__ = [
-    'LOW',
-    'Edges',
-    'Graph',
-    'Nodes',
-    'Relation',
-    'Split',
-    'as_edges',
-    'check_graph',
-    'known_labels',
-    'read_graph',
-    'read_split',
-]

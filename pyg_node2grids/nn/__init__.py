@@ -3,5 +3,3 @@
 from .base import Net
 from .grid_net import GridNet
 from .net import Node2GridsNet
-
-__all__ = ['GridNet', 'Net', 'Node2GridsNet']

@@ -3,5 +3,3 @@
 from .adjacency import Slots
 from .select import Selection, select_neighbors, select_slots
 from .table import NeighborTable
-
-__all__ = ['NeighborTable', 'Selection', 'Slots', 'select_neighbors', 'select_slots']

@@ -134,7 +134,9 @@ class Trainer:
             entry['val_loss'], entry['val_score'] = self._validate(logits)
 
         best = self.best
-        if logits is None or all(merit(entry) > merit(earlier) for earlier in self.history):
+        if logits is None or all(
+            epoch_rank(entry) > epoch_rank(earlier) for earlier in self.history
+        ):
             best = copy_of_weights(step.averaged)
             self.factor = self._calibration(logits)
             torch._foreach_mul_([best['lin2.weight'], best['lin2.bias']], self.factor)
@@ -254,7 +256,7 @@ class Trainer:
         return float(loss), sign_of(self.metric) * score
 
 
-def merit(entry: dict[str, float]) -> tuple[float, float]:
+def epoch_rank(entry: dict[str, float]) -> tuple[float, float]:
     """Returns the key by which epochs are ranked: the validation score, then the lower loss."""
     return entry['val_score'], -entry['val_loss']
 

@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from ...checks import naming
 from ...encoding.blocks import Block, Channels
-from ...encoding.relevance import LEAST_RELEVANCE, explained, unit_targets
+from ...encoding.relevance import LEAST_RELEVANCE, r_squared, unit_targets
 from ...encoding.request import Request
 from ...features import Columns, Schema
 from ...features.narrow import fit_columns
@@ -120,7 +120,7 @@ def rank_channels(request: Request, block: Block) -> Channels:
     channels = replace(block.channels(scores.mean(0)), kind='ranks')
     if request.task is None or request.y is None:
         return channels
-    share = explained(scores, unit_targets(request.task, request.y[::stride]))
+    share = r_squared(scores, unit_targets(request.task, request.y[::stride]))
     relevance = (share / share.max().clamp(min=1e-9)).sqrt().clamp(min=LEAST_RELEVANCE)
     relevance = relevance / relevance.square().mean().sqrt()
     return replace(channels, relevance=tuple(relevance.tolist()))

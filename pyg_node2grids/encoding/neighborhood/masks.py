@@ -26,10 +26,12 @@ class NodeEffects:
         ids, weights: The result of `_weights_in_means`.
     """
 
-    def __init__(self, request: Request, grids: Grids, found: Gradients, layout: Layout) -> None:
+    def __init__(
+        self, request: Request, grids: Grids, gradients: Gradients, layout: Layout
+    ) -> None:
         self.request = request
         self.grids = grids
-        self.gradients = found
+        self.gradients = gradients
         self.layout = layout
         self.read = grids.rows_read()[0].cpu()
         self.ids, self.weights = _weights_in_means(request)

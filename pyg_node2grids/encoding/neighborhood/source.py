@@ -173,13 +173,13 @@ class Neighborhood(SlotSource):
         return features, labels
 
     def named_effects(
-        self, request: Request, found: Gradients, left: dict[str, Tensor]
+        self, request: Request, gradients: Gradients, left: dict[str, Tensor]
     ) -> Iterator[Named]:
         assert request.task is not None
-        hops, layout = HopEffects(self, request, found), Layout.of(0, self.channels)
+        hops, layout = HopEffects(self, request, gradients), Layout.of(0, self.channels)
         if layout.summaries:
-            add_components(hops, found, layout, self.num_counts)
-        yield from degrees_and_labels(hops, found, layout, request.task, left)
+            add_components(hops, gradients, layout, self.num_counts)
+        yield from degrees_and_labels(hops, gradients, layout, request.task, left)
         yield from hops.named()
 
 

@@ -19,7 +19,7 @@ from ...devices import CPU
 from ...tasks import Task
 from ..blocks import PLAIN, Block, Channels, Shortcuts
 from ..grids import Grids
-from ..relevance import LEAST_RELEVANCE, RIDGE, ForwardSelection, explained, unit_targets
+from ..relevance import LEAST_RELEVANCE, RIDGE, ForwardSelection, r_squared, unit_targets
 
 SAMPLE_NODES = 2**14
 FLOOR = 0.3  # A column that varies less than this share of its block's is not blown up further.
@@ -97,9 +97,9 @@ def _share(block: Block, targets: Tensor | None) -> Tensor:
     """
     values = block.values.float()
     if block.weights is None:
-        return explained(values.flatten(1), targets)
+        return r_squared(values.flatten(1), targets)
     mean = (values * block.weights).sum(1) / block.weights.sum(1).clamp(min=1)
-    return explained(mean, targets).maximum(explained(values[:, 0], targets))
+    return r_squared(mean, targets).maximum(r_squared(values[:, 0], targets))
 
 
 def forward_selection(values: Tensor, targets: Tensor) -> Tensor:

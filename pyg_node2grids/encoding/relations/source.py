@@ -119,10 +119,10 @@ class Relations(Source):
         return replace(self, channels=channels)
 
     def named_effects(
-        self, request: Request, found: Gradients, left: dict[str, Tensor]
+        self, request: Request, gradients: Gradients, left: dict[str, Tensor]
     ) -> Iterator[Named]:
-        yield from super().named_effects(request, found, left)
-        yield from PathEffects(self, request, found, left).named()
+        yield from super().named_effects(request, gradients, left)
+        yield from PathEffects(self, request, gradients, left).named()
 
     def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
         graph = request.graph
