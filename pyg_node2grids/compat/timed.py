@@ -14,6 +14,8 @@ from torch import Tensor
 from torch_geometric.utils import cumsum
 
 from ..databases.streams.baselines import past_labels
+from ..databases.streams.database import Database, Rules
+from ..databases.streams.layout import find_layout
 from ..databases.streams.questions import check_question
 from ..devices import allocate
 from ..encoding import Block, Grids
@@ -83,7 +85,8 @@ class TimedRelations(Relations):
         """Returns the rules of past labels. With dates, format 3 stored the delay in seconds."""
         delay = request.settings.label_delay
         are_seconds = self.are_dates and isinstance(delay, float)
-        return past_labels(request, f'{delay:f}s' if are_seconds else delay)
+        db = Database(request, Rules(*find_layout(request, math.inf), include_cutoff=False))
+        return past_labels(db, request.nodes.numpy(), f'{delay:f}s' if are_seconds else delay)
 
     def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
         graph = request.graph

@@ -16,6 +16,7 @@ CARD_COST = 8  # Gathering one card takes as long as this many elements of other
 WEIGHT_BITS = 11  # A label takes 13 bits, so the sums of a card fit the 24 of float32 exactly.
 HOPS = 2
 PLAIN = ('center', 'slots', 'labels', 'summaries')  # The names of a plain graph's blocks.
+LOGITS = 'logits'  # In a block of this kind, each row is a simple rule's answer. No net reads it.
 
 Self = TypeVar('Self', bound='Tensors')
 Shortcuts = tuple[tuple[int, float], ...]  # Each is the position of a value, and its factor.

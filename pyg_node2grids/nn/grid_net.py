@@ -11,6 +11,7 @@ from torch.nn import BatchNorm1d, LayerNorm, Linear, ModuleDict, ModuleList, Par
 
 from ..checks import check_bool, check_float
 from ..encoding import PLAIN, Block, Channels, Grids
+from ..encoding.blocks import LOGITS
 from ..encoding.dense import Layout, unpack
 from ..encoding.registry import block_layers, output_layers
 from ..encoding.source import BlockLayer
@@ -150,7 +151,7 @@ class GridNet(Net):
         widths = [width]
         source_layers = block_layers()
         for name, block in self.channels.items():
-            if name == 'center' or block.kind in output_layers():
+            if name == 'center' or not _is_input(block):
                 continue
             if block.kind in source_layers:
                 self.typed.append(source_layers[block.kind](block))
@@ -245,7 +246,7 @@ class GridNet(Net):
         """Returns the outputs of the layers in `typed`, in parts of shape `[n, channels]`."""
         drop = partial(self._drop, p=self.conv_dropout, grids=rows)
         others = {name: c for name, c in self.channels.items() if name not in PLAIN}
-        names = [name for name, block in others.items() if block.kind not in output_layers()]
+        names = [name for name, block in others.items() if _is_input(block)]
         pooled, columns = [], []
         for name, layer in zip(names, self.typed, strict=True):
             if isinstance(layer, BlockLayer):
@@ -318,3 +319,8 @@ class GridNet(Net):
             "A 'GridNet' takes no 'edge_index'. Call it as 'model(encoder(data))', or as "
             "'clf.model(clf.transform(data))'"
         )
+
+
+def _is_input(block: Channels) -> bool:
+    """Whether the block feeds the hidden layers."""
+    return block.kind != LOGITS and block.kind not in output_layers()

@@ -1,32 +1,41 @@
-"""Gives `report` the baselines of a graph with times: an entity's last label, and its mean one."""
+"""The simple rules of a graph with times: an entity's last label, and its mean one.
 
-import math
+`report` scores them beside a model, and a model may blend them in.
+"""
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
-from ...encoding.request import Request
 from ...graph.splitting import gap_of
 from ...graph.times import earlier, later
-from .database import Database, Rules
+from .database import Database
 from .history import owner_ranges
-from .layout import find_layout
 from .loops import stream_loops
 
+SMOOTHING = 0.02  # As a member of a blend, a rule is never certain: the prior has this share.
 
-def past_labels(request: Request, delay: float | str | None) -> dict[str, Tensor]:
-    """Returns the last and the mean known label of each entity that the requested nodes link to.
+
+def baseline_logits(db: Database, nodes: ndarray) -> Tensor:
+    """Returns the `[n, rules, c]` logits of `past_labels`, with the prior where there is none."""
+    assert db.task is not None
+    prior = torch.tensor(db.task.prior).double()
+    outputs = torch.stack([*past_labels(db, nodes, db.settings.label_delay).values()], dim=1)
+    outputs = outputs.where(~outputs.isnan(), prior)
+    return db.task.logits(outputs.lerp(prior, SMOOTHING)).float()
+
+
+def past_labels(db: Database, nodes: ndarray, delay: float | str | None) -> dict[str, Tensor]:
+    """Returns the last and the mean known label of each entity that `nodes` link to.
 
     Each baseline has the shape `[n, c]`, with NaN where the entity has no known label. A label is
     known after `delay`, or else after the gap of the graph's split.
     """
-    graph, task = request.graph, request.task
+    graph, task = db.graph, db.task
     assert task is not None
-    db = Database(request, Rules(*find_layout(request, math.inf), include_cutoff=False))
     loops = stream_loops()
-    nodes = request.nodes.numpy()
-    y = task.encode(graph.target.labels(torch.arange(graph.num_nodes)))
+    y = task.encode(graph.target.labels(torch.arange(len(graph.target))))
     targets = task.targets(y).double()
     known = later(db.asked, db.times.length('label_delay', delay or gap_of(graph) or 0))
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
-from ...encoding.blocks import Block
+from ...encoding.blocks import LOGITS, Block
 from ...encoding.effects import Gradients, Named
 from ...encoding.grids import Grids
 from ...encoding.needs import Needs, sample_links
@@ -23,7 +23,7 @@ from ...graph.splitting import check_order
 from ...tasks import Classes, Regression, Task
 from ...typing import Metric
 from . import checks, fitting
-from .baselines import past_labels
+from .baselines import baseline_logits, past_labels
 from .database import Database, DatabaseInUnits, Rules
 from .expressions import Column, fields_of
 from .history import RowsAsOf
@@ -32,7 +32,8 @@ from .level import Level, errors_widen
 from .questions import check_question, question_of
 from .ranks import Ranks
 
-STREAMS, LEVEL = 'streams', 'level'  # These are the names of the source's blocks.
+STREAMS, LEVEL, BASELINES = 'streams', 'level', 'baselines'  # These name the source's blocks.
+MAX_BASELINE_OUTPUTS = 16  # A rule's sums take 16 bytes for each label and output.
 
 
 @stored_as('streams')
@@ -49,6 +50,7 @@ class Streams(Source):
         level: The linear model from which the net predicts the distance, if one fits well.
         extent: The times of training, against which a later graph is checked.
         question: The question of the `Forecast` that made the examples, if one did.
+        has_baselines: Whether the rules of `report` are a block too, for a blend to weigh.
     """
 
     rules: Rules
@@ -57,6 +59,7 @@ class Streams(Source):
     level: Level | None
     extent: checks.Extent
     question: str | None
+    has_baselines: bool = False
 
     presets = json.loads(resources.files(__package__).joinpath('presets.json').read_text())
     layers: ClassVar = {'ranks': PiecewiseLinear}
@@ -127,7 +130,12 @@ class Streams(Source):
         center = fitting.fit_center(request, db, until)
         ranks = Ranks.fit(values)
         extent = checks.Extent.of(db, kept, until)
-        return cls(center, {}, rules, tuple(kept), ranks, level, extent, question_of(graph))
+        source = cls(center, {}, rules, tuple(kept), ranks, level, extent, question_of(graph))
+        # Where no kept column reads labels, a later graph need not have any.
+        may_read = checks.LABELS in extent.first and graph.origin is None
+        if may_read and rules.links[db.target] and request.task is not None:
+            return replace(source, has_baselines=request.task.out_channels <= MAX_BASELINE_OUTPUTS)
+        return source
 
     def measured(self, request: Request, training: Grids) -> Source:
         channels = {'center': bare_center(self, training)}
@@ -138,6 +146,9 @@ class Streams(Source):
             typical = self.level(self.level.baseline())
             widens = errors_widen(block.columns[:, 0].cpu(), request.y.cpu())
             channels[LEVEL] = replace(block.channels(typical), kind='level', widens=widens)
+        if self.has_baselines:
+            block = training.blocks[BASELINES]
+            channels[BASELINES] = replace(block.channels(block.columns.mean(0)), kind=LOGITS)
         return replace(self, channels=channels)
 
     def names(self) -> list[str]:
@@ -173,12 +184,18 @@ class Streams(Source):
             blocks[STREAMS] = Block(self.ranks(made(), len(grids))[:, None])
         if self.level is not None:
             blocks[LEVEL] = Block(self.level([held[i] for i in self.level.places])[:, None])
+        if self.has_baselines:
+            blocks[BASELINES] = Block(baseline_logits(asking.db, asking.rows))
         return with_center(grids, blocks)
 
     def block_effects(self, request: Request, gradients: Gradients) -> list[tuple[str, float]]:
         """Returns the effect of each kept column on one prediction, in place of each block's."""
         effects = self._column_effects(request, gradients)[0].tolist() if self.kept else []
-        return list(zip(self.names(), effects, strict=True))
+        names = self.names()
+        if self.has_baselines:
+            names += self.baselines(request)
+            effects += gradients.effects(BASELINES)[0].sum(1).tolist()
+        return list(zip(names, effects, strict=True))
 
     def named_effects(
         self, request: Request, gradients: Gradients, left: dict[str, Tensor]
@@ -193,9 +210,16 @@ class Streams(Source):
         made = dict(RowsAsOf.examples(db, request.nodes.numpy()).make(self.kept))
         values = np.stack([made[column] for column in self.kept], axis=1)
         yield Named(self.names(), values, self._column_effects(request, gradients))
+        if self.has_baselines and (task := request.task) is not None:
+            outputs = task.names or range(task.out_channels)
+            effects = left.pop(BASELINES).unbind(1)
+            for (rule, means), effect in zip(self.baselines(request).items(), effects, strict=True):
+                names = [f'{rule}={each}' for each in outputs] if len(outputs) > 1 else [rule]
+                yield Named(names, task.decode(means), effect)
 
     def baselines(self, request: Request) -> dict[str, Tensor]:
-        return past_labels(request, request.settings.label_delay)
+        asking = self._examples(request)
+        return past_labels(asking.db, asking.rows, request.settings.label_delay)
 
     def _column_effects(self, request: Request, gradients: Gradients) -> Tensor:
         """Returns the `[n, kept]` effect of each column: by its rank, its flag and the level."""
