@@ -4,7 +4,7 @@ from jobs import run_job
 
 JOBS = {
     'throughput': 'training nodes a second, beside SIGN and GraphSAGE',
-    'small_graphs': 'batching, inference and fit on small graphs',
+    'small_graphs': 'batching, inference, a full-batch step and fit on small graphs',
     'selection': 'selecting the slots, and updating them',
     'large_x': 'fitting and predicting with large features',
     'fresh_process': 'the first fit of a process',

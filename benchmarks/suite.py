@@ -3,7 +3,8 @@
 from jobs import run_job
 
 JOBS = {
-    'scores': 'the presets, an ablation of the default, and six peers',
+    'scores': 'the presets, an ablation of the default, and nine peers',
+    'labels': 'the default and four peers, at several numbers of labels a class',
     'hard_cases': 'edges that are noise, very few labels, and other seeds',
     'rare_classes': 'two classes, beside gradient boosting',
     'tables': 'numeric columns as tables, clean and spoiled',

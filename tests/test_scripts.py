@@ -5,11 +5,14 @@ import json
 import re
 from argparse import Namespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import REPO, finish, oracle, python, run_script
+from torch_geometric.utils import to_undirected
 
 from pyg_node2grids.__main__ import main
+from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.encoding.storage import read_grids
 
 
@@ -104,7 +107,6 @@ def test_fraud_example():
 def test_relbench_example(kind, tmp_path):
     """On a local folder, for which RelBench downloads nothing."""
     pytest.importorskip('relbench')
-    import numpy as np
     import pandas as pd
     from relbench.manifest import DatasetManifest, TableSpec, TaskManifest
 
@@ -170,6 +172,59 @@ def test_a_benchmark_measures_a_row_of_other_code_again(tmp_path, monkeypatch):
     rows = [json.loads(line) for line in (tmp_path / 'job.jsonl').read_text().splitlines()]
     assert [row['score'] for row in rows] == [2, 3]
     assert rows[1]['commit'] == common.current_commit()
+
+
+@pytest.fixture
+def suite(tmp_path, monkeypatch):
+    """Returns a folder with a small graph of classes, one of quantities, and one as ogbn-arxiv."""
+    monkeypatch.syspath_prepend(REPO / 'benchmarks')
+    data = simulated_graph(900, num_features=8, num_train=300, homophily=0.9)
+    arrays = {key: value.numpy() for key, value in data.items() if torch.is_tensor(value)}
+    np.savez(tmp_path / 'classes.npz', **arrays)
+    np.savez(tmp_path / 'values.npz', **arrays | {'y': arrays['y'] + 0.5})
+    arrays |= {key: value[:, None] for key, value in arrays.items() if key.endswith('_mask')}
+    once = data.edge_index[:, data.edge_index[0] < data.edge_index[1]].numpy()
+    arrays |= {'x': arrays['x'][:, :0], 'edge_index': once}
+    np.savez(tmp_path / 'ogbn-arxiv-nofeatures.npz', **arrays)
+    return tmp_path
+
+
+def test_arxiv_has_its_published_split_in_both_forms(suite):
+    splits, file = importlib.import_module('splits'), np.load(suite / 'ogbn-arxiv-nofeatures.npz')
+    given = torch.from_numpy(file['edge_index'])
+    for name, edges in ((splits.ARXIV, to_undirected(given)), (splits.DIRECTED_ARXIV, given)):
+        data = splits.load_suite_graph(suite, name, 1)
+        assert torch.equal(data.edge_index, edges) and data.x is None
+        assert all(np.array_equal(data[key], file[key][:, 0]) for key in splits.MASKS)
+
+
+@pytest.mark.parametrize('peer', ['label propagation', 'Correct and Smooth', 'SGC'])
+def test_a_peer_that_propagates_reads_no_test_label(suite, peer):
+    splits, peers = map(importlib.import_module, ('splits', 'peers.propagation'))
+    data = splits.with_labels(splits.load_suite_graph(suite, 'classes', 0), 20, seed=1)
+    assert [int(data[key].sum()) for key in splits.MASKS] == [60, 500, 340]
+
+    def accuracy(probabilities, y):
+        return float((probabilities.argmax(1) == y).float().mean())
+
+    found = peers.search_peer(data, peer, 0, accuracy)
+    assert accuracy(found[data.test_mask], data.y[data.test_mask]) > 0.85
+    data.y[data.test_mask] = 0
+    assert torch.equal(peers.search_peer(data, peer, 0, accuracy), found)
+
+
+def test_the_suite_leaves_out_a_peer_that_cannot_serve(suite, capsys):
+    options = '--datasets', 'classes', 'values', '--methods', 'GCN', 'SGC', '--splits', 0
+    run_script('benchmarks/suite.py', suite, *options, '--untimed', '--out', suite)
+    assert re.search(r'\| values \| ([\d.]+) \|  \| \1 \|', capsys.readouterr().out)
+
+
+def test_the_benchmark_over_numbers_of_labels(suite, capsys):
+    options = '--datasets', 'classes', '--methods', 'label propagation', '--labels', 2, 40
+    run_script('benchmarks/suite.py', 'labels', suite, *options, '--untimed', '--out', suite)
+    few, many = map(json.loads, (suite / 'labels.jsonl').read_text().splitlines())
+    assert (few['labels'], many['labels']) == (2, 40) and few['test'] < many['test']
+    assert f'| mean | 40 | {many["test"]:.1f} |' in capsys.readouterr().out
 
 
 def test_each_stored_row_of_a_benchmark_has_its_commit():

@@ -1,10 +1,12 @@
-"""The presets, an ablation of the default and six ordinary peers, on a folder of graphs.
+"""The presets, an ablation of the default and nine ordinary peers, on a folder of graphs.
 
 Every choice is made on validation, the best peer too. Seconds include all preparation; pass
-`--untimed` if anything else runs on the machine. graphs.py describes the files.
+`--untimed` if anything else runs on the machine. graphs.py describes the files, and splits.py the
+two forms of ogbn-arxiv. A peer that only classifies is left out for quantities.
 """
 
 import copy
+import math
 import time
 from argparse import ArgumentParser, Namespace
 from functools import lru_cache, partial
@@ -15,8 +17,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from common import PAPER_NET, Results, Row, digest_of, make_parser, print_table, recipes_of
-from graphs import TWELVE, fit_predict, load_graph, metric_of, percent, val_and_test
+from graphs import TWELVE, fit_predict, metric_of, percent, val_and_test
 from peers.full_batch import PEERS, train_peer
+from peers.propagation import PROPAGATION, search_peer
+from splits import ARXIV, load_suite_graph
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.transforms import LocalDegreeProfile
@@ -36,17 +40,34 @@ ABLATION: dict[str, dict[str, Any]] = {
     'no summaries': {'summaries': False},
     'neither': {'use_labels': False, 'summaries': False},
 }
-GROUPS = {'peers': list(PEERS), 'ablation': ['default', *ABLATION]}
+ALL_PEERS = PEERS | PROPAGATION
+GROUPS = {
+    'peers': list(ALL_PEERS),
+    'propagation': list(PROPAGATION),
+    'ablation': ['default', *ABLATION],
+}
 PEER_CODE = ('benchmarks/peers/full_batch.py', 'benchmarks/graphs.py')
 HIDDEN = 'default, labels hidden'  # The default's model, on the graph without its labels.
 OWN_LOOP = 'own loop'
 OWN_LOOP_STEPS, OWN_LOOP_EPOCHS = 600, 30  # The least of each.
 
-cached_graph = lru_cache(1)(load_graph)
+cached_graph = lru_cache(1)(load_suite_graph)
 
 
 def options_of(method: str) -> dict[str, Any]:
     return (PRESETS | ABLATION | {HIDDEN: {}, OWN_LOOP: {}})[method]
+
+
+def settings_of(method: str) -> Any:
+    """Returns all that `method` may train with, as part of a row's key."""
+    return ALL_PEERS.get(method) or recipes_of(**options_of(method))
+
+
+def code_of(method: str, *others: str) -> str | None:
+    """Returns the hash of a peer's files and of `others`, or `None` for the package's methods."""
+    if method in PROPAGATION:
+        return digest_of(*PEER_CODE, 'benchmarks/peers/propagation.py', *others)
+    return digest_of(*PEER_CODE, *others) if method in PEERS else None
 
 
 def train_ours(data: Data, method: str, seed: int, metric: str, device: str) -> Tensor:
@@ -88,43 +109,65 @@ def warm_up_graph(labels: int) -> Data:
     return data.update({'x': (data.x > 1.5).float()})
 
 
-def run(args: Namespace, name: str, method: str, split: int) -> Row:
-    data = cached_graph(args.folder, name, split).to(args.device)
-    metric = metric_of(name, data.y)
+def warm_up(args: Namespace) -> None:
+    """Imports and compiles, which is no part of any graph's time."""
+    if not args.untimed:
+        for labels in (30, 1000):
+            train_ours(warm_up_graph(labels), 'default', 0, 'accuracy', args.device)
+
+
+def measure(args: Namespace, data: Data, method: str, seed: int, metric: str) -> Row:
+    """Returns the scores and the seconds of `method` on a graph that has its split."""
     start = time.perf_counter()
     if method in PEERS:
-        outputs = train_peer(data, PEERS[method], split, partial(percent, metric))
+        outputs = train_peer(data, PEERS[method], seed, partial(percent, metric))
+    elif method in PROPAGATION:
+        outputs = search_peer(data, method, seed, partial(percent, metric))
     else:
-        outputs = train_ours(data, method, split, metric, args.device)
+        outputs = train_ours(data, method, seed, metric, args.device)
     seconds = None if args.untimed else round(time.perf_counter() - start, 2)
     return val_and_test(metric, outputs, data) | {'seconds': seconds}
 
 
-def report(rows: dict[tuple[str, str], list[Row]], args: Namespace, methods: list[str]) -> None:
-    def average(name: str, method: str, key: str = 'test') -> float:
-        return mean(row[key] for row in rows[name, method])
+def run(args: Namespace, name: str, method: str, split: int) -> Row:
+    data = cached_graph(args.folder, name, split).to(args.device)
+    return measure(args, data, method, split, metric_of(name, data.y))
 
-    peers = [method for method in methods if method in PEERS]
+
+def report(rows: dict[tuple[str, str], list[Row]], args: Namespace, methods: list[str]) -> None:
+    """Prints the table. A method that was left out on a graph has no mean, and is not drawn."""
+
+    def average(name: str, method: str, key: str = 'test') -> float:
+        return mean(row[key] for row in rows[name, method]) if (name, method) in rows else math.nan
+
+    def best_peer(name: str) -> float:
+        served = [peer for peer in peers if (name, peer) in rows]
+        return average(name, max(served, key=partial(average, name, key='val'), default=''))
+
+    def cell(score: float) -> str:
+        return '' if math.isnan(score) else f'{score:.1f}'
+
+    peers = [method for method in methods if method in ALL_PEERS]
     columns = {method: [average(name, method) for name in args.datasets] for method in methods}
-    times = {m: [rows[name, m][-1]['seconds'] for name in args.datasets] for m in methods}
+    times = {
+        m: [found[-1]['seconds'] for key, found in rows.items() if key[1] == m] for m in methods
+    }
     if len(peers) > 1:
         times['best peer'] = [seconds for peer in peers for seconds in times[peer]]  # Tries all.
-        columns['best peer'] = [
-            average(name, max(peers, key=partial(average, name, key='val')))
-            for name in args.datasets
-        ]
+        columns['best peer'] = list(map(best_peer, args.datasets))
     table = [
-        [name, *(f'{c[i]:.1f}' for c in columns.values())] for i, name in enumerate(args.datasets)
+        [name, *(cell(c[i]) for c in columns.values())] for i, name in enumerate(args.datasets)
     ]
-    table.append(['mean', *(f'{mean(column):.1f}' for column in columns.values())])
-    totals = ('' if None in t else f'{sum(t):.0f}' for t in times.values())
+    table.append(['mean', *(cell(mean(column)) for column in columns.values())])
+    totals = ('' if None in t or not t else f'{sum(t):.0f}' for t in times.values())
     table.append(['seconds, last split', *totals])
     print_table([f'test, splits {args.splits}', *columns], table)
 
     if args.chart is not None:
         from chart import draw
 
-        points = {method: (sum(times[method]), mean(columns[method])) for method in columns}
+        whole = [method for method in columns if not math.isnan(mean(columns[method]))]
+        points = {method: (sum(times[method]), mean(columns[method])) for method in whole}
         draw(points, list(PRESETS), f'{len(args.datasets)} graphs, on the CPU', args.chart)
 
 
@@ -136,7 +179,7 @@ def arguments() -> ArgumentParser:
         '--methods',
         nargs='+',
         default=['default', 'best', 'peers'],
-        choices=[*PRESETS, HIDDEN, OWN_LOOP, *ABLATION, *PEERS, *GROUPS],
+        choices=[*PRESETS, HIDDEN, OWN_LOOP, *ABLATION, *ALL_PEERS, *GROUPS],
     )
     parser.add_argument('--untimed', action='store_true')
     parser.add_argument('--chart', type=Path, help='an image of score against seconds, to write')
@@ -147,15 +190,16 @@ def main(args: Namespace) -> None:
     methods = list({m: 0 for name in args.methods for m in GROUPS.get(name, [name])})
     results = Results(args, 'suite')
     rows: dict[tuple[str, str], list[Row]] = {}
-    if not args.untimed:  # Imports and compilers are no part of any graph's time.
-        for labels in (30, 1000):
-            train_ours(warm_up_graph(labels), 'default', 0, 'accuracy', args.device)
+    warm_up(args)
     for split in args.splits:
         for name in args.datasets:
+            is_regression = cached_graph(args.folder, name, split).y.is_floating_point()
             for method in methods:
-                settings = PEERS.get(method) or recipes_of(**options_of(method))
-                key = {'dataset': name, 'method': method, 'split': split, 'settings': settings}
-                code = digest_of(*PEER_CODE) if method in PEERS else None
+                if is_regression and method in PROPAGATION:
+                    continue
+                key = {'dataset': name, 'method': method, 'split': split}
+                key['settings'] = settings_of(method)
+                code = code_of(method, *['benchmarks/splits.py'] if name.startswith(ARXIV) else [])
                 row = results.get(run, args, name, method, split, code=code, **key)
                 rows.setdefault((name, method), []).append(row)
     report(rows, args, methods)

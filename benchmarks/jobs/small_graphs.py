@@ -1,6 +1,7 @@
-"""Batching, inference and `fit`, each beside the plain way to do it."""
+"""Batching, inference, a full-batch step and `fit`, each beside the plain way to do it."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from stand_in import stand_in
 from timing import print_times, side_by_side
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
+from torch_geometric.nn import models
 
 from pyg_node2grids import GridDataset, Node2GridsNet, Node2GridsTransform
 from pyg_node2grids.datasets import simulated_graph
@@ -69,6 +71,35 @@ def inference(args: Namespace) -> Row:
     return side_by_side(works, 4 * args.runs)
 
 
+def full_batch_step(args: Namespace) -> Row:
+    """Times forward, backward and Adam for `model(x, edge_index)` on all of Cora, on one thread."""
+    data = load('cora', args.root).data
+
+    def step_of(model: torch.nn.Module) -> Callable[[], None]:
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            logits = model(data.x, data.edge_index)
+            F.cross_entropy(logits[data.train_mask], data.y[data.train_mask]).backward()
+            optimizer.step()
+
+        return step
+
+    torch.manual_seed(0)
+    works = {
+        'GCN, 16 channels': step_of(models.GCN(1433, 16, 2, 7)),
+        'Node2GridsNet': step_of(Node2GridsNet(1433, 16, 7)),
+        'Node2GridsNet, cached': step_of(Node2GridsNet(1433, 16, 7, cached=True)),
+    }
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return side_by_side(works, 20 * args.runs) | {'threads': 1}
+    finally:
+        torch.set_num_threads(threads)
+
+
 def small_graph(name: str, root: str) -> Data:
     """`name` is that of a citation graph, or a number of nodes."""
     if not name.isdigit():
@@ -99,5 +130,6 @@ def main(args: Namespace) -> None:
     results = Results(args, 'small_graphs')
     print_times(results.get(batching, args, work='batching'))
     print_times(results.get(inference, args, work='inference'))
+    print_times(results.get(full_batch_step, args, work='full-batch step'))
     for name in args.datasets:
         print_times(results.get(fit, args, name, work=f'fit {name}'))
