@@ -11,16 +11,20 @@ These attributes end up in users' `pre_transform` caches: their meaning must not
 - `grid_x` and `grid_columns`: the scaled features, and the rest of each node's row. What is not
   there stands in `x`.
 - `grid_known`, bool `[N]`: the nodes whose labels are part of other nodes' grids.
+- `grid_links`, `[graphs, 3]`: the numbers of nodes, edges and link labels when the grids were made.
+  Only a graph that had link labels has it.
 """
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch, Data, HeteroData
 
 from ..checks import HETERO
 from ..devices import CPU, check_memory
@@ -36,7 +40,8 @@ from .grids import Fusion, Grids, check_grid_memory
 
 ENCODER_KEYS = ('grid_share', 'grid_x', 'grid_columns', 'grid_known')  # The transform sets none.
 NODE_KEYS = ('grid', 'grid_offset', 'grid_index', *ENCODER_KEYS)
-GRAPH_KEYS = ('grid_num_nodes', 'grid_theta', 'grid_fill', 'grid_layout')
+GRAPH_KEYS = ('grid_num_nodes', 'grid_theta', 'grid_fill', 'grid_layout', 'grid_links')
+LINK_LABELS = ('label_index', 'test_pos_edge_index')  # PyG's splits of edges use these endings.
 
 
 def store_grid(data: Data, grid: Tensor, **attributes: Any) -> None:
@@ -113,6 +118,10 @@ def _is_whole_batch(data: Data) -> bool:
 
 def _set_attributes(data: Data, values: dict[str, Any]) -> None:
     """Sets the `grid*` attributes in `values` on `data`, and deletes all others."""
+    graph = data if isinstance(data, Data) else data._parent()  # A `HeteroData` gives one store.
+    if labels := _link_labels(graph):
+        num_graphs = data.num_graphs if _is_whole_batch(data) else 1
+        values = values | {'grid_links': _sizes(graph, labels).repeat(num_graphs, 1)}
     keys = NODE_KEYS + GRAPH_KEYS
     for key in keys:
         data[key] = values.get(key)  # `None` deletes.
@@ -130,6 +139,8 @@ def _set_attributes(data: Data, values: dict[str, Any]) -> None:
 def encoded_nodes(data: Graphs) -> Nodes:
     """Returns the nodes that have grids: those of a `Data`, or one type of a `HeteroData`."""
     graphs = as_graphs(data, typed=True)
+    for graph in graphs:
+        check_link_labels(graph)
     if isinstance(graphs[0], Data):
         return read_graph(graphs).target
     encoded = [name for name, store in graphs[0].node_items() if 'grid_offset' in store]
@@ -156,6 +167,45 @@ def check_known_labels(store: Store, split: int | None) -> None:
             f"The grids hold the labels of {count:,} nodes that 'train_mask' lacks now, "
             "so scores would be too high. Encode the graph again, with this mask and 'split'"
         )
+
+
+def check_link_labels(graph: Data | HeteroData) -> None:
+    """Refuses grids that are older than the link labels, as they hold the edges to predict."""
+    labels = _link_labels(graph)
+    for store in graph.node_stores if labels else []:
+        if 'grid_links' in store:  # Only a further split gives up edges, but no node, for labels.
+            nodes, edges, links = _sizes(graph, labels) - store['grid_links'].sum(0).cpu()
+            is_sampled = any('input_id' in each for each in graph.stores)
+            are_older = nodes == 0 and edges < 0 and links != 0 and not is_sampled
+        else:  # Earlier releases left no mark, but a store has its attributes in order of age.
+            earlier = takewhile(lambda key: key not in NODE_KEYS, store.keys())
+            are_older = any(key in store for key in NODE_KEYS) and set(labels) - set(earlier)
+        if are_older:
+            raise ValueError(
+                f'The grids are older than the link labels {list(labels)}, so they hold the edges '
+                'to predict. Split the edges first, and then transform or encode each part'
+            )
+
+
+def _link_labels(graph: Data | HeteroData) -> Counter[str]:
+    """Returns the number of pairs under each attribute that lists links to predict, as `[2, m]`.
+
+    `RandomLinkSplit` stores them as 'edge_label_index', or beside any other `key` as 'key_index'.
+    The pairs that a link loader adds after its 'input_id' are not held out, so they do not count.
+    """
+    counts: Counter[str] = Counter()
+    for store in graph.stores:
+        for key in takewhile(lambda key: key != 'input_id', store.keys()):
+            has_values = key.endswith('_index') and key.removesuffix('_index') in store
+            shape: tuple[int, ...] = getattr(store[key], 'shape', ())
+            if (has_values or key.endswith(LINK_LABELS)) and shape[:-1] == (2,):
+                counts[key] += shape[-1]
+    return counts
+
+
+def _sizes(graph: Data | HeteroData, labels: Counter[str]) -> Tensor:
+    """Returns the numbers of nodes, edges and link labels, which are a row of `grid_links`."""
+    return torch.tensor([graph.num_nodes or 0, graph.num_edges, labels.total()])
 
 
 def read_grids(stores: Sequence[Store]) -> Tensor | Grids:

@@ -16,7 +16,7 @@ from torch_geometric.nn.resolver import activation_resolver
 from ..checks import Checked, check_bool, check_choice, check_float, check_int, setting
 from ..compat.nets import upgrade_pickled_net, upgrade_weights
 from ..encoding import Grids
-from ..encoding.storage import check_known_labels, encoded_nodes, read_grids
+from ..encoding.storage import check_known_labels, check_link_labels, encoded_nodes, read_grids
 from ..graph import check_graph
 from ..typing import Matrix, Store
 from .conv import GridConv
@@ -88,7 +88,7 @@ class Net(Module, ABC):
         """Returns the grids of all nodes, for a call as `model(x, edge_index)`."""
 
     def forward(
-        self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
+        self, x: Any, edge_index: Matrix = None, edge_weight: Matrix = None, batch: Matrix = None
     ) -> Tensor:
         r"""Returns the logits, of shape :obj:`[n, out_channels]`.
 
@@ -97,6 +97,8 @@ class Net(Module, ABC):
                 one row for each node.
             edge_index: For the paper's net, the edges, of shape :obj:`[2, E]`, or a sparse matrix.
             edge_weight: One value an edge, for a net whose slots are ranked by a walk.
+            batch: The graph of each node, which PyG's models take for their normalisation. It is
+                ignored, as a grid never reaches into another graph.
         """
         h = self.embed(x, edge_index, edge_weight)
         h = self._drop(h, self.dropout, x)
@@ -106,7 +108,7 @@ class Net(Module, ABC):
             return self.lin2(h.to(self.lin2.weight.dtype))
 
     def embed(
-        self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
+        self, x: Any, edge_index: Matrix = None, edge_weight: Matrix = None, batch: Matrix = None
     ) -> Tensor:
         r"""Returns the input of the last layer, of shape :obj:`[n, hidden_channels]`."""
         return self._embed(self._grids(x, edge_index, edge_weight))
@@ -118,6 +120,7 @@ class Net(Module, ABC):
                 raise RuntimeError("Selection cannot be traced: use 'torch.export' on grids")
             x = self._grids_of_graph(x, edge_index, edge_weight)
         elif isinstance(x, Data):
+            check_link_labels(x)
             x = self._grids_of_data(x)
         elif not (isinstance(x, (Tensor, Grids)) or (isinstance(x, dict) and 'center' in x)):
             x = self._grids_of_data(encoded_nodes(check_graph(x, typed=True)).stores[0])
