@@ -69,19 +69,15 @@ class Node2GridsTransform(BaseTransform):
         backend: str = 'auto',
         rank: str = 'degree',
     ) -> None:
-        checks.check_choice('fill', fill, FILLS)
-        checks.check_choice('flow', flow, FLOWS)
-        checks.check_choice('backend', backend, BACKENDS)
-        checks.check_choice('rank', rank, RANKS)
         self.k = checks.check_int('k', k, 1)
         self.theta = checks.check_float('theta', theta, 1)
         self.materialize = checks.check_bool('materialize', materialize)
         self.second_hop = checks.check_bool('second_hop', second_hop)
-        self.fill = fill
-        self.flow = flow
+        self.fill = checks.check_choice('fill', fill, FILLS)
+        self.flow = checks.check_choice('flow', flow, FLOWS)
         self.device = None if device is None else torch.device(device)
-        self.backend = backend
-        self.rank = rank
+        self.backend = checks.check_choice('backend', backend, BACKENDS)
+        self.rank = checks.check_choice('rank', rank, RANKS)
 
     def forward(self, data: Data) -> Data:
         graph = read_graph(check_graph(data))

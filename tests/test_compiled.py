@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import QUIET, classifier, small_task
+from helpers import QUIET, classifier, oracle, plain_grid, plain_net, random_graph, small_task
 from torch import nn
 from torch.testing import assert_close
 
-from pyg_node2grids import GridEncoder, GridLoader, Node2GridsClassifier, compiled
+from pyg_node2grids import GridEncoder, GridLoader, Node2GridsClassifier, Node2GridsNet, compiled
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.encoding.grids import Grids
 from pyg_node2grids.encoding.neighborhood import hops
@@ -82,10 +82,82 @@ def test_gelu_at_every_size(always):
     assert_close(*found, atol=2e-6, rtol=2e-6, equal_nan=True)
 
 
-@pytest.mark.parametrize('act', [nn.ReLU(), nn.GELU('tanh')], ids=str)
-def test_another_activation_takes_the_plain_form(always, act):
-    readout = Readout(act, 0.0, torch.ones(1, 1, 2), True)
+@pytest.mark.parametrize('shape', [(1, 1, 1), (19, 7, 37), (3, 70, 64)], ids=str)
+def test_tanh_times_the_gain_and_its_gradients(always, shape):
+    z, bias = 2 * torch.randn(shape), torch.randn(shape[2])
+    gain = torch.randn(1, 1, shape[1])
+    gain[..., 1::3] = 0
+    inputs = [t.requires_grad_() for t in (z, bias, gain)]
+    out = try_readout(z, bias, Readout(nn.Tanh(), 0.0, gain, False))
+    expected = (z + bias).tanh() * gain.view(-1, 1)
+    grad = torch.randn_like(out)
+
+    def derivatives(result):
+        first = torch.autograd.grad(result, inputs, grad, retain_graph=True)
+        (slope,) = torch.autograd.grad(result, z, grad, create_graph=True)
+        return result, first, torch.autograd.grad(slope.square().sum(), bias)
+
+    assert_close(derivatives(out), derivatives(expected), atol=1e-4, rtol=1e-4)
+
+
+def test_tanh_at_every_size(always):
+    z = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-math.inf, 1e30, 1e-9, math.nan])])
+    z = z.view(1, 1, -1).requires_grad_()
+    readout = Readout(nn.Tanh(), 0.0, torch.ones(1, 1, 1), False)
+    outs = try_readout(z, torch.zeros(z.size(2)), readout), z.double().tanh()
+    found = [(t.float(), *torch.autograd.grad(t.sum(), z)) for t in outs]
+    assert_close(*found, atol=1e-6, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ('act', 'rate', 'pool'),
+    [
+        (nn.ReLU(), 0.0, True),
+        (nn.GELU('tanh'), 0.0, True),
+        (nn.GELU(), 0.0, False),
+        (nn.Tanh(), 0.0, True),
+        (nn.Tanh(), 0.5, False),
+    ],
+    ids=str,
+)
+def test_another_readout_takes_the_plain_form(always, act, rate, pool):
+    readout = Readout(act, rate, torch.ones(1, 1, 2), pool)
     assert try_readout(torch.ones(1, 2, 3), torch.ones(3), readout) is None
+
+
+def bag_of_words():
+    """Returns a graph whose dense `x` is mostly zeros, with one empty row."""
+    data = random_graph(61, 150, 301)
+    data.x *= torch.rand(61, 301) < 0.03
+    data.x[7] = 0
+    return data
+
+
+@pytest.mark.parametrize('learns_x', [False, True])
+@pytest.mark.parametrize('rank', ['degree', 'walk'])
+def test_a_step_on_a_whole_graph(both, learns_x, rank):
+    data, are_sparse = bag_of_words(), []
+    model = Node2GridsNet(301, 8, 3, k=5, conv_channels=7, feature_dropout=0.0, rank=rank)
+    model.conv.register_forward_pre_hook(lambda _, args: are_sparse.append(args[0].x.is_sparse))
+    data.x.requires_grad_(learns_x)
+    inputs = [t for t in (data.x, *model.parameters()) if t.requires_grad]
+
+    def step():
+        logits = model(data.x, data.edge_index)
+        return logits, torch.autograd.grad(F.cross_entropy(logits, data.y), inputs)
+
+    assert_close(*both(step, 'read_out', 'read_out_gradients'))
+    assert are_sparse == [False, not learns_x]
+
+
+def test_a_whole_graph_is_read_anew_in_each_call(always):
+    """Writes through NumPy leave no trace in a tensor's version, so no cache could see them."""
+    data, model = bag_of_words(), Node2GridsNet(301, 8, 3, k=5).eval()
+    for _ in range(2):
+        grid = plain_grid(data.x, oracle(data.edge_index, 5, 61), 0.4)
+        assert_close(model(data.x, data.edge_index), plain_net(model, grid))
+        data.x.numpy()[7, :9] = 5
+        data.edge_index.numpy()[1, :20] = 7
 
 
 @pytest.mark.parametrize('learns_weights', [False, True])

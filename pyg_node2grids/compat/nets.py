@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..selection import Selection
+
 # These patterns map the names in release 0.2.0's context net and mean net to those in `GridNet`.
 RENAMED = {
     r'conv\.': 'slots.conv.',
@@ -59,7 +61,13 @@ def upgrade_pickled_net(net: Any) -> None:
     """Gives the paper's net what its pickle lacked."""
     net._modules = paper_names(net._modules)
     if 'slot_conv' in net._modules:
-        vars(net).setdefault('feature_dropout', 0.0)
+        state = vars(net)
+        state.setdefault('feature_dropout', 0.0)
+        # Up to release 0.4.0, only an estimator could set the options below, and did so privately.
+        state['fill'] = state.pop('_fill', state.get('fill', 'fuse'))
+        if '_selection' in state or 'rank' not in state:
+            old = Selection(*state.pop('_selection', None) or [net.k])
+            state.update(second_hop=old.second_hop, flow=old.flow, rank=old.rank)
         set_form(net, sums=getattr(net, '_sums', net._buffers.get('positions') is None))
 
 

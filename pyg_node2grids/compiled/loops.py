@@ -12,9 +12,11 @@ from numpy import float32, ndarray
 from .jit import exact_jit, jit
 
 Arrays = tuple[ndarray, ...]
+Flag = bool | None  # numba compiles a loop apart for `None`, so testing for that costs nothing.
 
 LOW_BITS = 2**32 - 1
 LIMIT = float32(6.5)  # The normal density is under 1e-9 from here on.
+TANH_LIMIT = float32(10)  # tanh rounds to 1 from here on.
 
 
 @jit
@@ -207,16 +209,19 @@ def drop_sparse_rows(x: Arrays, ids: ndarray, mask: tuple[int, int, float], out:
 
 
 @jit
-def _gelu(z: Any) -> tuple[Any, Any]:
-    """Returns GELU and its slope at `z`, to about 1e-6, in arithmetic that can be vectorised."""
-    size = min(abs(z), LIMIT)
-    # `bell` is exp(-size² / 2), as the 16th power of a Taylor series.
-    y = size * size * float32(-1 / 32)
+def _activate(z: Any, gelu: Flag) -> tuple[Any, Any]:
+    """Returns GELU, or else tanh, and its slope at `z`, to about 1e-6, in vectorisable steps."""
+    size = min(abs(z), TANH_LIMIT if gelu is None else LIMIT)
+    # `bell` is exp(-size² / 2), or for tanh exp(-2 size), as the 16th power of a Taylor series.
+    y = size * (float32(-1 / 8) if gelu is None else size * float32(-1 / 32))
     series = float32(1 / 720) + y * (float32(1 / 5040) + y * float32(1 / 40320))
     series = float32(1 / 6) + y * (float32(1 / 24) + y * (float32(1 / 120) + y * series))
     bell = float32(1) + y * (float32(1) + y * (float32(1 / 2) + y * series))
     for _ in range(4):
         bell *= bell
+    if gelu is None:
+        tanh = (float32(1) - bell) / (float32(1) + bell)
+        return np.copysign(tanh, z), float32(1) - tanh * tanh
 
     # The tail of the normal distribution follows formula 26.2.17 of Abramowitz and Stegun,
     # "Handbook of Mathematical Functions", 1964.
@@ -229,27 +234,31 @@ def _gelu(z: Any) -> tuple[Any, Any]:
 
 
 @jit
-def pool(z: ndarray, bias: ndarray, gain: ndarray, out: ndarray) -> None:
+def read_out(z: ndarray, bias: ndarray, gain: ndarray, gelu: Flag, out: ndarray) -> None:
     """Adds the pools of `gelu(z + bias)` to `out`, `[n, pools, channels]`.
 
-    `z` is `[n, k, channels]`, `bias` is `[n, channels]`, and `gain` is `[n, pools, k]`.
+    Without `gelu`, nothing is pooled: `out`, `[n, k, channels]`, gets `tanh(z + bias)` times the
+    gain. `z` is `[n, k, channels]`, `bias` is `[n, channels]`, and `gain` is `[n, pools, k]`.
     """
     n, k, channels = z.shape
     for i in range(n):
         for p in range(gain.shape[1]):
             for j in range(k):
+                row = j if gelu is None else p
                 factor = gain[i, p, j]
                 if factor != 0:
                     for c in range(channels):
-                        out[i, p, c] += factor * _gelu(z[i, j, c] + bias[i, c])[0]
+                        out[i, row, c] += factor * _activate(z[i, j, c] + bias[i, c], gelu)[0]
 
 
 @jit
-def pool_gradients(z: ndarray, bias: ndarray, gain: ndarray, grad: ndarray, out: Arrays) -> None:
-    """Writes the gradients of the three inputs of `pool` to `out`, given `grad` of its result.
+def read_out_gradients(inputs: Arrays, gelu: Flag, out: Arrays) -> None:
+    """Writes the gradients of `z`, `bias` and `gain` in `read_out` to `out`.
 
-    The gradient of the bias is added to, so it must start at zero.
+    `inputs` holds those three, and the gradient of the result. The gradient of the bias is added
+    to, so it must start at zero.
     """
+    z, bias, gain, grad = inputs
     z_grad, bias_grad, gain_grad = out
     n, k, channels = z.shape
     h = np.empty(channels, float32)
@@ -257,17 +266,18 @@ def pool_gradients(z: ndarray, bias: ndarray, gain: ndarray, grad: ndarray, out:
     for i in range(n):
         for j in range(k):
             for c in range(channels):
-                h[c], slope[c] = _gelu(z[i, j, c] + bias[i, c])
+                h[c], slope[c] = _activate(z[i, j, c] + bias[i, c], gelu)
                 z_grad[i, j, c] = 0
             for p in range(gain.shape[1]):
+                row = j if gelu is None else p
                 total = float32(0)
                 for c in range(channels):
-                    total += grad[i, p, c] * h[c]
+                    total += grad[i, row, c] * h[c]
                 gain_grad[i, p, j] = total
                 factor = gain[i, p, j]
                 if factor != 0:
                     for c in range(channels):
-                        part = factor * grad[i, p, c] * slope[c]
+                        part = factor * grad[i, row, c] * slope[c]
                         z_grad[i, j, c] += part
                         bias_grad[i, c] += part
 

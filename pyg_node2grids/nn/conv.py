@@ -8,13 +8,15 @@ import importlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import GELU, Module, Parameter, UninitializedParameter
+from torch.nn import GELU, Module, Parameter, Tanh, UninitializedParameter
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from .. import compiled, devices
@@ -23,8 +25,8 @@ from ..encoding.grids import project_taps
 from ..features import cost, weighted_sums
 from .noise import dropout
 
-GELU_MODULE = GELU()
-POOL_SIZE_FACTOR = 4  # The compiled pool pays from this many times `compiled.MIN_ELEMENTS` on.
+GELU_MODULE, TANH_MODULE = GELU(), Tanh()
+READOUT_FACTOR = 4  # The compiled readout pays from this many times `compiled.MIN_ELEMENTS` on.
 KERNEL = 'The Triton convolution'  # This names the fast path in warnings.
 
 
@@ -101,38 +103,42 @@ def try_readout(z: Tensor, bias: Tensor, readout: Readout) -> Tensor | None:
 
     `z` has shape `[n, k, channels]`.
     """
-    if not (readout.pool and readout.dropout == 0 and readout.acts_as(GELU_MODULE)):
+    if readout.dropout > 0 or not readout.acts_as(GELU_MODULE if readout.pool else TANH_MODULE):
         return None
-    loops = compiled.load(z.numel() // POOL_SIZE_FACTOR, z, bias, readout.gain)
+    loops = compiled.load(z.numel() // READOUT_FACTOR, z, bias, readout.gain)
     if loops is None:
         return None
-    return _Pool.apply(z, bias.expand(len(z), -1), readout.gain.expand(len(z), -1, -1), loops)
+    gain = readout.gain.expand(len(z), -1, -1)
+    return _CompiledReadout.apply(z, bias.expand(len(z), -1), gain, readout.pool, loops)
 
 
-class _Pool(torch.autograd.Function):
-    """The compiled form of `_plain_pool`, which stores no activations for its gradient."""
+class _CompiledReadout(torch.autograd.Function):
+    """The compiled form of `_plain_readout`, which stores no activations for its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, z: Tensor, bias: Tensor, gain: Tensor, loops: ModuleType) -> Tensor:
+    def forward(ctx: Any, z: Tensor, bias: Tensor, gain: Tensor, pool: bool, loops: Any) -> Tensor:
         ctx.save_for_backward(z, bias, gain)
-        ctx.loops = loops
-        out = z.new_zeros(len(z), gain.size(1), z.size(2))
-        loops.pool(*compiled.arrays(z, bias, gain, out))
-        return out
+        ctx.arguments = pool, loops
+        # NumPy asks the system for huge pages, which spares a large result most page faults.
+        out = np.zeros((len(z), gain.size(1) if pool else z.size(1), z.size(2)), np.float32)
+        loops.read_out(*compiled.arrays(z, bias, gain), pool or None, out)
+        return torch.from_numpy(out)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         z, bias, gain = ctx.saved_tensors
+        pool, loops = ctx.arguments
         if torch.is_grad_enabled():  # The gradient will be differentiated, which a loop cannot be.
-            vjp = torch.func.vjp(_plain_pool, z, bias, gain)[1]
-            return *vjp(grad), None
-        grads = z.new_empty(z.shape), z.new_zeros(bias.shape), z.new_empty(gain.shape)
-        ctx.loops.pool_gradients(*compiled.arrays(z, bias, gain, grad), compiled.arrays(*grads))
-        return *grads, None
+            vjp = torch.func.vjp(partial(_plain_readout, pool), z, bias, gain)[1]
+            return *vjp(grad), None, None
+        grads = np.empty(z.shape, 'f'), np.zeros(bias.shape, 'f'), np.empty(gain.shape, 'f')
+        loops.read_out_gradients(compiled.arrays(z, bias, gain, grad), pool or None, grads)
+        return *map(torch.from_numpy, grads), None, None
 
 
-def _plain_pool(z: Tensor, bias: Tensor, gain: Tensor) -> Tensor:
-    return Readout(GELU_MODULE, 0.0, gain, pool=True)(z + bias[:, None])
+def _plain_readout(pool: bool, z: Tensor, bias: Tensor, gain: Tensor) -> Tensor:
+    """Returns the pools of GELU, as in `GridNet`, or else each position's tanh times its gain."""
+    return Readout(GELU_MODULE if pool else TANH_MODULE, 0.0, gain, pool)(z + bias[:, None])
 
 
 class GridConv(torch.nn.Module):

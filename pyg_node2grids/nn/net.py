@@ -5,15 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Linear, Parameter
+from torch_geometric.data import Data
 
-from ..checks import check_bool, check_float, check_int
+from .. import compiled
+from ..checks import check_bool, check_choice, check_float, check_int
 from ..compat.nets import set_form
 from ..encoding import Fusion, Grids
+from ..encoding.grids import FILLS
 from ..features import as_features
+from ..features.columns import cheaper_form
 from ..features.scale_check import ScaleCheck
-from ..graph import as_edges
+from ..graph import read_graph
+from ..graph.edges import FLOWS
 from ..selection import Selection, Slots, select_slots
 from ..selection.adjacency import scramble
+from ..selection.select import RANKS
 from ..typing import Matrix, Store
 from .base import Net, NetSettings
 from .conv import GridConv, LazyGridConv, Readout
@@ -65,6 +71,11 @@ class Node2GridsNet(Net):
         batch_norm: Whether the first dense layer has batch normalisation.
         share_slots: Whether the first dense layer has the same weights for
             every slot, which makes it read their attention-weighted mean.
+        second_hop: Whether neighbours' neighbours fill the free slots. This and the next three
+            are the options of :class:`Node2GridsTransform`, for :obj:`model(x, edge_index)`.
+        fill: What an empty slot holds: :obj:`'fuse'`, :obj:`'zero'` or :obj:`'center'`.
+        flow: :obj:`'source_to_target'`, :obj:`'target_to_source'` or :obj:`'both'`.
+        rank: :obj:`'degree'`, or :obj:`'walk'`, which reads :obj:`edge_weight`.
 
     Example:
         >>> from pyg_node2grids import Node2GridsNet
@@ -75,12 +86,8 @@ class Node2GridsNet(Net):
         torch.Size([3, 3])
     """
 
-    # An estimator sets these, so that `model(x, edge_index)` follows its settings.
-    _fill = 'fuse'
-    _selection: tuple[Any, ...] | None = None  # The fields of a `Selection`.
-    _check_scaled: tuple[Any, ...] | None = None  # The fields of a `ScaleCheck`.
-
-    _cache: tuple[Slots, int] | None = None  # The last slots, and the hash of their edges.
+    _check_scaled: tuple[Any, ...] | None = None  # An estimator sets the fields of a `ScaleCheck`.
+    _cache: tuple[Slots, object] | None = None  # The last slots, and what they were selected from.
 
     def __init__(
         self,
@@ -100,6 +107,10 @@ class Node2GridsNet(Net):
         cached: bool = False,
         batch_norm: bool = False,
         share_slots: bool = False,
+        second_hop: bool = True,
+        fill: str = 'fuse',
+        flow: str = 'source_to_target',
+        rank: str = 'degree',
     ) -> None:
         settings = NetSettings(
             theta=theta,
@@ -120,6 +131,10 @@ class Node2GridsNet(Net):
         if in_channels != -1:
             in_channels = check_int('in_channels', in_channels, 1)
         self.k = check_int('k', k, 1)
+        self.second_hop = check_bool('second_hop', second_hop)
+        self.fill = check_choice('fill', fill, FILLS)
+        self.flow = check_choice('flow', flow, (*FLOWS, 'both'))
+        self.rank = check_choice('rank', rank, RANKS)
         self.cached = check_bool('cached', cached)
         self.kernel_size = check_int('kernel_size', kernel_size, 1, self.k)
         positions = self.k - self.kernel_size + 1
@@ -202,21 +217,28 @@ class Node2GridsNet(Net):
             ScaleCheck(*self._check_scaled)(x)
         slots = self._select(x.num_rows, edge_index, edge_weight)
         nodes = torch.arange(x.num_rows, device=x.device)
-        fusion = Fusion(self.theta, self._fill).weights(x.dtype, x.device)
+        fusion = Fusion(self.theta, self.fill).weights(x.dtype, x.device)
+        # Mostly zeros are projected far faster from a sparse copy, but get no gradient through it.
+        # The copy is made anew in each call, so it follows any change of `x`.
+        rows = x.stored
+        if rows is not None and not rows.requires_grad and compiled.load(rows.numel(), rows):
+            x = cheaper_form(x)
         return Grids(x, nodes, slots.ids.to(x.device), fusion)
 
     def _select(self, num_nodes: int, edge_index: Matrix, edge_weight: Matrix) -> Slots:
         """Returns the slots of all nodes, from the cache if it is on and the edges are the same."""
-        selection = Selection(*self._selection) if self._selection else Selection(self.k)
-        edges = as_edges(edge_index, num_nodes, selection.flow, edge_weight)
-        edges = edges.ranked_by(selection.rank)
+        data = Data(edge_index=edge_index, edge_weight=edge_weight, num_nodes=num_nodes)
+        edges = read_graph(data).edges(self.flow).ranked_by(self.rank)
+        # Selection runs in every step, so numba pays on far smaller graphs than 'auto' assumes.
+        backend = 'numba' if compiled.load(self.k * len(edges.source), edges.source) else 'auto'
+        selection = Selection(self.k, self.second_hop, self.flow, backend, self.rank)
         if not self.cached or edges.weight is not None:
-            self._cache = None
             return select_slots(edges, selection)
 
         mixed = scramble(edges.source.long(), -31 * edges.target.long())
-        signature = int((mixed ^ mixed >> 15).sum()) + len(mixed)  # A sum ignores the order.
+        checksum = int((mixed ^ mixed >> 15).sum()) + len(mixed)  # A sum ignores the order.
+        key = checksum, num_nodes, selection
         cache = self._cache
-        if cache is None or cache[1] != signature or len(cache[0].ids) != num_nodes:
-            cache = self._cache = select_slots(edges, selection), signature
+        if cache is None or cache[1] != key:
+            cache = self._cache = select_slots(edges, selection), key
         return cache[0]

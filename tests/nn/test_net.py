@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import oracle, plain_grid, plain_net, random_graph
+from helpers import classifier, oracle, plain_grid, plain_net, random_graph, small_task
 from torch.testing import assert_close
 from torch_geometric.data import HeteroData
 from torch_geometric.loader import DataLoader
@@ -154,6 +154,74 @@ def test_cached(monkeypatch):
         assert_close(model(x, edges), expected)
 
 
+OPTIONS = [
+    {'second_hop': False},
+    {'fill': 'zero'},
+    {'fill': 'center'},
+    {'flow': 'target_to_source'},
+    {'rank': 'walk'},
+    {'rank': 'walk', 'second_hop': False, 'fill': 'zero', 'flow': 'target_to_source'},
+]
+
+
+@pytest.mark.parametrize('cached', [False, True])
+@pytest.mark.parametrize('options', OPTIONS, ids=str)
+def test_the_options_are_those_of_the_transform(options, cached):
+    data, model = random_graph(), net(cached=cached, **options)
+    data.edge_weight = torch.rand(50) if 'rank' in options else None
+    expected = plain_net(model, Node2GridsTransform(5, **options)(data).grid)
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_close(each(data.x, data.edge_index, data.edge_weight), expected)
+
+
+def test_both_flows():
+    data, model = random_graph(), net(flow='both')
+    slots = oracle(torch.cat([data.edge_index, data.edge_index.flip(0)], dim=1), 5, 30)
+    assert_close(model(data.x, data.edge_index), plain_net(model, plain_grid(data.x, slots, 0.4)))
+
+
+@pytest.mark.parametrize('options', OPTIONS, ids=str)
+def test_the_cache_follows_a_changed_option(options):
+    data, model = random_graph(), net(cached=True)
+    model(data.x, data.edge_index)
+    vars(model).update(options)
+    expected = plain_net(model, Node2GridsTransform(5, **options)(data).grid)
+    assert_close(model(data.x, data.edge_index), expected)
+
+
+@pytest.mark.parametrize('options', [*OPTIONS, {'flow': 'both'}, {'rank': 'auto'}], ids=str)
+def test_an_estimators_net_has_its_options(options):
+    data = small_task()
+    data.edge_index = data.edge_index[:, ::3]
+    clf = classifier(net='paper', scaling='none', **options).fit(data)
+    for each in (clf, pickle.loads(pickle.dumps(clf))):
+        assert_close(each.model(data.x, data.edge_index).softmax(1), clf.predict_proba(data))
+
+
+@pytest.mark.parametrize('is_whole', [False, True])
+def test_an_old_pickle_keeps_the_options_that_its_estimator_set(is_whole):
+    data, model = random_graph(), net(**OPTIONS[-1])
+    state = dict(vars(model)) if is_whole else model.__getstate__()
+    for name in OPTIONS[-1]:
+        del state[name]
+        state.get('arguments', {}).pop(name, None)
+    state |= {'_fill': 'zero', '_selection': (5, False, 'target_to_source', 'auto', 'walk')}
+    old = Node2GridsNet.__new__(Node2GridsNet)
+    old.__setstate__(state)
+    for each in (old, pickle.loads(pickle.dumps(old))):
+        assert {name: getattr(each, name) for name in OPTIONS[-1]} == OPTIONS[-1]
+        assert_close(each(data.x, data.edge_index), model(data.x, data.edge_index))
+
+
+def test_batch_is_ignored():
+    graphs, model = [random_graph(n, n) for n in (3, 9, 1)], net()
+    (data,) = DataLoader(graphs, 3)
+    for call in (model, model.embed):
+        expected = torch.cat([call(graph.x, graph.edge_index) for graph in graphs])
+        assert_close(call(data.x, data.edge_index, batch=data.batch), expected)
+        assert_close(call(x=data.x, edge_index=data.edge_index, batch=None), expected)
+
+
 def test_another_transform_is_no_matter_to_a_net():
     data, model, other = random_graph(), net().eval(), Node2GridsTransform(5, theta=0.7)
     other(data)
@@ -175,7 +243,8 @@ def test_bad_input():
     for arguments in [(HeteroData(),), ({'a': data.x}, {('a', 'to', 'a'): data.edge_index})]:
         with pytest.raises(TypeError, match='to_homogeneous'):
             model(*arguments)
-    for option in ({'kernel_size': 6}, {'act': 'swoosh'}, {'heads': -1}, {'dropout': 2}):
+    options = [{'kernel_size': 6}, {'act': 'swoosh'}, {'heads': -1}, {'dropout': 2}]
+    for option in [*options, {'rank': 'auto'}, {'fill': ''}, {'flow': ''}, {'second_hop': 'no'}]:
         with pytest.raises(ValueError, match=f"'{next(iter(option))}' must be"):
             net(**option)
 

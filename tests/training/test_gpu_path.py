@@ -153,7 +153,7 @@ def test_fit_goes_on_when_a_fast_path_fails_midway(gpu, data, path, monkeypatch)
 
 
 @pytest.mark.parametrize('count', [0, 3])
-@pytest.mark.parametrize('loop', ['pool', 'pool_gradients', 'gather_cards'])
+@pytest.mark.parametrize('loop', ['read_out', 'read_out_gradients', 'gather_cards'])
 def test_fit_goes_on_when_a_compiled_loop_fails(data, loop, count, monkeypatch):
     from pyg_node2grids.compiled import loops
 
