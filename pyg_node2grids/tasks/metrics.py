@@ -1,4 +1,4 @@
-"""Scores predictions with scikit-learn's metrics, or the user's own. Higher is better."""
+"""Scores predictions by scikit-learn's metrics or the user's own, and tells a loss from a score."""
 
 import inspect
 import math
@@ -16,7 +16,7 @@ from .quantities import Regression
 if TYPE_CHECKING:
     from .scorers import Samples
 
-LOWER_IS_BETTER = ('_error', '_loss', '_deviance')  # scikit-learn's losses have such endings.
+DOUBT = 1e-4  # A trial prediction stays this far from certainty, so that its logarithm is finite.
 
 
 def check_metric(name: str, metric: Metric) -> Metric:
@@ -33,24 +33,24 @@ def check_metric(name: str, metric: Metric) -> Metric:
     return str(metric)
 
 
-def sign_of(metric: Metric) -> int:
-    """Returns -1 for one of scikit-learn's losses, of which lower is better, and else 1.
+def sign_of(metric: Metric, task: Task, y: Tensor) -> int:
+    """Returns -1 if `metric` is a loss, of which lower is better, and else 1.
 
-    Raises:
-        ValueError: If a user's own function is named like a loss.
+    A function is a loss if it gives right predictions of `y` a lower value than predictions of
+    which half are wrong. If all were wrong, a ratio such as F1 would be undefined. Each name of
+    scikit-learn is a score.
     """
-    function = getattr(metric, '_score_func', metric)
-    function = getattr(function, 'func', function)
-    name = getattr(function, '__name__', '')
-    is_negated = getattr(metric, '_sign', 1) < 0 or name.startswith(('neg', 'd2_'))
-    if is_negated or not name.endswith(LOWER_IS_BETTER):
+    if isinstance(metric, str):
         return 1
-    if function.__module__.startswith('sklearn.metrics'):
-        return -1
-    raise ValueError(
-        f"The epoch with the highest 'metric' is kept, but '{name}' is named like a loss. Pass a "
-        f"function that returns its negative, with a name such as 'neg_{name}'"
-    )
+    right = task.targets(y).double().nan_to_num(0)  # [n, c]
+    # Quantities are mirrored and raised, so that none turns negative.
+    wrong = right.amax(0) + right.amin(0) - right + 1 if isinstance(task, Regression) else 1 - right
+    good = right.lerp(wrong, DOUBT)
+    poor = good.clone()
+    spoiled = right.argmax(1).argsort(stable=True)[::2]  # These are half the rows of each class.
+    poor[spoiled] = wrong.lerp(right, DOUBT)[spoiled]
+    of_good, of_poor = (evaluate(metric, task, task.logits(each), y) for each in (good, poor))
+    return -1 if of_good < of_poor else 1
 
 
 def evaluate(

@@ -5,11 +5,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import classifier, regressor, small_task
+from helpers import assert_same_weights, classifier, regressor, small_task
 from sklearn import metrics
 from sklearn.neural_network import MLPClassifier
 
-from pyg_node2grids.tasks import Classes, MultiLabel, evaluate
+from pyg_node2grids.tasks import Classes, Labels, MultiLabel, evaluate, regression
+from pyg_node2grids.tasks.metrics import sign_of
 
 pytestmark = pytest.mark.filterwarnings('ignore')
 
@@ -106,8 +107,90 @@ def test_a_loss_as_the_metric():
         found = regressor(metric=metric).fit(data)
         assert found.history == named.history and found.score(data) == named.score(data) < 0
 
-    def my_error(true, predicted):
-        return 0.0
 
-    with pytest.raises(ValueError, match=r"named like a loss.*'neg_my_error'"):
-        regressor(metric=my_error).fit(data)
+def rmse(y_true, y_pred):
+    return np.sqrt(((y_true - y_pred) ** 2).mean())
+
+
+def pinball(y_true, y_pred, share):
+    return np.maximum(share * (y_true - y_pred), (share - 1) * (y_true - y_pred)).mean()
+
+
+def logloss(y_true, y_score):
+    return -(y_true * np.log(y_score) + (1 - y_true) * np.log(1 - y_score)).mean()
+
+
+def f1(y_true, y_pred):
+    """This is undefined if no 1 is found."""
+    hits = int((y_true * y_pred).sum())
+    precision, recall = hits / int(y_pred.sum()), hits / int(y_true.sum())
+    return 2 * precision * recall / (precision + recall)
+
+
+def share_within_error(y_true, y_pred):
+    return (abs(y_true - y_pred) < 0.5).mean()
+
+
+class Cost:
+    """This works only on the rows that it has amounts for."""
+
+    def __call__(self, y_true, y_pred):
+        return (np.arange(1, 61) * (y_true != y_pred)).sum()
+
+
+LOSSES_OF_VALUES = [
+    rmse,
+    lambda a, b: abs(a - b).mean(),
+    lambda a, b: np.median(abs(a - b)),
+    lambda a, b: abs(a - b).max(),
+    lambda a, b: (abs(a - b) / (1 + a)).mean(),
+    lambda a, b: abs(a.sum() - b.sum()),
+    lambda a, b: rmse(np.log1p(a), np.log1p(b)) - 100,
+    lambda a, b: -metrics.r2_score(a, b),
+    partial(pinball, share=1.0),
+    partial(pinball, share=0.0),
+    metrics.max_error,
+    metrics.mean_squared_log_error,
+    partial(metrics.mean_pinball_loss, alpha=0.9),
+]
+SCORES_OF_VALUES = [
+    share_within_error,
+    lambda a, b: -rmse(a, b),
+    lambda a, b: np.corrcoef(a.ravel(), b.ravel())[0, 1],
+    metrics.d2_absolute_error_score,
+    metrics.make_scorer(rmse, greater_is_better=False),
+    'neg_mean_absolute_error',
+]
+
+
+@pytest.mark.parametrize('loss', ['squared_error', 'absolute_error', 'poisson'])
+@pytest.mark.parametrize('shape', [(60,), (60, 2)])
+def test_losses_of_values_are_told_from_scores(loss, shape):
+    labels = Labels(torch.arange(60), torch.randint(9, shape).float())
+    task = regression([labels], loss)
+    y = task.encode(labels)
+    assert {sign_of(metric, task, y) for metric in LOSSES_OF_VALUES} == {-1}
+    assert {sign_of(metric, task, y) for metric in SCORES_OF_VALUES} == {1}
+
+
+def test_losses_of_classes_are_told_from_scores():
+    y = (torch.arange(60) % 30 == 0).long()
+    losses = [logloss, Cost(), lambda y_true, y_pred: 1 - f1(y_true, y_pred), metrics.log_loss]
+    losses += [metrics.zero_one_loss, lambda y, p: -p[np.arange(len(y)), y].mean()]
+    scores = [f1, metrics.roc_auc_score, metrics.matthews_corrcoef, lambda *_: 0.0]
+    assert {sign_of(metric, Classes(2), y) for metric in losses} == {-1}
+    assert {sign_of(metric, Classes(2), y) for metric in scores} == {1}
+    assert sign_of(logloss, Classes(2), y[:1]) == -1
+
+    labels = torch.randint(2, (60, 4), dtype=torch.int8)
+    for metric, sign in ((logloss, -1), (metrics.hamming_loss, -1), (f1, 1)):
+        assert sign_of(metric, MultiLabel(4), labels) == sign
+
+
+def test_ones_own_loss_chooses_the_epoch_with_its_lowest_value():
+    data = small_task()
+    named = regressor(metric='neg_root_mean_squared_error', epochs=8).fit(data)
+    found = regressor(metric=rmse, epochs=8).fit(data)
+    assert_same_weights(found, named)
+    assert found.score(data) == pytest.approx(named.score(data))
+    assert found.score(data, metric=rmse) == pytest.approx(-named.score(data))
