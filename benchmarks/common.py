@@ -21,7 +21,8 @@ from torch_geometric.data import Data, HeteroData
 
 from pyg_node2grids import Node2GridsClassifier, compiled, devices
 from pyg_node2grids.datasets import NamedGraph, load_named
-from pyg_node2grids.estimators.fit import Run, prepare, read_training
+from pyg_node2grids.estimators.fit import prepare, read_training
+from pyg_node2grids.estimators.run import Run
 from pyg_node2grids.estimators.settings import Settings, storable
 from pyg_node2grids.features import as_features
 from pyg_node2grids.features.scaling import column_statistics, digest

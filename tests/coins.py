@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import classifier
+from typed_helpers import classifier
 
 from pyg_node2grids import from_tables, split_nodes
 

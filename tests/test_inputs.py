@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from helpers import classifier, random_graph, small_task
+from helpers import random_graph, small_task
 from torch.testing import assert_close
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.datasets import PPI, Amazon, Planetoid
 from torch_geometric.loader import DataLoader
-from torch_geometric.transforms import RandomNodeSplit
+from torch_geometric.transforms import Compose, RandomNodeSplit
 from torch_geometric.utils import to_scipy_sparse_matrix
+from typed_helpers import classifier, regressor
 
 from pyg_node2grids import (
     GridLoader,
@@ -326,3 +327,20 @@ def test_no_warning_on_the_usual_data_sets(root, name):
         warnings.simplefilter('error', UserWarning)
         clf = Node2GridsClassifier(seed=0, progress=False, **options).fit(*arguments)
         assert clf.score(arguments[-1]) > 0.4
+
+
+@pytest.mark.parametrize('y', [1, torch.tensor(1), torch.tensor([1]), torch.ones(1, 3)], ids=str)
+@pytest.mark.parametrize('is_batch', [False, True])
+def test_labels_of_whole_graphs(y, is_batch):
+    graphs = [random_graph(size).update({'y': y}) for size in (5, 9, 7)]
+    data = Batch.from_data_list(graphs) if is_batch else graphs
+    transformed = Compose([Node2GridsTransform()])(data)
+    for call in (classifier().fit, regressor().fit, lambda _: GridLoader(transformed)):
+        with pytest.raises(ValueError, match=r'labels whole graphs.*global_mean_pool'):
+            call(data)
+
+
+def test_too_few_labels_are_not_those_of_graphs():
+    data = small_task()
+    with pytest.raises(ValueError, match=r'each of 300 nodes \(got shape \[299\]\)$'):
+        classifier().fit(data.update({'y': data.y[1:]}))

@@ -72,7 +72,7 @@ def test_they_are_what_the_estimators_use(data, kind):
 @pytest.mark.parametrize('make', [classifier, regressor])
 def test_the_defaults_are_the_estimators(make, data):
     data.y = data.y if make is classifier else data.x[:, 0].exp()
-    estimator, encoder = make().fit(data), GridEncoder(k=6).fit(data)
+    estimator, encoder = make(net='context').fit(data), GridEncoder(k=6).fit(data)
     assert encoder.channels == estimator.encoder.channels
     settings = estimator.settings
     model = GridNet(encoder.channels, settings['hidden_channels'], estimator.model.out_channels)
@@ -148,7 +148,7 @@ def test_saving(data, encoder, model, tmp_path):
         (lambda d: d.y, 'auto', 4),
         (lambda d: np.array(['a', 'b', 'c'])[d.y], 'auto', 4),
         (lambda d: (d.x[:, :5] > 0).float(), 'auto', 6),
-        (lambda d: d.x[:, 0], 'auto', 2),
+        (lambda d: d.x.sum(1), 'auto', 2),
         (lambda d: d.y.float(), 'classification', 4),
         (lambda d: d.y, 'regression', 2),
         (lambda d: None, 'auto', 0),

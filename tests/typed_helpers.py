@@ -1,5 +1,8 @@
 """Small typed graphs and tables whose labels follow from their links."""
 
+from functools import partial
+
+import helpers
 import numpy as np
 import torch
 from torch_geometric.data import HeteroData
@@ -17,6 +20,9 @@ LINKS = {
     'examples': {'customer': 'customers'},
 }
 TIMES = {'orders': 'placed', 'examples': 'as_of'}
+# A graph with times has no slots, so a number of them would be refused.
+classifier = partial(helpers.classifier, k='auto')
+regressor = partial(helpers.regressor, k='auto')
 
 
 def papers(n=300, seed=0):

@@ -186,10 +186,12 @@ def _explicit(settings: Stored) -> Stored:
 
 def _from_4_to_5(saved: Stored) -> Stored:
     """Tags the encoder's classes, renames the optimiser's moments, and adds the seed."""
-    content = saved | {'version': 5, 'encoder': upgrade_encoder(saved['encoder']), 'seed': None}
+    content = saved | {'version': 5, 'encoder': upgrade_encoder(saved['encoder'])}
+    content |= {'seed': None, 'mix': None}
     if (training := saved.get('training')) is not None:
         step = training['step'] | {'moments': paper_names(training['step']['moments'])}
-        content |= {'training': training | {'step': step}, 'seed': training['seed']}
+        content['training'] = training | {'step': step, 'weights': None}
+        content['seed'] = training['seed']
     return content
 
 

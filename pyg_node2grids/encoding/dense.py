@@ -43,6 +43,7 @@ class Layout(NamedTuple):
     card_labels: int = 0
     card_means: int = 0
     packed: int = 0
+    means: int = HOPS  # The rows of a block of means. With directions, there are two more.
 
     @classmethod
     def of(cls, features: int, channels: dict[str, Channels]) -> 'Layout':
@@ -51,7 +52,9 @@ class Layout(NamedTuple):
         card_labels = slots.labels - labels.labels
         card_means = slots.columns // 2  # A card has its own columns, and as many means.
         packed = sum(_packed_sizes(channels).values())
-        return cls(features, labels.labels, summaries.columns, card_labels, card_means, packed)
+        means = max(labels.rows, summaries.rows, HOPS)
+        widths = features, labels.labels, summaries.columns, card_labels, card_means, packed
+        return cls(*widths, means)
 
     @property
     def card_components(self) -> int:
@@ -65,14 +68,14 @@ class Layout(NamedTuple):
 
     def _sizes(self) -> list[int]:
         """Returns the widths of the parts in their order, with all means over hops as one part."""
-        means = HOPS * (self.labels + self.summaries)
+        means = self.means * (self.labels + self.summaries)
         card = self.card_labels, self.card_components, self.card_means
         return [self.labels, 1, means, *card, self.packed]
 
     def split(self, rows: Tensor) -> Parts:
         """Returns views of the parts of `rows`, which has the shape `[..., width - features]`."""
         label, degree, means, *card = rows.split(self._sizes(), dim=-1)
-        means = means.unflatten(-1, (HOPS, self.labels + self.summaries))
+        means = means.unflatten(-1, (self.means, self.labels + self.summaries))
         return Parts(label, degree, *means.split([self.labels, self.summaries], dim=-1), *card)
 
     def read_grid(self, grid: Tensor) -> tuple[Tensor, dict[str, Block]]:

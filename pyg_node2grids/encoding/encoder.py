@@ -18,7 +18,7 @@ from ..compat.encoders import encoder_arguments, upgrade_encoder
 from ..features import Columns, ScaledFeatures, cost
 from ..graph import Graph, read_graph, read_split
 from ..graph.graph import as_graphs, check_for_unread, read_later_graph, target_store
-from ..graph.labels import warn_of_copied_target
+from ..graph.labels import check_for_copied_target
 from ..selection import NeighborTable
 from ..tasks import Task
 from ..tasks.quantities import TASK_FINDERS
@@ -42,7 +42,8 @@ def decided(
     chosen: dict[str, Any] = {'label_delay': settings.label_delay}
     for kind in sources:
         chosen |= kind.decide(graph, settings)
-    rank = graph.suitable_rank(settings.flow) if settings.rank == 'auto' else settings.rank
+    flow = chosen['flow'] = graph.suitable_flow() if settings.flow == 'auto' else settings.flow
+    rank = graph.suitable_rank(flow) if settings.rank == 'auto' else settings.rank
     are_few = task is not None and task.out_channels <= MAX_LABEL_OUTPUTS
     has_delay = chosen['label_delay'] is not None
     are_known = has_delay if graph.time_attr else graph.target.has('train_mask')
@@ -110,7 +111,7 @@ class GridEncoder(BaseTransform):
         *,
         rank: str = 'auto',
         second_hop: bool = True,
-        flow: str = 'source_to_target',
+        flow: str = 'auto',
         backend: str = 'auto',
         scaling: str = 'auto',
         missing: str = 'auto',
@@ -260,11 +261,10 @@ class GridEncoder(BaseTransform):
 
     def read(self, data: Graphs, table: NeighborTable | None = None) -> Graph:
         """Reads a later graph, with the node type and the times that the encoder was fitted on."""
-        settings = self.settings
-        takes_table = self._fitted[0].has_slots and settings.flow != 'both'
+        settings, takes_table = self.settings, all(source.has_slots for source in self._fitted)
         if table is not None and not takes_table:
             raise ValueError(
-                "A 'NeighborTable' has no types, times or directions, so this model cannot use "
+                "A 'NeighborTable' has no types, times or 'edge_attr', so this model cannot use "
                 "one. Leave out 'table': only the graph near 'nodes' is encoded"
             )
         num_nodes = getattr(table, 'num_nodes', None)
@@ -290,7 +290,7 @@ class GridEncoder(BaseTransform):
         sources[0].columns.check_finite(graph.raw)
         if task is not None and request.y is not None:
             labelled = nodes[: request.num_training]
-            warn_of_copied_target(graph.raw, sources[0].columns.schema, labelled, request.y, task)
+            check_for_copied_target(graph.raw, sources[0].columns.schema, labelled, request.y, task)
         grids = _encode(sources, request)
         training = grids[: request.num_training]
         self.sources = [source.measured(request, training) for source in sources]

@@ -41,12 +41,6 @@ class Needs:
 
     def check(self, graph: Graph, has_table: bool) -> None:
         """Raises a `ValueError` if `graph` lacks something. With a table, it needs no edges."""
-        edge_keys = [key for key in self.attributes.get(None, ()) if key != 'edge_weight']
-        if has_table and edge_keys:
-            raise ValueError(
-                f"The model was trained with {edge_keys}, which a 'NeighborTable' does not hold. "
-                "Leave out 'table'"
-            )
         if not has_table:
             for edge_type, keys in self.attributes.items():
                 with naming(edge_type):

@@ -44,7 +44,7 @@ class EncoderSettings(Checked):
     k: int = setting(16, check_int, 1, is_fixed=True)
     rank: str = setting('auto', check_choice, ('auto', *RANKS))
     second_hop: bool = setting(True, check_bool)
-    flow: str = setting('source_to_target', check_choice, (*FLOWS, 'both'))
+    flow: str = setting('source_to_target', check_choice, ('auto', *FLOWS, 'both'))
     backend: str = setting('auto', check_choice, BACKENDS)
     scaling: str = setting('auto', check_choice, SCALINGS, is_fixed=True)
     missing: str = setting('auto', check_choice, ('auto', 'mean', 'error'))

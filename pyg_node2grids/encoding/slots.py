@@ -13,13 +13,11 @@ from ..features.scaling import digest
 from ..graph import Edges, Graph
 from ..selection import Slots
 from ..selection.topology import Topology, check_table
-from .effects import Gradients, Named, of_features, own_place, step_of
+from .effects import Gradients, Named, Place, of_features, own_place, step_of
 from .grids import Grids
 from .needs import Needs
 from .request import EncoderSettings, Request
 from .source import Source
-
-HOP_NAMES = ('among neighbours', 'two hops away')
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class SlotSource(Source):
     is_weighted: bool  # Whether training read edge weights.
 
     has_slots = True
+    ignores = ('include_cutoff',)
 
     @classmethod
     def reads(cls, graph: Graph, settings: EncoderSettings) -> bool:
@@ -79,13 +78,21 @@ class SlotSource(Source):
         return masks | {'edge_index': edge_index, 'feature_names': self.columns.names()}
 
 
+def step_along(graph: Graph, flow: str, is_weighted: bool) -> Place:
+    """Returns the place in which each node of a `Data` reads its neighbours."""
+    edges = graph.edges(flow)
+    edges = edges if is_weighted else edges._replace(weight=None)
+    return step_of(edges.take(edges.source != edges.target), graph.num_nodes, graph.num_nodes)
+
+
 class HopEffects:
     """The effects of the features of `n` nodes, and of the nodes one hop and two hops away.
 
     Attributes:
         own: The place in which each of the `n` nodes reads itself.
         step: The place in which each node of the graph reads its neighbours.
-        places: The places in which the `n` nodes read the first hop and the second.
+        places, names: The places in which the `n` nodes read the first hop and the second, and the
+            words for each. A source may add more.
         pools: A mask of shape `[n, 2, k]`, with a 1 for the slots of each hop.
         of_own: The effects of the nodes' own features, of shape `[n, f]`.
         of_hops: The effects of the features in each hop, of shape `[n, 2, f]`.
@@ -94,11 +101,9 @@ class HopEffects:
     def __init__(self, source: SlotSource, request: Request, gradients: Gradients) -> None:
         graph = request.graph
         self.columns, self.raw = source.columns, graph.raw
-        edges = graph.edges(request.settings.flow)
-        edges = edges if source.is_weighted else edges._replace(weight=None)
-        edges = edges.take(edges.source != edges.target)
         self.own = own_place(request.nodes, graph.num_nodes)
-        self.step = step_of(edges, graph.num_nodes, graph.num_nodes)
+        self.step = step_along(graph, request.settings.flow, source.is_weighted)
+        self.names = ['among neighbours', 'two hops away']
         self.places = [self.own @ self.step, self.own @ self.step @ self.step]
         weights = request.topology().slots(request.nodes, request.k).pool_weights().cpu()
         self.pools = (weights[:, 1:] > 0).float().transpose(1, 2)
@@ -108,7 +113,7 @@ class HopEffects:
     def named(self) -> Iterator[Named]:
         """Yields the columns of the nodes' own features, and of their means in each hop."""
         yield of_features('{}', self.columns, self.raw, self.own, self.of_own)
-        for hop, where in enumerate(HOP_NAMES):
+        for hop, where in enumerate(self.names):
             name = f'mean of {{}} {where}'
             yield of_features(name, self.columns, self.raw, self.places[hop], self.of_hops[:, hop])
 

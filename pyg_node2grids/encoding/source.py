@@ -21,6 +21,8 @@ from .request import EncoderSettings, Request
 
 # An output layer maps a net's `[n, c]` outputs, a block and its channels to corrected outputs.
 OutputLayer = Callable[[Tensor, Block, Channels], Tensor]
+# These settings act only on slots that hold the nodes of a `Data`.
+SLOT_SETTINGS = ('rank', 'second_hop', 'neighbor_dropout', 'node_dropout')
 
 
 class BlockLayer(Module, ABC):
@@ -47,6 +49,7 @@ class Source(ABC):
         has_slots: Whether the source fills slots with nodes of a `Data`, whose features the net
             reads.
         nets: The nets that can read the source's blocks.
+        ignores: The settings that have no effect on its blocks, or on how a net reads them.
         presets: Further lists of recipes for each preset, by their names, as in `presets.json`.
         layers: A layer for each kind of block that `GridNet` does not know.
         output_layers: A layer for each kind of block that corrects the net's outputs.
@@ -57,6 +60,7 @@ class Source(ABC):
 
     has_slots: ClassVar[bool] = False
     nets: ClassVar[tuple[str, ...]] = ('context',)
+    ignores: ClassVar[tuple[str, ...]] = ()
     presets: ClassVar[Mapping[str, Stored]] = {}
     layers: ClassVar[Mapping[str, Callable[[Channels], BlockLayer]]] = {}
     output_layers: ClassVar[Mapping[str, OutputLayer]] = {}

@@ -28,13 +28,13 @@ from ..tasks.metrics import check_metric
 from ..training.group import Group, current_rank
 from ..typing import Graphs, Metric, NodeSet
 from .explanation import explain
-from .fit import Run, prepare, read_training
+from .fit import Plan, prepare, read_training
 from .holdout import learned, with_held_out
 from .model import Checkpoint, Model, read_model
 from .params import Params
 from .reasons import reasons
 from .report import report
-from .settings import Settings
+from .run import Run
 
 Self = TypeVar('Self', bound='Estimator')
 # An estimator's own attributes. A pickle keeps any others, such as a subclass's, as they are.
@@ -135,21 +135,21 @@ class Estimator(Params, ABC):
                 split = group.on_all(read)
             seed = resumed.training['seed'] if resumed else group.from_first(self._draw_seed)
 
-            def prepare_run(split: Split, recipes: list[Settings] | None) -> Run:
+            def prepare_run(split: Split, plan: Plan | None) -> Run:
                 needs_fingerprint = checkpoint is not None or group.size > 1
                 progress = self.progress and group.rank == 0
                 arguments = split, self.device, group, start, resumed, needs_fingerprint, progress
-                run = group.on_all(partial(prepare, self._call, *arguments, recipes))
+                run = group.on_all(partial(prepare, self._call, *arguments, plan))
                 if group.size > 1:
                     group.check_same(run.signature())
                 run.seed = seed
                 return run
 
             # Without validation, a first run on held-out labels finds how long to train.
-            recipes = None
+            plan = None
             if fitted is None and (trial := with_held_out(split, self._call, seed)) is not None:
-                recipes = learned(self._train(prepare_run(trial, None), None, None))
-            run = prepare_run(split, recipes)
+                plan = learned(self._train(prepare_run(trial, None), None, None))
+            run = prepare_run(split, plan)
             if start is not None and run.is_done:
                 raise ValueError(
                     f"The checkpoint '{checkpoint}' is of a finished run. For a new warm start, "

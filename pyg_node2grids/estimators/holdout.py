@@ -1,7 +1,7 @@
 """Holds out labels where the user gave nothing to validate on.
 
-A first run trains on most labels, and the rest tell how long to train and how to calibrate. `fit`
-then refits on all labels.
+A first run trains on most labels, and the rest tell how long to train, and how to blend and to
+calibrate. `fit` then refits on all labels.
 """
 
 from dataclasses import replace
@@ -14,11 +14,10 @@ from ..graph.labels import Labelled, relative
 from ..graph.splitting import validation_part
 from ..tasks import Classes
 from ..training.loop import epoch_rank
-from .fit import Run
+from .blend import MIN_LABELS
+from .fit import Plan
 from .presets import Call
-from .settings import Settings
-
-MIN_LABELS = 250  # Fewer labels would leave the best epoch on the held-out ones to chance.
+from .run import Run
 
 
 def with_held_out(split: Split, call: Call, seed: int) -> Split | None:
@@ -56,18 +55,19 @@ def _with_training(graph: Graph, mask: torch.Tensor) -> Graph:
     return replace(graph, nodes=graph.nodes | {graph.target_type: target}, memo={})
 
 
-def learned(run: Run) -> list[Settings]:
-    """Returns the recipes of a finished first run, each with its best epoch and calibration."""
-    members = run.trained()
-    recipes = [
-        replace(
-            member.settings,
-            epochs=int(max(member.history, key=epoch_rank)['epoch']),
-            calibrate=member.settings.calibrate and factor,
-            try_without_edges=False,
-        )
-        for member, factor in zip(members, run.factors, strict=True)
-    ]
-    if len(recipes) == 2:  # Two nets are rivals, and only the better one is refitted.
-        return [recipes[members[1].score > members[0].score]]
-    return recipes
+def learned(run: Run) -> Plan:
+    """Returns the nets that a finished first run has kept, and the weights of all its members.
+
+    Each net's recipe has its best epoch and its calibration.
+    """
+    model = run.result()
+    assert model is not None and model.mix is not None
+    weights = {name: weight for name, weight in model.mix.weights.items() if name in run.linear}
+    recipes = []
+    for new, old in enumerate(model.mix.ranking(len(model.members))):
+        settings, history = model.members[old].settings, model.members[old].history
+        epochs = int(max(history, key=epoch_rank)['epoch'])
+        calibrate = settings.calibrate and run.factors[old]
+        recipes.append(replace(settings, epochs=epochs, calibrate=calibrate))
+        weights[new] = model.mix.weights.get(old, 0.0)
+    return recipes, weights

@@ -1,6 +1,5 @@
 """The result of training, an encoder and its nets, and the files that hold it."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, replace
@@ -11,18 +10,18 @@ import torch
 from torch import Tensor
 
 from .. import devices, files
+from ..compat.blends import join_by_scores
 from ..compat.formats import upgrade
 from ..devices import CPU, check_memory
 from ..encoding import GridEncoder, Grids
 from ..nn import Net
-from ..nn.wrappers import Blend, InUnits
+from ..nn.wrappers import InUnits
 from ..tasks import Regression, Task, evaluate
 from ..tasks.metrics import metric_for, sign_of
 from ..training.batcher import Batcher, infer
 from ..typing import Stored
+from .blend import Mix
 from .settings import Settings, storable
-
-BLEND_SCALE = 0.015  # A net that scores this much less on validation weighs `1 / e` as much.
 
 Epochs = list[dict[str, float]]
 # These settings may change on resuming: the lengths if the call says so, and the others always.
@@ -31,7 +30,7 @@ OF_MACHINE = ('backend', 'distributed', 'autocast', 'cuda_graph')
 
 
 class Member(NamedTuple):
-    """One trained net of a model. The preset 'best' trains several."""
+    """One trained net of a model. A blend may have several."""
 
     settings: Settings
     net: Net
@@ -53,6 +52,7 @@ class Model:
     """All that an estimator predicts with.
 
     Attributes:
+        mix: How its members are joined. A model of an earlier format has none.
         net: The module that gives the logits: one member's net, or the blend of several.
         model: The module that users get. It is `net`, but a regression's gives values in the units
             of `y`.
@@ -61,22 +61,21 @@ class Model:
 
     lacks_metric = False
 
-    def __init__(self, members: list[Member], encoder: GridEncoder, device: torch.device) -> None:
+    def __init__(
+        self, members: list[Member], mix: Mix | None, encoder: GridEncoder, device: torch.device
+    ) -> None:
         assert encoder.task is not None
         self.members = members
+        self.mix = mix
         self.encoder = encoder
         self.task: Task = encoder.task
-        self.settings = members[0].settings
+        self.settings = members[0 if mix is None else mix.ranking(len(members))[0]].settings
         self.metric = metric_for(self.settings.metric, self.task, self.settings.class_weight)
         self.history = joint_history([member.history for member in members])
 
-        ranked = sorted(members, key=lambda member: -member.score)
-        nets = [member.net.to(device) for member in ranked]
-        self.net: Any = nets[0]
-        if len(nets) > 2:  # Two nets are rivals, of which the better one answers. More are blended.
-            best = ranked[0].score
-            weights = [math.exp((member.score - best) / BLEND_SCALE) for member in ranked]
-            self.net = Blend(nets, weights, self.task).eval()
+        nets = [member.net for member in members]
+        net = join_by_scores(members, self.task) if mix is None else mix.module(nets, encoder)
+        self.net: Any = net.to(device).eval()
         self.model = self.net
         if isinstance(self.task, Regression):
             self.model = InUnits([self.net], self.task).eval()
@@ -109,7 +108,8 @@ class Model:
             raise ValueError(
                 "The model's 'metric' was a function, which a file cannot hold. Pass it to 'score'"
             )
-        return sign_of(self.metric) * evaluate(self.metric, self.task, logits, y, weight)
+        score = evaluate(self.metric, self.task, logits, y, weight)
+        return sign_of(self.metric, self.task, y) * score
 
     def to_dict(self) -> Stored:
         """Returns the model in tensors and built-in types, as a file holds it."""
@@ -124,7 +124,8 @@ class Model:
         ]
         lacks_metric = self.lacks_metric or callable(self.metric)
         encoder = self.encoder.state_dict()
-        return {'members': members, 'encoder': encoder, 'lacks_metric': lacks_metric}
+        mix = None if self.mix is None else tuple(self.mix)
+        return {'members': members, 'mix': mix, 'encoder': encoder, 'lacks_metric': lacks_metric}
 
     @classmethod
     def from_dict(
@@ -146,7 +147,7 @@ class Model:
             if stored['score'] is not None:  # Formats 1 and 2 store no score.
                 member = member._replace(score=stored['score'])
             members.append(member)
-        model = cls(members, encoder, device)
+        model = cls(members, saved['mix'] and Mix(*saved['mix']), encoder, device)
         model.lacks_metric = saved['lacks_metric'] and not callable(model.metric)
         return model
 

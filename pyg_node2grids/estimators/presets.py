@@ -70,11 +70,12 @@ def read_call(preset: str, given: dict[str, Any]) -> Call:
         entry = entry | source.presets.get(preset, {})
     nets = {name: recipes[0]['net'] for name, recipes in entry.items()}
     changes = dict(overrides)
-    if 'net' in overrides:  # A named net chooses among the lists, and needs no rival.
+    if 'net' in overrides:  # That net is trained alone.
         net = check_choice('net', changes.pop('net'), dict.fromkeys(nets.values()))
-        names = [name for name in entry if nets[name] == net]
-        changes.setdefault('try_without_edges', False)
+        entry = {name: entry[name] for name in entry if nets[name] == net}
+        entry = {name: [each for each in entry[name] if each['net'] == net] for name in entry}
+        changes = {'try_without_edges': False, 'linear': False} | changes
     else:
-        names = [name for name in entry if nets[name] != 'paper']
-    candidates = {name: [Settings(**recipe | changes) for recipe in entry[name]] for name in names}
+        entry = {name: entry[name] for name in entry if nets[name] != 'paper'}
+    candidates = {name: [Settings(**each | changes) for each in entry[name]] for name in entry}
     return Call(preset, overrides, candidates)

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..checks import check_bool, check_choice, check_int, setting
 from ..encoding import EncoderSettings, Fusion, GridEncoder
 from ..encoding.grids import FILLS
 from ..nn import GridNet, Net, Node2GridsNet
 from ..nn.base import NetSettings
-from ..tasks import LOSSES
+from ..tasks import LOSSES, Task
 from ..training.settings import TrainingSettings
 
 PAPER_ONLY = ('kernel_size', 'fill', 'share_slots')
@@ -26,6 +27,7 @@ class Settings(EncoderSettings, NetSettings, TrainingSettings):
 
     net: str = setting('paper', check_choice, ('paper', 'context', 'mean'), is_fixed=True)
     fill: str = setting('fuse', check_choice, FILLS)
+    linear: bool = setting(False, check_bool)
     try_without_edges: bool = setting(False, check_bool)
     loss: str = setting('squared_error', check_choice, LOSSES, is_fixed=True, is_shared=True)
     inductive: bool = setting(False, check_bool, is_shared=True)
@@ -70,6 +72,10 @@ class Settings(EncoderSettings, NetSettings, TrainingSettings):
             chosen['label_dropout'] = 0.0
         return replace(self, **chosen)
 
+    def class_weights(self, task: Task) -> Tensor | None:
+        """Returns the `[c]` weights that `class_weight` stands for, if it is set."""
+        return None if self.class_weight is None else task.class_weights(self.class_weight)
+
     def new_encoder(self, device: torch.device) -> GridEncoder:
         """Returns an encoder with these settings, which is not fitted yet."""
         names = EncoderSettings.__dataclass_fields__
@@ -87,10 +93,9 @@ class Settings(EncoderSettings, NetSettings, TrainingSettings):
         num_features = num_features or len(encoder.columns.names())
         with torch.device('meta'):
             if self.net == 'paper':
-                options |= {'kernel_size': self.kernel_size, 'share_slots': self.share_slots}
+                for name in (*PAPER_ONLY, 'second_hop', 'flow', 'rank'):
+                    options[name] = getattr(self, name)
                 net = Node2GridsNet(num_features, *sizes, k=self.k, **options)
-                net._fill = self.fill
-                net._selection = tuple(self.selection)
                 net._check_scaled = encoder.sources[0].scale_check
                 return net
             channels = {

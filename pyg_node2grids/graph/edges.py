@@ -69,6 +69,23 @@ class Edges(NamedTuple):
         weight = None if self.weight is None else torch.cat([self.weight, self.weight])
         return Edges(*ends, self.num_nodes, weight)
 
+    def pairs(self) -> Tensor:
+        """Returns each edge as one int64, `source << 32 | target`."""
+        return self.source.long() << 32 | self.target
+
+    def is_symmetric(self) -> bool:
+        """Whether each edge is there in reverse too, however often and with whatever weight.
+
+        Equal sums of hashes show that in one pass. Only edges whose sums differ are sorted.
+        """
+        difference = 0
+        for source, target in zip(self.source.split(2**20), self.target.split(2**20), strict=True):
+            part = Edges(source, target, self.num_nodes)
+            difference += int((_hashes(part.pairs()) - _hashes(part.flipped().pairs())).sum())
+        if difference % 2**64 == 0:
+            return True
+        return torch.equal(self.pairs().unique(), self.flipped().pairs().unique())
+
     def has_weights(self) -> bool:
         """Returns whether each edge has a weight, and these are not all one positive number."""
         weight = self.weight
@@ -106,6 +123,14 @@ def _bad_weights(requirement: str) -> ValueError:
         f"'edge_weight' must {requirement}. A weight is the strength of a link: mend or delete "
         "them, or keep signed values in 'edge_attr'"
     )
+
+
+def _hashes(keys: Tensor) -> Tensor:
+    """Mixes the bits of int64 `keys` in place, by rounds of a multiplication and a shift."""
+    for _ in range(2):
+        keys *= 0x2545F4914F6CDD1D
+        keys ^= keys >> 29
+    return keys
 
 
 def warn_of_unread_weights() -> None:

@@ -170,6 +170,11 @@ class Graph:
             return edges.both_ways()
         return edges.flipped() if flow == 'target_to_source' else edges
 
+    def suitable_flow(self) -> str:
+        """Returns what `flow='auto'` means: both directions, unless those are the same."""
+        is_directed = None in self.links and not self.stored_edges(None).is_symmetric()
+        return 'both' if is_directed else 'source_to_target'
+
     def suitable_rank(self, flow: str) -> str:
         """Returns what `rank='auto'` means for this graph."""
         return self.edges(flow).suitable_rank() if None in self.links else 'degree'

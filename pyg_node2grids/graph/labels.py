@@ -25,6 +25,7 @@ from .nodes import SPLIT_KEY, Nodes
 MIN_NODES, SAMPLE_NODES = 30, 2048
 MAX_WIDTH, MAX_TABLE_WIDTH = 256, 4096  # Wider features are words or embeddings.
 COPY_CORRELATION = 1 - 1e-6
+COINCIDENCES = 4  # So many nodes can stand out in both a feature and the target by chance.
 # These belong to the test of whether only one class is ever reported.
 SAMPLE_LABELS = 256
 SIGNIFICANCE = 0.001
@@ -227,37 +228,42 @@ def relative(weights: Tensor) -> Tensor | None:
 
 
 @torch.no_grad()
-def warn_of_copied_target(
+def check_for_copied_target(
     raw: RawFeatures, schema: Schema, nodes: Tensor, y: Tensor, task: Task
 ) -> None:
-    """Warns of target leakage: a feature that is the target in another form."""
+    """Refuses target leakage: a feature that is the target `y` of `nodes` in another form."""
     x = raw.read(schema)[0]
     if len(nodes) < MIN_NODES or x.width > (MAX_TABLE_WIDTH if schema.names else MAX_WIDTH):
         return
-    stride = -(-len(nodes) // SAMPLE_NODES)
-    rows = x.take(nodes[::stride]).dense().cpu().double()
-    y = y[::stride]
+    sample = torch.arange(0, len(nodes), -(-len(nodes) // SAMPLE_NODES))
+    if isinstance(task, Classes):  # An even sample could miss a rare class.
+        rarest = y.bincount()[y].topk(MIN_NODES, largest=False).indices
+        sample = torch.cat([sample, rarest]).unique()
+    rows = x.take(nodes[sample]).dense().cpu().double()
     if isinstance(task, Classes):
-        is_copy = _determines_classes(rows, y)
+        is_copy = _determines_classes(rows, y[sample])
     else:
-        is_copy = _is_linear(rows, task.targets(y))
+        is_copy = _is_linear(rows, task.targets(y[sample]))
     columns = list(schema.values().values())
     if names := list(dict.fromkeys(columns[i] for i in is_copy.nonzero().view(-1).tolist())):
-        warn(
-            f"The features {names[:5]} are a copy of the target 'y', so scores will be too high. "
-            'Drop them, unless they are known before the label is'
+        raise ValueError(
+            f"The features {names[:5]} are a copy of the target 'y', so scores would be too high. "
+            'Drop them. If they are known before the label is, look the label up from them where '
+            "they are present, or make 'y' its difference from them"
         )
 
 
 def _determines_classes(x: Tensor, y: Tensor) -> Tensor:
     """Returns a mask `[f]` of the features that are constant within each class, but not overall.
 
-    The mask is all false unless those features together tell all classes apart.
+    The mask is all false unless those features together tell all classes apart, on more nodes than
+    chance would. Neither the largest class nor the first node of another is evidence.
     """
-    classes, at = y.unique(return_inverse=True)
+    classes, at, sizes = y.unique(return_inverse=True, return_counts=True)
     one_of_each = x[torch.zeros_like(classes).scatter_(0, at, torch.arange(len(y)))]
     follows = (x == one_of_each[at]).all(0) & (x != x[0]).any(0)
-    if not follows.any() or 3 * len(classes) > len(y):
+    evidence = len(y) - int(sizes.max()) - (len(classes) - 1)
+    if not follows.any() or 3 * len(classes) > len(y) or evidence < COINCIDENCES:
         return torch.zeros_like(follows)
     return follows & (len(one_of_each[:, follows].unique(dim=0)) == len(classes))
 
@@ -267,9 +273,19 @@ def _is_linear(x: Tensor, targets: Tensor) -> Tensor:
     is_whole = ~targets.isnan().any(1)
     if is_whole.sum() < MIN_NODES:
         return torch.zeros(x.size(1), dtype=torch.bool)
-    x, targets = x[is_whole], targets[is_whole].double()
-    x, targets = (F.normalize(values - values.mean(0), dim=0) for values in (x, targets))
-    return ((x.t() @ targets).abs() > COPY_CORRELATION).any(1)
+    correlations = _winsorized(x[is_whole]).t() @ _winsorized(targets[is_whole].double())
+    return (correlations.abs() > COPY_CORRELATION).any(1)
+
+
+def _winsorized(values: Tensor) -> Tensor:
+    """Returns the columns of `values`, `[n, f]`, centred and of length one, with extremes clipped.
+
+    Otherwise one outlier that two columns share would make them perfectly correlated.
+    """
+    low = values.topk(COINCIDENCES + 1, dim=0, largest=False).values[-1]
+    high = values.topk(COINCIDENCES + 1, dim=0).values[-1]
+    values = values.clamp(low, high)
+    return F.normalize(values - values.mean(0), dim=0)
 
 
 def known_labels(target: Nodes, nodes: Tensor, task: Task, split: int | None) -> Tensor:

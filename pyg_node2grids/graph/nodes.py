@@ -26,6 +26,10 @@ HOMOGENEOUS = (
     "'to_homogeneous()' drops 'x', or pads it with NaN, unless every node type has a matrix 'x': "
     "pass the 'HeteroData' itself, or give each type one first."
 )
+WHOLE_GRAPHS = (
+    '. It labels whole graphs, but only nodes are predicted. For graph classification, pool a '
+    "net's output with 'global_mean_pool', as examples/graph_classification.py does"
+)
 # This matches the usual names of a split. Its one group is the part, such as 'train'.
 SPLIT_KEY = re.compile(
     r'(?:is_|idx_|mask_)?(train|val|dev|test)(?:ing|id|idation)?(?:_?(?:masks?|idx|index|indices|ids?|nodes))?'
@@ -250,7 +254,11 @@ def read_labels(store: Store, num_nodes: int, nodes: Tensor | None = None) -> La
     y = as_array(y) if isinstance(y, (list, tuple)) else y
     shape = list(getattr(y, 'shape', ()))
     if len(shape) not in (1, 2) or shape[0] != num_nodes:
-        raise ValueError(f"'y' must have one row for each of {num_nodes} nodes (got shape {shape})")
+        num_graphs = len(store['ptr']) - 1 if 'ptr' in store else 1
+        hint = WHOLE_GRAPHS if shape[:1] in ([], [num_graphs]) else ''
+        raise ValueError(
+            f"'y' must have one row for each of {num_nodes} nodes (got shape {shape}){hint}"
+        )
 
     names = y.columns if is_frame(y) else store.get('class_names')
     if nodes is None:

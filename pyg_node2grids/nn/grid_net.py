@@ -201,7 +201,7 @@ class GridNet(Net):
         layers.reset_linear(self.lin2, generator)
 
     def forward(
-        self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
+        self, x: Any, edge_index: Matrix = None, edge_weight: Matrix = None, batch: Matrix = None
     ) -> Tensor:
         r"""Returns the logits, of shape :obj:`[n, out_channels]`."""
         grids = self._grids(x, edge_index, edge_weight)

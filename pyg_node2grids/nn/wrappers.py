@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
@@ -28,22 +27,29 @@ class Wrapper(Module):
             return getattr(self.nets[0], name)
 
 
-class Blend(Wrapper):
-    """An ensemble that returns the logits of the weighted mean of its nets' outputs.
+class Ensemble(Wrapper):
+    """Returns the weighted sum of its nets' logits, plus those of a linear member.
 
-    The net with the largest weight comes first.
+    The first net has the largest weight, and gives the embeddings. Its weight may still be 0.
     """
 
-    def __init__(self, nets: Sequence[Module], weights: Sequence[float], task: Task) -> None:
+    def __init__(
+        self, nets: Sequence[Module], weights: Sequence[float], linear: Module | None, task: Task
+    ) -> None:
         super().__init__(nets, task)
-        self.weights = [weight / sum(weights) for weight in weights]
+        self.weights = list(weights)
+        self.linear = linear
 
     def forward(
         self, x: Any, edge_index: Matrix | None = None, edge_weight: Matrix | None = None
     ) -> Tensor:
-        outputs = [self.task.outputs(net(x, edge_index, edge_weight).float()) for net in self.nets]
-        weighted = [output * weight for output, weight in zip(outputs, self.weights, strict=True)]
-        return self.task.logits(torch.stack(weighted).sum(0))
+        first: Any = self.nets[0]
+        grids = first._grids(x, edge_index, edge_weight)
+        pairs = zip(self.nets, self.weights, strict=True)
+        terms = [weight * net(grids) for net, weight in pairs if weight > 0]
+        if self.linear is not None:
+            terms.append(self.linear(*first._read(grids)))
+        return sum(terms[1:], terms[0])
 
 
 class InUnits(Wrapper):

@@ -1,5 +1,7 @@
 """A neighbour table that follows a changing graph."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -34,7 +36,8 @@ class NeighborTable:
         k: The number of slots.
         num_nodes: The number of nodes. (default: inferred from the edges)
         edge_weight: One value an edge, at least 0. (default: the values of a sparse matrix)
-        flow: :obj:`'source_to_target'` or :obj:`'target_to_source'`, as the estimator has it.
+        flow: :obj:`'source_to_target'` or :obj:`'target_to_source'`, for the rows that it shows.
+            An estimator reads the table by its own flow.
 
     Example:
         >>> from pyg_node2grids import NeighborTable
@@ -66,6 +69,9 @@ class NeighborTable:
         self._graph = LiveGraph(*_pairs(edges), int(k), edges.num_nodes)
         self._graph.given = _widened(self._graph.given, edges)
         self._revision = 0  # Each update raises the revision.
+        self._views: dict[
+            str, LiveGraph
+        ] = {}  # The same edges, as models of other flows read them.
 
     @property
     def k(self) -> int:
@@ -84,7 +90,7 @@ class NeighborTable:
 
     def __getitem__(self, nodes: NodeSet) -> Tensor:
         """Returns a copy of the rows of :obj:`nodes` alone, of shape :obj:`[len(nodes), k]`."""
-        return self._slots(nodes, self.k).ids.to(self._device, torch.long)
+        return self._slots(nodes, self.k, self._flows[0]).ids.to(self._device, torch.long)
 
     def add_edges(
         self, edge_index: Matrix, num_nodes: int | None = None, *, edge_weight: Matrix | None = None
@@ -103,9 +109,8 @@ class NeighborTable:
         pairs, weights = _pairs(edges)
         if weights is None and (graph.incoming.has_weights or graph.outgoing.contains(pairs).any()):
             weights = np.ones(len(pairs))
-        self._revision += 1
 
-        with graph.all_or_nothing():
+        with self._updating(pairs):
             graph.given = _widened(graph.given, edges)
             first_new = self.num_nodes
             graph.grow(max(edges.num_nodes, first_new))  # This checks the memory first.
@@ -129,9 +134,27 @@ class NeighborTable:
                 f'The table lacks {len(lacking):,} of the edges to remove, such as '
                 f'{_named(lacking)}. Edges are directed. Nothing was removed'
             )
-        self._revision += 1
-        with graph.all_or_nothing():
+        with self._updating(pairs):
             return torch.from_numpy(graph.remove(pairs)).to(self._device)
+
+    @contextmanager
+    def _updating(self, pairs: ndarray) -> Iterator[None]:
+        """Surrounds a change of the edges `pairs`, and then brings the views up to date.
+
+        If anything fails, the change is undone, and the views are made anew when they are needed.
+        """
+        self._revision += 1
+        graph, views, self._views = self._graph, self._views, {}
+        with graph.all_or_nothing():
+            yield
+            for flow, view in views.items():
+                touched = np.union1d(pairs, _flipped(pairs))
+                present = touched[graph.outgoing.contains(touched)]
+                with view.all_or_nothing():
+                    view.grow(graph.num_nodes)
+                    view.remove(touched[view.outgoing.contains(touched)])
+                    view.add(*_turned(present, graph.weights_of(present), flow))
+        self._views = views
 
     def save(self, path: files.PathLike) -> None:
         """Writes the edges, their weights and :obj:`k`, atomically and with a checksum."""
@@ -172,6 +195,7 @@ class NeighborTable:
         self._flows = saved['flows']
         self._device = device
         self._revision = 0
+        self._views = {}
 
     def __getstate__(self) -> Stored:
         """Returns what a file holds, so that a pickle outlives changes of the code."""
@@ -185,11 +209,24 @@ class NeighborTable:
 
     # The estimators read the table through the methods below.
 
-    def _slots(self, nodes: NodeSet, k: int) -> Slots:
+    def _view(self, flow: str) -> LiveGraph:
+        """Returns the edges as a model with this `flow` reads them."""
+        if flow not in (*self._flows, *self._views):
+            pairs, weights = self._graph.items()
+            weights = np.ones(len(pairs)) if weights is None else weights
+            self._views[flow] = LiveGraph(*_turned(pairs, weights, flow), self.k, self.num_nodes)
+        return self._views.get(flow, self._graph)
+
+    def _slots(self, nodes: NodeSet, k: int, flow: str) -> Slots:
         """Returns a copy of the first `k` slots of `nodes`, on the CPU."""
-        ids = as_node_ids('nodes', nodes, self.num_nodes).cpu()
-        degree = torch.from_numpy(self._graph.degree)[ids]
-        return Slots(torch.from_numpy(self._graph.table)[ids, :k], degree.clamp(max=k))
+        ids, graph = as_node_ids('nodes', nodes, self.num_nodes).cpu(), self._view(flow)
+        degree = torch.from_numpy(graph.degree)[ids]
+        return Slots(torch.from_numpy(graph.table)[ids, :k], degree.clamp(max=k))
+
+    def _contains(self, edges: Edges) -> Tensor:
+        """Returns whether the table was given each of `edges`."""
+        edges = edges if self._flows[0] == 'source_to_target' else edges.flipped()
+        return torch.from_numpy(self._graph.outgoing.contains(edges.pairs().cpu().numpy()))
 
     def _has_weights(self, are_expected: bool) -> bool:
         """Returns whether the weights say more than that each edge exists.
@@ -230,6 +267,19 @@ def _pairs(edges: Edges) -> tuple[ndarray, ndarray | None]:
         return pairs, counts.astype(np.float64) if counts.max(initial=1) > 1 else None
     pairs, at = np.unique(pairs, return_inverse=True)
     return pairs, np.bincount(at, edges.weight.double().numpy()[is_kept]).astype(np.float64)
+
+
+def _flipped(pairs: ndarray) -> ndarray:
+    return (pairs & LOW) << 32 | pairs >> 32
+
+
+def _turned(pairs: ndarray, weights: ndarray, flow: str) -> tuple[ndarray, ndarray]:
+    """Returns sorted pairs and their weights: those in reverse, and under 'both' also the given."""
+    turned = _flipped(pairs)
+    if flow == 'both':
+        turned, weights = np.concatenate([pairs, turned]), np.tile(weights, 2)
+    turned, at = np.unique(turned, return_inverse=True)
+    return turned, np.bincount(at, weights).astype(np.float64)
 
 
 def _widened(given: tuple[float, float], edges: Edges) -> tuple[float, float]:

@@ -86,8 +86,6 @@ class OfTable(Topology):
             raise ValueError("A table fills its slots from two hops, so it needs 'second_hop=True'")
         if selection.rank != 'walk' and table.k < selection.k:
             raise ValueError(f"{table} must have at least the estimator's k={selection.k}")
-        if selection.flow not in table._flows:
-            raise ValueError(f"{table} must be built with the estimator's flow={selection.flow!r}")
         if expects_weights and not table._is_weighed and table._graph.degree.any():
             raise ValueError("The model was trained with 'edge_weight': give it to the table too")
         if table.num_nodes > num_nodes:
@@ -104,10 +102,12 @@ class OfTable(Topology):
 
     @cached_property
     def neighbors(self) -> Neighbors:
-        return (WeightedRows if self.is_weighted else PlainRows)(self.table._graph)
+        return (WeightedRows if self.is_weighted else PlainRows)(
+            self.table._view(self.selection.flow)
+        )
 
     def _by_degree(self, nodes: Tensor, k: int) -> Slots:
-        return self.table._slots(nodes, self.selection.k)
+        return self.table._slots(nodes, k, self.selection.flow)
 
 
 class PlainRows(Neighbors):
@@ -175,7 +175,7 @@ def check_table(table: NeighborTable, graph: Graph, flow: str, reads_weights: bo
     if state == compared and all(a() is b for a, b in zip(references, sources, strict=True)):
         return
 
-    edges = graph.edges(flow)
+    edges = graph.edges(flow if flow in table._flows else table._flows[0])
     if len(edges.source) == 0:
         return
     if not reads_weights or edges.suitable_rank() != 'walk':

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from .. import devices
 from ..nn import Net
-from ..tasks import MultiLabel, Regression, Task, evaluate
+from ..tasks import Task, evaluate
 from ..tasks.metrics import metric_for, sign_of
 from .batcher import Batcher, infer
+from .calibration import MIN_VALIDATED, calibration, is_calibrated, unsmoothing
 from .group import Group
 from .replay import Replay
 from .settings import TrainingSettings
@@ -20,11 +21,6 @@ from .step import Examples, Step, copy_of_weights
 WARM_UP = 0.02  # The learning rate rises during this share of a cosine schedule.
 FLUSH_STEPS = 64  # On the CPU, tiny weights are set to zero once in this many steps.
 CALIBRATION_NODES = 1024  # Without validation, calibration reads this many training nodes at most.
-# The factor is found by a coarse grid search and then a fine one, with these steps in its log2.
-SEARCH = (torch.linspace(-2, 2, 7), torch.linspace(-0.3, 0.3, 7))
-MAX_LOGITS = 2**16  # The search reads about this many logits at most.
-MIN_VALIDATED = 50  # With fewer validation nodes, chance would set the factor.
-RATE_WEIGHT = 10  # The error of the mean rates counts this many times that of the nodes.
 
 
 def derive_seed(seed: int, epoch: int, rank: int = 0, stream: int = 0) -> int:
@@ -76,6 +72,7 @@ class Trainer:
         self.task = task
         self.settings = settings
         self.metric = metric_for(settings.metric, task, settings.class_weight)
+        self.sign = 1 if val is None else sign_of(self.metric, task, val.y)
         self.seed = seed
         self.group = group
         self.num_labelled = len(train.y)
@@ -151,18 +148,14 @@ class Trainer:
         task, settings = self.task, self.settings
         if isinstance(settings.calibrate, float) and logits is None:
             return settings.calibrate
-        if not settings.calibrate or settings.class_weight or isinstance(task, Regression):
+        if not is_calibrated(task, settings):
             return 1.0
-        if logits is not None and len(logits) >= MIN_VALIDATED:
-            return best_factor(task, logits, task.targets(self.val_y), self.val_weight)
+        if self.val is not None and logits is not None and len(logits) >= MIN_VALIDATED:
+            return calibration(task, logits, self.val)
         if settings.label_smoothing == 0:
             return 1.0
         logits = self._logits(self.step.batcher, self.num_labelled, most=CALIBRATION_NODES)
-        targets = unsmoothed(task, logits, settings.label_smoothing)
-        weight = self.step.sample_weight
-        if weight is not None:
-            weight = weight[: self.num_labelled : math.ceil(self.num_labelled / CALIBRATION_NODES)]
-        return best_factor(task, logits, targets, weight, logits.new_tensor(task.prior))
+        return unsmoothing(task, logits, settings.label_smoothing)
 
     def _train(self, epoch: int) -> None:
         """Takes the steps of one epoch."""
@@ -253,44 +246,9 @@ class Trainer:
         losses = self.task.loss(logits, y, weight=self.step.class_weight).double()
         loss = losses.mean() if weight is None else (losses * weight).mean()
         score = evaluate(self.metric, self.task, logits, y, weight)
-        return float(loss), sign_of(self.metric) * score
+        return float(loss), self.sign * score
 
 
 def epoch_rank(entry: dict[str, float]) -> tuple[float, float]:
     """Returns the key by which epochs are ranked: the validation score, then the lower loss."""
     return entry['val_score'], -entry['val_loss']
-
-
-def best_factor(
-    task: Task, logits: Tensor, targets: Tensor, weight: Tensor | None, rates: Tensor | None = None
-) -> float:
-    """Returns the factor on the logits that calibrates them best.
-
-    This is temperature scaling (Guo et al., "On Calibration of Modern Neural Networks", 2017), with
-    the factor as the inverse temperature. The cost here is the Brier score, plus the squared error
-    of the mean prediction against `rates`, or else against the means of `targets`. Each node counts
-    by its `weight`.
-
-    The factor undoes what label smoothing, dropout and sharpening do to probabilities, and changes
-    no answer.
-    """
-    stride = math.ceil(logits.numel() / MAX_LOGITS)
-    logits = logits[::stride]
-    targets = targets[::stride]
-    share = 1.0 if weight is None else weight[::stride, None] / weight[::stride].mean()
-    factor = 1.0
-    offset = 0 if rates is None else (share * targets).mean(0) - rates
-    for steps in SEARCH:
-        factors = factor * 2 ** steps.to(logits.device)
-        errors = (task.outputs(factors[:, None, None] * logits) - targets).nan_to_num_(0)
-        brier = (share * errors.square()).mean(1).sum(1)
-        rate_error = ((share * errors).mean(1) + offset).square().sum(1)
-        costs = brier + RATE_WEIGHT * rate_error
-        factor = float(factors[costs.argmin()])
-    return factor
-
-
-def unsmoothed(task: Task, logits: Tensor, smoothing: float) -> Tensor:
-    """Returns the probabilities that label smoothing would turn into those of `logits`."""
-    floor = smoothing / (2 if isinstance(task, MultiLabel) else task.out_channels)
-    return ((task.outputs(logits) - floor) / (1 - smoothing)).clamp(0, 1)

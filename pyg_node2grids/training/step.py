@@ -29,11 +29,13 @@ class Examples(NamedTuple):
         grids: The grids with a label, and then any that only consistency training draws.
         y: The labels.
         weight: The weight of each label, with a mean of one.
+        times: The time of each label, if there are times.
     """
 
     grids: Grids
     y: Tensor
     weight: Tensor | None
+    times: Tensor | None = None
 
 
 class Step:

@@ -76,7 +76,7 @@ def test_an_unfinished_checkpoint_ends_as_it_did_in_the_release(name, tmp_path):
 def test_an_unfitted_estimator():
     clf = unpickled('unfitted_estimator')
     assert clf.get_params()['metric'] is matthews_corrcoef and clf.history == []
-    assert len(clf.fit(graph('classes')).history) == 3
+    assert len(clf.fit(graph('classes')).history) == 2 * 3  # Both nets train.
 
 
 def test_bound_estimators():

@@ -60,8 +60,9 @@ def test_default_on_rescaled_cora(root, scale):
 
 @pytest.mark.parametrize('preset', PRESETS)
 def test_every_preset_lowers_the_loss(preset):
-    clf = classifier(preset, epochs=30, hidden_channels=32, conv_channels=16).fit(small_task())
-    assert clf.history[-1]['loss'] < clf.history[0]['loss']
+    clf = classifier(preset, epochs=30, hidden_channels=32).fit(small_task())
+    losses = [entry['loss'] for entry in clf.history if entry.get('member', 0) == 0]
+    assert losses[-1] < losses[0]
 
 
 def test_same_seed_same_result_and_no_side_effect():
@@ -237,7 +238,7 @@ def test_bad_calls():
     with pytest.raises(FloatingPointError, match='epoch 1'):
         classifier(lr=1e30, batch_size=10).fit(data)
 
-    clf = classifier(k=np.int64(6)).fit(data)
+    clf = classifier(k=np.int64(6), rank='degree').fit(data)
     with pytest.raises(ValueError, match=r'11 features.*10'):
         clf.predict(small_task(num_features=11))
     with pytest.raises(ValueError, match='k=6'):

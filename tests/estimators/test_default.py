@@ -25,24 +25,24 @@ from pyg_node2grids.training.balance import DistributionAlignment, ShareLimit
 
 
 @pytest.mark.parametrize(
-    ('graph', 'change', 'expected'),
+    ('num_train', 'change', 'nets', 'rank'),
     [
-        ({'num_train': 500}, {}, ('context', 'degree', True)),
-        ({'num_train': 60}, {}, ('mean', 'walk', False)),
-        ({'num_train': 140, 'homophily': 0.2, 'avg_degree': 20}, {}, ('context', 'degree', True)),
-        ({'num_train': 60}, {'x': None}, ('context', 'degree', True)),
-        ({'num_train': 500}, {'edge_weight': 'random'}, ('context', 'walk', True)),
+        (600, {}, ['context'], 'degree'),
+        (60, {}, ['context', 'mean'], 'walk'),
+        (60, {'x': None}, ['context'], 'degree'),
+        (600, {'edge_weight': 'random'}, ['context'], 'walk'),
     ],
 )
-def test_the_recipe_follows_the_problem(graph, change, expected):
-    data = simulated_graph(1000, num_features=8, **graph)
+def test_the_nets_follow_the_problem(num_train, change, nets, rank):
+    data = simulated_graph(1000, num_features=8, num_train=num_train)
     for key, value in change.items():
         data[key] = torch.rand(data.num_edges) if value else None
     clf = classifier(epochs=1)
     assert (clf.settings['net'], clf.settings['k']) == ('auto', 6)
     again = Node2GridsClassifier(seed=0, progress=False, device='cpu', **clf.settings).fit(data)
     settings = clf.fit(data).settings
-    assert (settings['net'], settings['rank'], settings['use_labels']) == expected
+    assert [member.settings.net for member in clf._fitted.members] == nets
+    assert (settings['rank'], settings['use_labels']) == (rank, True)
     assert again.settings == settings
 
 
@@ -56,8 +56,8 @@ def test_passing_a_setting_its_own_value_changes_nothing(preset):
         assert given._call.candidates == plain._call.candidates
 
 
-def test_the_settings_of_a_fit_repeat_it():
-    data = small_task()
+def test_the_settings_of_a_fit_with_one_net_repeat_it():
+    data = simulated_graph(900, num_features=10, num_train=600)
     clf = Node2GridsClassifier(seed=0, progress=False).fit(data)
     for given in (clf.settings, {'epochs': 400}):
         assert (
@@ -185,17 +185,16 @@ def test_wide_sparse_features_stay_sparse():
     assert 0 < max(event.self_cpu_memory_usage for event in record.events()) < 300 * 50_000 * 2
 
 
-def test_best_blends_by_validation_score_and_resumes(tmp_path):
+def test_best_blends_its_nets_and_resumes(tmp_path):
     data, path, options = small_task(), tmp_path / 'run.pt', {'epochs': 3, 'consistency_nodes': 9}
     clf = classifier('best', **options).fit(data)
     members, grid = clf._fitted.members, clf.transform(data).grid
     assert [entry['epoch'] for entry in clf.history] == list(range(1, 3 * len(members) + 1))
-    scores = [
-        max(e['val_score'] for e in clf.history if e['member'] == i) for i in range(len(members))
-    ]
-    proba = torch.stack([member.net(grid).softmax(1) for member in members], dim=2)
-    assert len(set(scores)) > 1
-    assert_close(clf.predict_proba(data), proba @ (torch.tensor(scores) / 0.015).softmax(0))
+    weights, linear = clf._fitted.mix.weights, getattr(clf.model, 'linear', None)
+    logits = sum(weights.get(i, 0) * member.net(grid) for i, member in enumerate(members))
+    logits = logits + (0 if linear is None else linear(*members[0].net._read(grid)))
+    assert len(weights) > 1
+    assert_close(clf.predict_proba(data), logits.softmax(1))
 
     for stop in (3, 5):
         classifier('best', **options).fit(

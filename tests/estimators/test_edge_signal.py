@@ -1,6 +1,4 @@
-"""Edges that seem to be noise bring a second net, and validation chooses between the two."""
-
-import copy
+"""Edges that seem to be noise bring a net that ignores them, which validation weighs."""
 
 import pytest
 import torch
@@ -8,7 +6,7 @@ from helpers import assert_same_weights
 from internals import prepared
 from torch.testing import assert_close
 
-from pyg_node2grids import GridNet, Node2GridsClassifier
+from pyg_node2grids import Node2GridsClassifier
 from pyg_node2grids.datasets import simulated_graph
 
 
@@ -24,34 +22,34 @@ def classifier(**options):
     return Node2GridsClassifier(**{'seed': 0, 'device': 'cpu', 'progress': False} | options)
 
 
-def num_nets(data, **options):
-    return len(prepared(classifier(**options), data).recipes)
+def tries_without_edges(data, **options):
+    return prepared(classifier(**options), data).recipes[-1].theta == 1
 
 
 @pytest.mark.parametrize('num_train', [30, 400])
 def test_only_noise_brings_a_second_net(num_train):
-    assert num_nets(graph(num_train)) == 2
+    assert tries_without_edges(graph(num_train))
     for homophily in (0.0, 0.8):
-        assert num_nets(graph(num_train, False, homophily=homophily, avg_degree=20)) == 1
+        assert not tries_without_edges(graph(num_train, False, homophily=homophily, avg_degree=20))
 
 
 def test_validation_nodes_show_noise_where_training_has_too_few():
     options = {'net': 'context', 'try_without_edges': True}
-    assert num_nets(graph(40), **options) == 2
-    assert num_nets(graph(40, False, homophily=0.8, avg_degree=20), **options) == 1
+    assert tries_without_edges(graph(40), **options)
+    assert not tries_without_edges(graph(40, False, homophily=0.8, avg_degree=20), **options)
 
 
 def test_labels_alone_can_show_that_edges_matter():
     data = graph(800, is_noise=False)
     data.x = torch.randn_like(data.x)
-    assert (num_nets(data), num_nets(data, use_labels=False)) == (1, 2)
+    assert not tries_without_edges(data) and tries_without_edges(data, use_labels=False)
 
 
 def test_with_few_labels_the_second_net_trains_for_consistency(tmp_path):
     data, options = graph(120, avg_degree=20), {'epochs': 3, 'try_without_edges': True}
     clf = classifier(**options).fit(data)
     found = [(m.settings.net, m.settings.consistency) for m in clf._fitted.members]
-    assert found == [('context', 0), ('mean', 3)]
+    assert found == [('context', 0), ('mean', 3), ('mean', 3)]
 
     path = tmp_path / 'run.pt'
     classifier(**options).fit(data, checkpoint=path, callback=lambda entry: entry['epoch'] == 2)
@@ -61,15 +59,16 @@ def test_with_few_labels_the_second_net_trains_for_consistency(tmp_path):
 def test_a_chosen_net_stays_one_net():
     data = graph()
     for options in ({'try_without_edges': False}, {'net': 'context'}):
-        assert num_nets(data, **options) == 1
-    assert num_nets(data, epochs=5) == num_nets(data, net='context', try_without_edges=True) == 2
+        assert not tries_without_edges(data, **options)
+    assert tries_without_edges(data, epochs=5)
+    assert tries_without_edges(data, net='context', try_without_edges=True)
     del data.val_mask
-    assert num_nets(data) == 1
+    assert not tries_without_edges(data)
 
 
 @pytest.mark.parametrize('cause', ['own features', "neighbours' features"])
-def test_the_better_net_answers(cause, tmp_path):
-    data, options = graph(150), {'epochs': 25, 'try_without_edges': True}
+def test_the_better_net_weighs_more(cause, tmp_path):
+    data, options = graph(150), {'epochs': 25, 'try_without_edges': True, 'linear': False}
     if cause == 'own features':
         data.y = data.x[:, 3:23].sum(1).gt(0).long()
     else:
@@ -77,11 +76,9 @@ def test_the_better_net_answers(cause, tmp_path):
         data.x = torch.randn(1500, 4)
         data.y = torch.zeros(1500).index_add(0, target, data.x[source, 0]).gt(0).long()
     clf = classifier(**options).fit(data)
-    assert type(clf.model) is GridNet and clf.history[-1]['member'] == 1
-    assert clf.score(data, 'val_mask') == max(entry['val_score'] for entry in clf.history)
-    alone = copy.copy(data).update({'edge_index': data.edge_index[:, :0]})
-    ignores_edges = torch.allclose(clf.predict_proba(alone), clf.predict_proba(data))
-    assert ignores_edges == (cause == 'own features')
+    assert clf._fitted.members[-1].settings.theta == 1
+    weights = clf._fitted.mix.weights
+    assert (weights.get(2, 0) > weights.get(0, 0) + weights.get(1, 0)) == (cause == 'own features')
 
     path = tmp_path / 'run.pt'
     for stop in (10, 30):

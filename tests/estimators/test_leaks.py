@@ -84,10 +84,13 @@ def test_inductive_reads_nothing_of_held_out_nodes(kind, is_bag):
 
 def test_a_saved_model_holds_nothing_that_grows_with_the_labels(tmp_path):
     sizes = []
-    for count in (300, 3000):
+    for count in (1200, 6000):
         data = simulated_graph(count, num_features=10, num_train=count // 2)
         classifier().fit(data).save(tmp_path / 'model.pt')
-        leaves = torch.utils._pytree.tree_leaves(files.read(tmp_path / 'model.pt', 'model'))
+        saved = files.read(tmp_path / 'model.pt', 'model')
+        # Validation chooses which linear maps are kept. Each has a row for each of its inputs.
+        assert all(len(values) < 30 for values in saved.pop('mix')[1].values())
+        leaves = torch.utils._pytree.tree_leaves(saved)
         sizes.append([getattr(leaf, 'shape', ()) for leaf in leaves])
     assert sizes[0] == sizes[1]
 

@@ -82,7 +82,7 @@ def test_weights_set_the_rates(blank, kind, validates):
 def test_the_fixed_shape_step_takes_weights_and_counts(gpu):
     data = small_task()
     weight = torch.rand(300)
-    options = {'loss': 'poisson', 'epochs': 1, 'lr': 0, 'device': gpu} | QUIET
+    options = {'loss': 'poisson', 'epochs': 1, 'lr': 0, 'device': gpu, 'linear': False} | QUIET
     reg = regressor(**options).fit(data, sample_weight=weight)
     nodes = data.train_mask
     rates = reg.predict(data, nodes).cpu() / data.y[nodes].float().mean()
@@ -93,7 +93,7 @@ def test_the_fixed_shape_step_takes_weights_and_counts(gpu):
 
 def test_validation_is_weighted():
     data, weight = small_task(), torch.rand(300)
-    clf = classifier().fit(data, sample_weight=weight)
+    clf = classifier(net='context').fit(data, sample_weight=weight)
     nodes = data.val_mask
     expected = metrics.accuracy_score(
         data.y[nodes], clf.predict(data, nodes), sample_weight=weight[nodes]

@@ -50,7 +50,8 @@ def plain(cause, noise=3):
         ),
     }[cause]
     edges = around.drop(columns='income') if cause == 'edges' else edges
-    return from_pandas(table.assign(y=2.0 * values), edges, y='y', directed=True), name, values
+    y = 2.0 * (values.round(-2) if cause == 'own' else values)  # An exact copy would be refused.
+    return from_pandas(table.assign(y=y), edges, y='y', directed=True), name, values
 
 
 def linked(cause, noise=3):
@@ -79,17 +80,25 @@ def linked(cause, noise=3):
     return data, name, values
 
 
+def incoming(cause):
+    data, name, values = plain(cause)
+    return data, name.replace('neighbours', 'incoming neighbours'), values
+
+
+ONE_WAY = {'flow': 'source_to_target'}
 CASES = {
     'own': (lambda: plain('own'), {}),
     "the paper's net": (lambda: plain('own'), {'net': 'paper', 'consistency': 0}),
     'the mean net': (lambda: plain('own'), {'net': 'mean', 'theta': 0.5, 'consistency': 0}),
-    'neighbours': (lambda: plain('neighbours'), {}),
-    'neighbours, by components': (lambda: plain('neighbours', 12), {}),
-    'degree': (lambda: plain('degree'), {}),
+    'neighbours': (lambda: plain('neighbours'), ONE_WAY),
+    'neighbours, by components': (lambda: plain('neighbours', 12), ONE_WAY),
+    'degree': (lambda: plain('degree'), ONE_WAY),
+    'incoming neighbours': (lambda: incoming('neighbours'), {}),
+    'incoming degree': (lambda: incoming('degree'), {}),
     'edge features': (lambda: plain('edges'), {}),
     'typed': (lambda: linked('near'), {}),
     'typed, two links away': (lambda: linked('far'), {}),
-    'timed': (lambda: linked('timed'), {}),
+    'timed': (lambda: linked('timed'), {'k': 'auto'}),
 }
 
 
@@ -116,6 +125,7 @@ def test_effects_on_a_class_are_chances(tmp_path):
     table = people(rng)
     table['y'] = np.where(table.plan == 'a', 'gone', 'stays')
     data = split_nodes(from_pandas(table, friends(rng, table), y='y'), seed=0)
+    data.y[data.train_mask.nonzero()[0]] ^= 1  # An exact copy would be refused.
     clf = classifier(epochs=40).fit(data)
     found = clf.reasons(data, 'test_mask', top=None, target='gone')
     first = found.groupby(level=0).head(1)
@@ -215,9 +225,9 @@ def test_the_rules_read_the_labels_that_are_known(aggregate):
         'last label': [past.iloc[-1] if len(past) else usual for past in known],
         'mean label': [past.mean() if len(past) else usual for past in known],
     }
-    model = (
-        regressor(epochs=2, loss='absolute_error') if aggregate == 'sum' else classifier(epochs=2)
-    )
+    options = {'epochs': 2, 'k': 'auto'}
+    is_sum = aggregate == 'sum'
+    model = regressor(loss='absolute_error', **options) if is_sum else classifier(**options)
     found = model.fit(data).report(data)
     metric = 'mean_absolute_error' if aggregate == 'sum' else 'roc_auc'
     score = metrics.mean_absolute_error if aggregate == 'sum' else metrics.roc_auc_score

@@ -10,7 +10,8 @@ from pyg_node2grids.datasets import simulated_graph
 
 def task(width=None):
     data = small_task()
-    data.y = data.x[:, 0] - 1 if width is None else data.x[:, :width] - 1
+    values = data.x - 1 + 0.01 * data.x.roll(1, 0)  # An exact copy of a feature would be refused.
+    data.y = values[:, 0] if width is None else values[:, :width]
     return data
 
 

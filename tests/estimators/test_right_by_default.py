@@ -71,14 +71,13 @@ def test_weights_must_come_back_but_may_be_equal():
     assert_close(clf.predict_proba(data), without)
 
 
-def test_a_table_has_the_edges_and_the_flow_of_the_graph():
+def test_a_table_has_the_edges_of_the_graph_and_is_read_by_the_models_flow():
     data = small_task()
     data.edge_index = data.edge_index[:, ::3]
     clf = classifier(flow='target_to_source').fit(data)
-    with pytest.raises(ValueError, match="flow='target_to_source'"):
-        clf.predict(data, table=NeighborTable(data.edge_index, 6, 300))
-    table = NeighborTable(data.edge_index, 6, 300, flow='target_to_source')
-    assert_close(clf.predict_proba(data, table=table), clf.predict_proba(data))
+    for flow in ('source_to_target', 'target_to_source'):
+        table = NeighborTable(data.edge_index, 6, 300, flow=flow)
+        assert_close(clf.predict_proba(data, table=table), clf.predict_proba(data))
     table.add_edges([[0, 0, 0], [297, 298, 299]])
     with pytest.raises(ValueError, match='edges that the graph lacks'):
         clf.predict(data, table=table)

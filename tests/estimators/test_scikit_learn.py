@@ -52,14 +52,14 @@ def test_parameters():
         (metrics.matthews_corrcoef, lambda y, p: metrics.matthews_corrcoef(y, p.argmax(1))),
         (metrics.make_scorer(metrics.recall_score), lambda y, p: p.argmax(1)[y == 1].mean()),
         (
-            lambda y, p: -p[np.arange(len(y)), y].mean(),
-            lambda y, p: -p[np.arange(len(y)), y].mean(),
+            lambda y, p: p[np.arange(len(y)), y].mean(),
+            lambda y, p: p[np.arange(len(y)), y].mean(),
         ),
     ],
 )
 def test_the_metric_chooses_the_epoch_and_is_the_score(metric, expected, tmp_path):
     data = small_task(num_classes=2)
-    clf = classifier(metric=metric, epochs=8, calibrate=False).fit(
+    clf = classifier(net='context', metric=metric, epochs=8, calibrate=False).fit(
         data, checkpoint=tmp_path / 'run.pt'
     )
     score = expected(data.y[data.val_mask].numpy(), clf.predict_proba(data, data.val_mask).numpy())
@@ -169,7 +169,7 @@ def test_no_folds_labels_leak():
 
 def test_search_in_two_processes_and_calibration():
     data = small_task(num_classes=2)
-    bound, y = classifier(epochs=10).bind(data), 2 * data.y.numpy() - 1
+    bound, y = classifier(net='context', epochs=10).bind(data), 2 * data.y.numpy() - 1
     search = GridSearchCV(bound, {'lr': [0, 0.01]}, cv=2, n_jobs=2, error_score='raise').fit(X, y)
     assert search.best_params_ == {'lr': 0.01} and search.score(X, y) > 0.8
     calibrated = CalibratedClassifierCV(bound, cv=2).fit(X[:200], y[:200])
@@ -178,9 +178,8 @@ def test_search_in_two_processes_and_calibration():
 
 def test_a_bound_regressor():
     data = small_task()
-    scores = cross_val_score(
-        regressor(epochs=30).bind(data), X, 100 * data.x[:, 0].numpy() - 900, cv=2
-    )
+    y = 100 * data.x[:, 0] + data.x[:, 1] - 900
+    scores = cross_val_score(regressor(epochs=30).bind(data), X, y.numpy(), cv=2)
     assert scores.min() > 0.6
 
 

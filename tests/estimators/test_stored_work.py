@@ -61,6 +61,12 @@ def test_a_checkpoint_resumes_with_its_own_settings_and_encoder(options, path, c
     assert_close(resumed.predict_proba(data), expected.predict_proba(data), atol=0, rtol=0)
 
 
+def assert_close_but_for_calibration(*probabilities):
+    """A run that is finished today gets today's factor on its logits."""
+    logits = [each.log() - each.log().mean(1, keepdim=True) for each in probabilities]
+    assert_close(*(each / each.std() for each in logits), atol=1e-3, rtol=0)
+
+
 def test_so_does_a_released_one(path, change_the_code):
     folder = REPO / 'tests/fixtures/release_2'
     run = torch.load(folder / 'expected.pt')['runs']['context']
@@ -68,7 +74,7 @@ def test_so_does_a_released_one(path, change_the_code):
     change_the_code()
     shutil.copy(folder / 'context_unfinished.pt', path)
     clf = Node2GridsClassifier(**run['call']).fit(data, checkpoint=path)
-    assert_close(clf.predict_proba(data), run['answers'], atol=1e-4, rtol=0)
+    assert_close_but_for_calibration(clf.predict_proba(data), run['answers'])
 
 
 def test_a_call_that_differs_is_still_refused(path):
@@ -106,7 +112,7 @@ def test_so_does_one_of_the_release(path):
     data = Data.from_dict(torch.load(folder / 'graphs.pt')['shifted'])
     shutil.copy(folder / 'warm_unfinished.pt', path)
     clf = Node2GridsClassifier(**expected['runs']['context']['call']).fit(data, checkpoint=path)
-    assert_close(clf.predict_proba(data), expected['warm']['answers'], atol=1e-4, rtol=0)
+    assert_close_but_for_calibration(clf.predict_proba(data), expected['warm']['answers'])
 
 
 def test_ctrl_c_in_a_warm_start_keeps_the_nets_not_yet_reached():
@@ -128,7 +134,7 @@ def test_ctrl_c_in_a_warm_start_keeps_the_nets_not_yet_reached():
 
 def test_a_warm_start_on_a_finished_checkpoint_is_refused(path):
     data = small_task()
-    clf = classifier().fit(data, checkpoint=path)
+    clf = classifier(net='context').fit(data, checkpoint=path)
     with pytest.raises(ValueError, match=r'finished run.*another path'):
         clf.fit(data, checkpoint=path, warm_start=True)
     assert len(clf.set_params(epochs=6).fit(data, checkpoint=path, warm_start=True).history) == 6
@@ -198,14 +204,14 @@ def test_the_keys_of_the_format(path):
     regressor(missing='mean').fit(small_task(), checkpoint=path)
     saved = torch.load(path, weights_only=True)
     parts = saved['encoder']
-    (source,) = parts['sources']
+    (source,), degrees = parts['sources'], 'degree_mean degree_spread'
     expected = [
-        (saved, 'format version members encoder lacks_metric params seed training checksum'),
+        (saved, 'format version members mix encoder lacks_metric params seed training checksum'),
         (saved['members'][0], 'settings weights history score'),
-        (saved['training'], 'call recipes num_finished seed data step'),
+        (saved['training'], 'call recipes num_finished seed weights data step'),
         (saved['training']['step'], 'model averaged moments class_shares'),
         (parts, 'version settings fusion task sources needs'),
-        (source, 'class columns channels is_weighted degree_mean degree_spread counts_words'),
+        (source, f'class columns channels is_weighted {degrees} counts_words is_directed'),
         (source['columns'], 'class schema gaps tails center scaler basis offset'),
         (source['columns']['gaps'], 'class mean flagged'),
         (parts['task'], 'class out_channels names prior mean spread is_vector is_double loss_name'),

@@ -21,10 +21,9 @@ from coins import (
     of_payments,
     payments,
 )
-from helpers import classifier
 from sklearn.model_selection import KFold, TimeSeriesSplit, cross_val_score
 from torch_geometric.data import Data
-from typed_helpers import assert_equal, papers
+from typed_helpers import assert_equal, classifier, papers
 
 from pyg_node2grids import GridEncoder, from_tables, split_nodes
 

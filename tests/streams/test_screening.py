@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 from coins import DAY, LINKS, START, TIME, accuracy, coins, days, fitted, linked
-from helpers import regressor
 from torch_geometric.data import Data
-from typed_helpers import assert_equal
+from typed_helpers import assert_equal, regressor
 
 from pyg_node2grids import Node2GridsRegressor, from_tables, split_nodes
 

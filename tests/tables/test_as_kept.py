@@ -5,8 +5,8 @@ import datetime
 import numpy as np
 import pytest
 import torch
-from helpers import classifier
 from torch.testing import assert_close
+from typed_helpers import classifier
 
 from pyg_node2grids import from_pandas, from_tables, split_nodes
 from pyg_node2grids.features.tokens import splitter
@@ -81,7 +81,7 @@ def test_words_of_any_script():
 )
 def test_categories_that_have_changed_are_refused(before, now, message):
     y = np.arange(300) % 2
-    clf = classifier().fit(graph(plan=np.array(before)[y], y=y))
+    clf = classifier().fit(graph(plan=np.array(before)[y], y=np.sort(y)))
     with pytest.raises(ValueError, match=message):
         clf.predict(graph(plan=np.array(now)[y], y=y))
     assert len(clf.predict(graph(plan=np.array([before[0], 'gold'])[y], y=y))) == 300

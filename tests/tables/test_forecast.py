@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import classifier, regressor
+from typed_helpers import classifier, regressor
 
 from pyg_node2grids import Forecast, GridEncoder, Node2GridsClassifier, from_tables, split_nodes
 

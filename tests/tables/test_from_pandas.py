@@ -4,11 +4,12 @@ import decimal
 import numpy as np
 import pytest
 import torch
-from helpers import classifier, regressor, small_task
+from helpers import small_task
 from torch.testing import assert_close
 from torch_geometric.data import InMemoryDataset
 from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GCN
+from typed_helpers import classifier, regressor
 
 from pyg_node2grids import Node2GridsClassifier, from_pandas, split_nodes
 
@@ -261,9 +262,8 @@ def test_a_frame_as_x_is_matched_by_name():
 
 def test_several_targets(tables):
     nodes, edges = tables
-    data = split_nodes(
-        from_pandas(nodes.assign(p=-nodes['b'], q=nodes['a']), edges, y=['p', 'q']), seed=0
-    )
+    targets = {'p': -nodes['b'].round(1), 'q': nodes['a'].round(1)}
+    data = split_nodes(from_pandas(nodes.assign(**targets), edges, y=['p', 'q']), seed=0)
     frame = regressor(epochs=30).fit(data).predict_frame(data)
     assert (
         list(frame.columns) == ['p', 'q']

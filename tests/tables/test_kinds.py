@@ -5,8 +5,9 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from helpers import classifier, small_task
+from helpers import small_task
 from torch.testing import assert_close
+from typed_helpers import classifier
 
 from pyg_node2grids import GridEncoder, Node2GridsClassifier, from_pandas, split_nodes
 from pyg_node2grids.features.scaling import CATEGORY_SCALE
@@ -42,8 +43,8 @@ def test_a_prediction_depends_on_nothing_but_the_rows_that_it_reads(seed, tmp_pa
     edges = pd.DataFrame(rng.integers(200, size=(300, 2)), columns=['source', 'target'])
     data = split_nodes(from_pandas(nodes, edges, y='y'), seed=0)
     # Ties in degree are broken by row, so there are slots for all nodes within two hops.
-    options = [{'net': 'mean', 'rank': 'degree'}, {'net': 'context'}, {'card_channels': 0}][seed]
-    classifier(k=64, heads=0, **options).fit(data).save(tmp_path / 'model.pt')
+    options = [{'net': 'mean'}, {'net': 'context'}, {'card_channels': 0}][seed]
+    classifier(k=64, heads=0, rank='degree', **options).fit(data).save(tmp_path / 'model.pt')
     clf = Node2GridsClassifier.load(tmp_path / 'model.pt')
     nodes = nodes.drop(columns='y')
     expected = clf.predict_frame(from_pandas(nodes, edges))['old']

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from helpers import classifier, regressor, small_task
+from helpers import small_task
 from torch.testing import assert_close
 from torch_geometric.data import Data
+from typed_helpers import classifier, regressor
 
-from pyg_node2grids import from_pandas, split_nodes
+from pyg_node2grids import GridEncoder, from_pandas, split_nodes
 
 pd = pytest.importorskip('pandas')
 pytestmark = pytest.mark.filterwarnings('error::UserWarning:pyg_node2grids')
@@ -51,16 +52,54 @@ def test_known_labels_of_one_class_are_not_read():
 @pytest.mark.parametrize(
     'copy', [lambda y: y * y + 0.5, lambda y: np.array(['low', 'mid', 'top'])[y]]
 )
-def test_a_copy_of_the_classes_is_named(copy):
-    with pytest.warns(UserWarning, match=r"\['leak'\] are a copy of the target"):
-        classifier(epochs=10).fit(graph([0, 1, 2], leak=copy(small_task().y.numpy())))
+def test_a_copy_of_the_classes_is_refused(copy):
+    data = graph([0, 1, 2], leak=copy(small_task().y.numpy()))
+    for learner in (classifier(), classifier(net='paper'), GridEncoder()):
+        with pytest.raises(ValueError, match=r"\['leak'\] are a copy.*Drop.*known before"):
+            learner.fit(data)
 
 
-def test_a_copy_of_the_values_is_named():
+def test_a_copy_of_the_values_is_refused_and_their_difference_is_learned():
     data = small_task()
-    data.y = 5 - 100 * data.x[:, 3]
-    with pytest.warns(UserWarning, match=r"\['x\[3\]'\] are a copy of the target"):
+    data.y = 1e4 * data.x[:, 3] + data.x[:, 4]
+    with pytest.raises(ValueError, match=r"\['x\[3\]'\] are a copy.*difference"):
         regressor().fit(data)
+    data.y = (data.y - 1e4 * data.x[:, 3]) + 0.1 * torch.randn(300)
+    assert regressor(epochs=40).fit(data).score(data) > 0.5
+
+
+def test_a_copy_of_one_of_several_labels_is_refused():
+    data = small_task()
+    data.y = torch.randint(2, (300, 3))
+    data.x[:, 2] = 1 - data.y[:, 1]
+    with pytest.raises(ValueError, match=r"\['x\[2\]'\] are a copy"):
+        classifier().fit(data)
+
+
+def test_a_copy_of_a_rare_class_is_refused():
+    y = torch.zeros(20_000, dtype=torch.long)
+    y[1:9] = 1
+    data = Data(x=y[:, None] * 7.0, y=y, edge_index=torch.tensor([[0], [1]]), train_mask=y >= 0)
+    with pytest.raises(ValueError, match=r"\['x\[0\]'\] are a copy"):
+        GridEncoder().fit(data)
+
+
+@pytest.mark.parametrize('kind', ['class', 'label', 'outlier'])
+def test_a_few_nodes_that_stand_out_make_no_copy(kind):
+    data = small_task()
+    is_odd = torch.zeros(300, dtype=torch.long)
+    is_odd[data.train_mask.nonzero()[:3]] = 1
+    data.x[:, 0] = is_odd
+    labels = torch.stack([is_odd, data.y % 2], dim=1)
+    data.y = {'class': is_odd, 'label': labels, 'outlier': data.y + 1e6 * is_odd}[kind]
+    assert len(GridEncoder().fit(data)(data).grid_offset) == 300
+
+
+def test_a_model_goes_on_though_a_feature_has_become_a_copy():
+    data = small_task()
+    clf = classifier().fit(data)
+    data.x[:, 0] = data.y
+    assert len(clf.fit(data, warm_start=True).predict(data)) == 300
 
 
 @pytest.mark.parametrize('dtype', [torch.float, torch.long])

@@ -32,7 +32,8 @@ def test_mapped_is_never_copied_whole(tmp_path):
     data = simulated_graph(20_000, num_features=500, num_train=100)
     data.x = mapped(data.x.half(), tmp_path / 'x.npy')
     with profile(profile_memory=True) as record:
-        classifier(epochs=1, consistency=1, consistency_nodes=10).fit(data).predict(data, range(99))
+        clf = classifier(net='mean', linear=True, epochs=1, consistency=1, consistency_nodes=10)
+        clf.fit(data).predict(data, range(99))
         next(iter(GridLoader(Node2GridsTransform(6, materialize=False)(data), 64)))
     largest = max(event.self_cpu_memory_usage for event in record.events())
     assert 0 < largest < data.x.nbytes / 2

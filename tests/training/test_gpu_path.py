@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from pyg_node2grids import Node2GridsRegressor, compiled, devices, select_neighbors
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.encoding.grids import Grids
+from pyg_node2grids.estimators.recipes import IGNORED_BY_NET
 from pyg_node2grids.features import cost, sums
 from pyg_node2grids.selection import select
 from pyg_node2grids.training import replay
@@ -87,6 +88,8 @@ def test_replayed_steps_equal_eager_ones(gpu, data, x, options, monkeypatch):
     """A step that read a value back, or froze a rate or its noise, could not pass."""
     prepare_x(x, data, monkeypatch)
     options = SMALL | NOISY | options
+    for name in IGNORED_BY_NET[options.get('net', 'context')]:
+        options.pop(name, None)
     if options.pop('labels', 0):
         data.y = (data.x[:, :3] > 0).float()
     replayed, eager = (trainer(data, device=gpu, **options) for _ in range(2))
@@ -189,9 +192,9 @@ def test_a_step_that_waits_for_the_host_is_noticed(gpu, data, monkeypatch):
 
 
 def test_a_checkpoint_moves_between_devices(on_the_cpu, gpu, data, tmp_path):
-    for device, epochs in (('cpu', 1), (gpu, 4)):
-        clf = classifier(device=device, **SMALL | WHOLE | {'epochs': epochs})
-        clf.fit(data, checkpoint=tmp_path / 'run.pt')
+    for device, callback in (('cpu', lambda entry: True), (gpu, None)):
+        clf = classifier(device=device, **SMALL | WHOLE | {'epochs': 4})
+        clf.fit(data, checkpoint=tmp_path / 'run.pt', callback=callback)
     assert_close(clf.history, on_the_cpu[0].history, atol=1e-4, rtol=0)
 
 

@@ -60,7 +60,7 @@ GRAPHS = {
     'directed': (classifier, lambda: changed(edge_index=lambda d: d.edge_index[:, ::3]), {}),
     'edges': (regressor, lambda: changed(edge_attr=lambda d: torch.rand(d.num_edges, 2)), {}),
     'typed': (classifier, papers, {}),
-    'timed': (regressor, amounts, {}),
+    'timed': (regressor, amounts, {'k': 'auto'}),
 }
 NODES = [3, 8]
 places = pytest.mark.parametrize('place', ['cpu', 'cuda'])

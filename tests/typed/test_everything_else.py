@@ -6,10 +6,10 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from helpers import QUIET, classifier
+from helpers import QUIET
 from sklearn.model_selection import TimeSeriesSplit, cross_val_score
 from torch_geometric.loader import DataLoader
-from typed_helpers import CITES, IN, assert_equal, papers, shop, shop_graph
+from typed_helpers import CITES, IN, assert_equal, classifier, papers, shop, shop_graph
 
 from pyg_node2grids import GridDataset, GridEncoder, GridLoader, GridNet, Node2GridsClassifier
 from pyg_node2grids.encoding import request
@@ -151,7 +151,7 @@ def test_no_nodes(case):
 @pytest.mark.parametrize('off', [{'summaries': False}, {'card_channels': 0}, {'use_labels': False}])
 def test_each_kind_of_block_can_be_turned_off(off):
     data = papers()
-    clf = classifier(epochs=1, neighbor_dropout=0.2, node_dropout=0.2, **off).fit(data)
+    clf = classifier(epochs=1, **off).fit(data)
     kinds = {name.rpartition(': ')[2] for name in clf.encoder.channels}
     gone = {'summaries': 'means', 'card_channels': 'slots', 'use_labels': 'labels'}[next(iter(off))]
     assert {'means', 'slots', 'labels'} - kinds == {gone}

@@ -3,9 +3,8 @@ import warnings
 
 import pytest
 import torch
-from helpers import classifier
 from torch_geometric.nn import GraphSAGE, to_hetero
-from typed_helpers import assert_equal, shop, shop_graph
+from typed_helpers import assert_equal, classifier, shop, shop_graph
 
 from pyg_node2grids import from_tables, split_nodes
 
@@ -94,7 +93,7 @@ def test_learns_a_window_and_scores_next_months_rows_alone():
     with warnings.catch_warnings():
         warnings.simplefilter('error')
         data = shop_graph(tables)
-        clf = classifier(epochs=25, k=16, metric='roc_auc').fit(data)
+        clf = classifier(epochs=25, metric='roc_auc').fit(data)
     assert clf.score(data, 'test_mask') > 0.88
 
     asked = tables['examples'].drop(columns='dear').tail(3)

@@ -10,13 +10,16 @@ from torch_geometric.data import Data
 from torch_geometric.utils import scatter
 from typed_helpers import assert_equal
 
-from pyg_node2grids import GridDataset, GridNet, NeighborTable, split_nodes
+from pyg_node2grids import GridDataset, NeighborTable, split_nodes
 
 KINDS = ['direction', 'edge_type', 'edge_attr', 'node_type']
 
 
 def told_by(kind, n=1500):
-    """A graph whose classes follow from two sums that only `kind` tells apart, and those sums."""
+    """A graph whose classes follow from two sums that only `kind` tells apart, and those sums.
+
+    For directions, they are multiples of the two means.
+    """
     data = Data(x=torch.randn(n, 3), edge_index=torch.randint(n, (2, 6 * n)))
     source, target = data.edge_index
     share = torch.randint(2, (6 * n,)).float()
@@ -30,7 +33,8 @@ def told_by(kind, n=1500):
         share = data.node_type[source].float()
     sums = [scatter(data.x[source, 0] * w, target, dim_size=n) for w in (share, 1 - share)]
     if kind == 'direction':
-        sums = [sums[0] + sums[1], scatter(data.x[target, 0], source, dim_size=n)]
+        ends = data.edge_index, data.edge_index.flip(0)
+        sums = [6 * scatter(data.x[a, 0], b, dim_size=n, reduce='mean') for a, b in ends]
     data.y = (sums[0] - sums[1] + 0.5 * torch.randn(n) > 0).long()
     return split_nodes(data, seed=0), torch.stack(sums, 1)
 
@@ -40,9 +44,8 @@ def test_is_near_a_logistic_regression_on_the_right_sums(kind):
     data, sums = told_by(kind)
     train, test = data.train_mask, data.test_mask
     best = LogisticRegression().fit(sums[train], data.y[train]).score(sums[test], data.y[test])
-    flow = 'both' if kind == 'direction' else 'source_to_target'
-    assert classifier(epochs=40, k=16, flow=flow).fit(data).score(data, test) > best - 0.03
-    blind = classifier(epochs=10, use_edge_attr=False, use_edge_type=False)
+    assert classifier(epochs=40, k=16).fit(data).score(data, test) > best - 0.03
+    blind = classifier(epochs=10, flow='source_to_target', use_edge_attr=False, use_edge_type=False)
     assert blind.fit(data).score(data, test) < best - 0.15
 
 
@@ -64,19 +67,11 @@ def test_released_ways_to_predict_still_run(kind):
     exported = torch.export.export(clf.model, (t.grid,)).module()
     torch.testing.assert_close(exported(t.grid).softmax(1), expected)
 
-    with pytest.raises(ValueError, match=f"{kind}.*'NeighborTable' does not hold"):
+    with pytest.raises(ValueError, match="'NeighborTable' has no types, times or 'edge_attr'"):
         clf.predict(data, [3], table=NeighborTable(data.edge_index, 6, 200))
     del data[kind]
     with pytest.raises(ValueError, match=f'{kind}.*lacks them'):
         clf.predict(data)
-
-
-def test_both_directions_refuse_a_table():
-    data, _ = told_by('direction', 200)
-    clf = classifier(flow='both').fit(data)
-    with pytest.raises(ValueError, match="Leave out 'table'"):
-        clf.predict(data, table=NeighborTable(data.edge_index, 6, 200))
-    assert clf.explain(data, 3).edge_mask.shape == (1200,)
 
 
 def test_attributes_that_tell_nothing_change_nothing():
@@ -101,18 +96,17 @@ def test_attributes_can_be_left_unread():
     ]
 
 
-def test_with_few_labels_validation_chooses_between_both_nets():
+def test_with_few_labels_both_nets_train_beside_edge_features():
     data, _ = told_by('edge_attr', 600)
     data.train_mask[20:] = False
-    clf = classifier().fit(data)
-    assert [member.settings.net for member in clf._fitted.members] == ['mean', 'context']
-    assert isinstance(clf.model, GridNet)
+    clf = classifier(flow='source_to_target').fit(data)
+    assert [member.settings.net for member in clf._fitted.members] == ['context', 'mean']
 
 
 def test_rare_edge_types_share_a_relation():
     data, _ = told_by('edge_type', 200)
     data.edge_type = torch.arange(1200) % 40
-    names = classifier(epochs=1).fit(data).encoder.sources[-1].relations
+    names = classifier(epochs=1, flow='source_to_target').fit(data).encoder.sources[-1].relations
     assert len(names) == 16 and names[-1].edge_types == tuple(range(15, 40))
 
 

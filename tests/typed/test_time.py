@@ -6,11 +6,10 @@ import datetime
 import numpy as np
 import pytest
 import torch
-from helpers import classifier
 from internals import typed_blocks
 from torch import tensor
 from torch_geometric.data import Data, HeteroData
-from typed_helpers import assert_equal, shop, shop_graph
+from typed_helpers import assert_equal, classifier, shop, shop_graph
 
 from pyg_node2grids import GridEncoder, split_nodes
 

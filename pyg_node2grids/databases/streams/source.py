@@ -15,7 +15,7 @@ from ...encoding.effects import Gradients, Named
 from ...encoding.grids import Grids
 from ...encoding.needs import Needs, sample_links
 from ...encoding.request import EncoderSettings, Request
-from ...encoding.source import Source, bare_center, with_center
+from ...encoding.source import SLOT_SETTINGS, Source, bare_center, with_center
 from ...features.scaling import digest
 from ...files import stored_as
 from ...graph import Graph, Split
@@ -62,6 +62,7 @@ class Streams(Source):
     has_baselines: bool = False
 
     presets = json.loads(resources.files(__package__).joinpath('presets.json').read_text())
+    ignores = (*SLOT_SETTINGS, 'k', 'theta', 'heads', 'attention_decay', 'card_channels')
     layers: ClassVar = {'ranks': PiecewiseLinear}
     output_layers: ClassVar = {'level': add_level}
 

@@ -2,12 +2,25 @@
 
 from collections.abc import Iterator
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...tasks import Task
+from ..blocks import HOPS
 from ..dense import Layout
 from ..effects import Gradients, Named, of_counts, of_labels, through_basis
-from ..slots import HOP_NAMES, HopEffects
+from ..request import Request
+from ..slots import HopEffects, step_along
+from .directions import DIRECTIONS
+
+
+def add_directions(hops: HopEffects, request: Request, is_weighted: bool) -> None:
+    """Adds the places of the incoming and the outgoing neighbours, which have no slots."""
+    for name, flow in DIRECTIONS.items():
+        hops.places.append(hops.own @ step_along(request.graph, flow, is_weighted))
+        hops.names.append(f'among {name} neighbours')
+    hops.pools = F.pad(hops.pools, (0, 0, 0, len(DIRECTIONS)))
+    hops.of_hops = F.pad(hops.of_hops, (0, 0, 0, len(DIRECTIONS)))
 
 
 def add_components(hops: HopEffects, gradients: Gradients, layout: Layout, counts: int) -> None:
@@ -41,11 +54,14 @@ def degrees_and_labels(
     if layout.summaries:
         of_degrees += left.pop('summaries')[..., 0]
     yield of_counts('number of neighbours', hops.own, hops.step, left.pop('center')[:, 0, 0])
-    for hop, where in enumerate(HOP_NAMES):
+    for hop, where in enumerate(hops.names[:HOPS]):
         yield of_counts(f'mean degree {where}', hops.places[hop], hops.step, of_degrees[:, hop])
+    for name, row in zip(DIRECTIONS, range(HOPS, layout.means), strict=False):
+        counts = hops.places[row].getnnz(1)[:, None]
+        yield Named([f'number of {name} neighbours'], counts, of_degrees[:, row, None])
 
     if layout.labels:
         by_hop = left.pop('labels') + hops.pools @ of_known[..., : layout.labels]
         by_hop[:, 1, : layout.card_labels] += of_known[..., layout.labels :].sum(1)
-        for hop, where in enumerate(HOP_NAMES):
+        for hop, where in enumerate(hops.names):
             yield of_labels(where, task, gradients.blocks['labels'].values[:, hop], by_hop[:, hop])

@@ -15,6 +15,7 @@ from ..dense import Layout
 from ..effects import Gradients
 from ..grids import Grids
 from ..request import Request
+from .directions import Directions
 from .hops import Around
 
 
@@ -34,7 +35,7 @@ class NodeEffects:
         self.gradients = gradients
         self.layout = layout
         self.read = grids.rows_read()[0].cpu()
-        self.ids, self.weights = _weights_in_means(request)
+        self.ids, self.weights = _weights_in_means(request, layout.means)
 
     def add_components(self, features: Tensor, basis: Tensor, counts: int) -> None:
         """Adds the effects of the components to the `[N, f]` effects of the `features`.
@@ -60,20 +61,22 @@ class NodeEffects:
         labels[self.ids] += _label_effects(gradients, self.layout, task, self.weights, known)
 
 
-def _weights_in_means(request: Request) -> tuple[Tensor, Tensor]:
-    """Returns the `m` nodes within two hops, and the weight of each in each mean, as `[2 + k, m]`.
+def _weights_in_means(request: Request, count: int) -> tuple[Tensor, Tensor]:
+    """Returns the `m` nodes within two hops, and the weight of each in each mean, as a matrix.
 
-    The means are those of the two hops, and then that on the card of each slot. A mean is linear,
-    so its weights are its gradient.
+    Its rows are the `count` means of the hops and directions, and then that on the card of each
+    slot. A mean is linear, so its weights are its gradient.
     """
     node, topology = request.nodes, request.topology()
     around = Around(topology.neighbors, node, topology.slots(node, request.k), True, True)
-    shape = len(around.degree), HOPS + request.k
+    shape = len(around.degree), count + request.k
     values = torch.zeros(shape, device=around.device, requires_grad=True)
     one_hop = around.hops.first_means(values)
     ((_, both_hops),) = around.hops.means(one_hop)
-    of_slots = one_hop[around.slots[0], HOPS:].diagonal() * (around.weights[0, 1:, 0] > 0)
+    of_slots = one_hop[around.slots[0], count:].diagonal() * (around.weights[0, 1:, 0] > 0)
     total = both_hops[0].diagonal().sum() + of_slots.sum()
+    if count > HOPS:
+        total = total + Directions(request, around).means(values)[0].diagonal(HOPS).sum()
     weights = torch.autograd.grad(total, values)[0].t().cpu()
     at = weights.any(0).nonzero().view(-1)
     return around.nodes.cpu()[at], weights[:, at]
@@ -85,7 +88,7 @@ def _component_gradients(
     """Returns the gradients on the `d` components.
 
     Those of the centre and the slots have the shape `[1 + k, d]`, and those of the means
-    `[2 + k, d]`.
+    `[means + k, d]`.
     """
     on_cards = on_blocks['slots'].values[0, :, layout.labels + layout.card_labels :]
     on_slots, on_card_means = on_cards.tensor_split([1 + layout.card_components], dim=1)
@@ -105,7 +108,7 @@ def _label_effects(
     """Returns the `[m]` effects that the `known` labels, `[m, c + 1]`, have through the means."""
     means = gradients.blocks['labels'].values[0]
     on_means = gradients.on_blocks['labels'].values[0]
-    typical = task.typical_input().expand(HOPS, -1)
+    typical = task.typical_input().expand(layout.means, -1)
     if layout.card_labels:  # A card has its mean times the log count, with nothing taken off.
         card_labels = slice(layout.labels, layout.labels + layout.card_labels)
         cards = gradients.blocks['slots'].values[0, :, card_labels]
@@ -113,7 +116,7 @@ def _label_effects(
         on_cards[:, :-1] *= cards[:, -1:]
         means = torch.cat([means, cards])
         on_means = torch.cat([on_means, on_cards])
-        typical = F.pad(typical, (0, 0, 0, len(means) - HOPS))
+        typical = F.pad(typical, (0, 0, 0, len(means) - layout.means))
     # Each label in a mean gets its own part of the mean, and its weight's part of the count.
     effects = on_means[:, :-1] @ known[:, :-1].t()
     effects -= (on_means[:, :-1] * typical).sum(1, keepdim=True)

@@ -21,7 +21,8 @@ from ..grids import Grids
 from ..request import Request
 from ..slots import HopEffects, SlotSource
 from . import fitting
-from .effects import add_components, degrees_and_labels
+from .directions import Directions
+from .effects import add_components, add_directions, degrees_and_labels
 from .hops import Around, center_weights, label_weights
 from .masks import NodeEffects
 
@@ -41,11 +42,14 @@ class Neighborhood(SlotSource):
         degree_mean, degree_spread: The mean and the standard deviation of the log degree.
         counts_words: Whether the log number of words gets a column, since scaling gives all bags of
             words one length.
+        is_directed: Whether the means over the two hops are followed by two more: over the incoming
+            neighbours and over the outgoing ones. Those begin with their number, not their degree.
     """
 
     degree_mean: float
     degree_spread: float
     counts_words: bool
+    is_directed: bool = False
 
     nets = ('context', 'mean')
 
@@ -67,7 +71,8 @@ class Neighborhood(SlotSource):
     def fit(cls, request: Request) -> 'Neighborhood':
         is_weighted = request.topology().is_weighted
         columns, counts_words = fitting.fit_columns(request)
-        return cls(columns, {}, is_weighted, *fitting.fit_degrees(request), counts_words)
+        degrees, is_directed = fitting.fit_degrees(request), request.settings.flow == 'both'
+        return cls(columns, {}, is_weighted, *degrees, counts_words, is_directed)
 
     def measured(self, request: Request, training: Grids) -> 'Neighborhood':
         is_bag = self.columns.scaler.norm > 0
@@ -79,7 +84,7 @@ class Neighborhood(SlotSource):
         settings, task, n = request.settings, request.task, len(request.nodes)
         topology, slots = self.select(request)
         num_labels = task.out_channels + 1 if settings.use_labels and task is not None else 0
-        num_means = n * HOPS * (num_labels + self.num_summaries)
+        num_means = n * HOPS * (1 + self.is_directed) * (num_labels + self.num_summaries)
         is_large = request.is_training and num_means > HALF_PRECISION_ELEMENTS
         dtype = torch.half if is_large and settings.scaling != 'none' else torch.float
         has_cards = settings.card_channels > 0
@@ -91,27 +96,37 @@ class Neighborhood(SlotSource):
         around = Around(topology.neighbors, request.nodes, slots, has_means, has_cards)
 
         assert isinstance(grids.x, ScaledFeatures)
-        cards, summaries = self._summaries(around, grids.x.x, settings.card_channels, dtype)
+        directions = Directions(request, around) if self.is_directed and has_means else None
+        x = grids.x.x
+        cards, summaries = self._summaries(around, directions, x, settings.card_channels, dtype)
         card_slots = CardSlots(cards, around.centers, around.slots, around.weights[:, 1:])
         center = Block(cards.columns[around.centers, None], weights=around.weights[:, :1, :1])
         blocks: dict[str, StoredBlock] = {'center': center, 'slots': card_slots}
         if num_labels:
-            blocks['slots'], blocks['labels'] = _with_labels(request, around, card_slots, dtype)
+            blocks['slots'], blocks['labels'] = _with_labels(
+                request, around, directions, card_slots, dtype
+            )
         if summaries is not None:
             blocks['summaries'] = Block(summaries)
         return replace(grids, slots=slots.ids, blocks=blocks)
 
     @torch.no_grad()
     def _summaries(
-        self, around: Around, x: Features, card_channels: int, dtype: torch.dtype
+        self,
+        around: Around,
+        directions: Directions | None,
+        x: Features,
+        card_channels: int,
+        dtype: torch.dtype,
     ) -> tuple[Cards, Tensor | None]:
-        """Returns the cards without labels and the `[n, 2, summaries]` means. `x` is unscaled."""
+        """Returns the cards without labels, and `[n, rows, summaries]` means. `x` is unscaled."""
         log_degree = around.degree.float().log1p()[:, None]
         log_degree = (log_degree - self.degree_mean) / self.degree_spread
         if self.columns.basis is None:
             return Cards(log_degree), None
         x = x if around.ids is None else subset(x, around.ids)
-        means = log_degree.new_empty(len(around.centers), HOPS, self.num_summaries, dtype=dtype)
+        shape = len(around.centers), HOPS * (1 + self.is_directed), self.num_summaries
+        means = log_degree.new_empty(shape, dtype=dtype)
         groups = [log_degree.new_empty(x.num_rows, out.size(2)) for out in means.split(GROUP, 2)]
         for rows, part in x.chunks(around.device):
             values = torch.cat([log_degree[rows], *self._of_features(part)], dim=1)
@@ -123,11 +138,15 @@ class Neighborhood(SlotSource):
             values = groups.pop(0)  # Taking it out of the list lets its memory be freed.
             one_hop = around.hops.first_means(values)
             for rows, both_hops in around.hops.means(one_hop):
-                out[rows] = both_hops
+                out[rows, :HOPS] = both_hops
+            if directions is not None:
+                out[:, HOPS:] = directions.means(values)
             if (width := card_channels - i * GROUP) > 0:
                 columns.append(values[:, :width].clone())
                 column_means.append(one_hop[:, :width].clone())
             del values, one_hop
+        if directions is not None:
+            means[:, HOPS:, 0] = (directions.counts.log1p() - self.degree_mean) / self.degree_spread
         if not columns:
             return Cards(log_degree), means
         return Cards(torch.cat(columns, dim=1), None, torch.cat(column_means, dim=1)), means
@@ -148,6 +167,8 @@ class Neighborhood(SlotSource):
         neighbors, cards = request.topology().neighbors, grids.blocks['slots'].cards
         labels = cards.columns[:, :0] if cards.labels is None else cards.labels
         inputs = super().exact_inputs(request, grids, later)
+        if self.is_directed:
+            inputs.append(request.graph.edges('source_to_target').pairs().unique())
         return [*inputs, neighbors.whole, neighbors.degree, labels]
 
     def neutral(self, name: str, columns: Tensor) -> Tensor:
@@ -177,6 +198,8 @@ class Neighborhood(SlotSource):
     ) -> Iterator[Named]:
         assert request.task is not None
         hops, layout = HopEffects(self, request, gradients), Layout.of(0, self.channels)
+        if layout.means > HOPS:
+            add_directions(hops, request, self.is_weighted)
         if layout.summaries:
             add_components(hops, gradients, layout, self.num_counts)
         yield from degrees_and_labels(hops, gradients, layout, request.task, left)
@@ -184,12 +207,16 @@ class Neighborhood(SlotSource):
 
 
 def _with_labels(
-    request: Request, around: Around, slots: CardSlots, dtype: torch.dtype
+    request: Request,
+    around: Around,
+    directions: Directions | None,
+    slots: CardSlots,
+    dtype: torch.dtype,
 ) -> tuple[CardSlots, Block]:
-    """Returns the slots with labels on their cards, and the block of labels, `[n, 2, c + 1]`.
+    """Returns the slots with labels on their cards, and the block of labels, `[n, rows, c + 1]`.
 
-    For each hop, the block has the mean known label less the typical one, and the log count. A
-    centre's own label is left out of both. A hop without labels is zeros.
+    For each hop and direction, the block has the mean known label less the typical one, and the log
+    count. A centre's own label is left out of both. A hop without labels is zeros.
     """
     graph, settings, task = request.graph, request.settings, request.task
     assert task is not None
@@ -203,11 +230,18 @@ def _with_labels(
         own_weights = center_weights(edges, around.centers, around.slots, known)
 
     typical = task.typical_input().to(around.device)
-    means = typical.new_empty(len(around.centers), HOPS, known.size(1), dtype=dtype)
-    for rows, sums in around.hops.label_sums(known, returns, label_sums):
+
+    def as_means(sums: Tensor) -> Tensor:
         count = sums[..., -1:]
         shares = (sums[..., :-1] / count - typical).masked_fill_(count == 0, 0)
-        means[rows] = torch.cat([shares, count.log1p()], dim=2)
+        return torch.cat([shares, count.log1p()], dim=2).to(dtype)
+
+    means = typical.new_empty(len(around.centers), HOPS, known.size(1), dtype=dtype)
+    for rows, sums in around.hops.label_sums(known, returns, label_sums):
+        means[rows] = as_means(sums)
+    if directions is not None:
+        sums = directions.means(known) * directions.counts[..., None]
+        means = torch.cat([means, as_means(sums)], dim=1)
     cards = replace(slots.cards, labels=known, label_sums=label_sums)
     return replace(slots, cards=cards, center_weights=own_weights), Block(labels=means)
 

@@ -16,7 +16,7 @@ from ..effects import Gradients, Named
 from ..grids import Grids
 from ..needs import Needs, sample_links
 from ..request import EncoderSettings, Request
-from ..source import Source, bare_center, with_center
+from ..source import SLOT_SETTINGS, Source, bare_center, with_center
 from . import fitting
 from .blocks import BlockMaker
 from .effects import PathEffects
@@ -49,6 +49,8 @@ class Relations(Source):
     node_types: tuple[int, ...]
     identities: dict[str, Identities]
 
+    ignores = (*SLOT_SETTINGS, 'include_cutoff')
+
     def after(self, path: Metapath) -> list[Metapath]:
         """Returns the chosen paths that continue `path` by one relation."""
         return [other for other in self.paths if other[:-1] == path]
@@ -63,7 +65,7 @@ class Relations(Source):
         if graph.time_attr is not None:
             return False
         is_typed = graph.node_type is not None
-        return is_typed or settings.flow == 'both' or len(settings.attributes_of(graph)) > 0
+        return is_typed or len(settings.attributes_of(graph)) > 0
 
     @classmethod
     def fit(cls, request: Request) -> Source:

@@ -1,0 +1,49 @@
+"""Tells the two directions apart, among the neighbours of a node that reads both."""
+
+import torch
+from torch import Tensor
+from torch_geometric.index import ptr2index
+from torch_geometric.utils import scatter
+
+from ...features.sums import row_sums
+from ...graph import Edges
+from ...selection.adjacency import sort
+from ..request import Request
+from .hops import Around
+
+DIRECTIONS = {'incoming': 'source_to_target', 'outgoing': 'target_to_source'}  # With their flows.
+
+
+class Directions:
+    """The first hop of the requested nodes, split into the incoming and the outgoing neighbours.
+
+    A neighbour with edges both ways is in both parts. Of a hub, the parts are those of its sample.
+
+    Attributes:
+        counts: The `[n, 2]` number of neighbours in each part.
+    """
+
+    def __init__(self, request: Request, around: Around) -> None:
+        self.ptr, self.col, share = around.hops.outer
+        row, ids, n = ptr2index(self.ptr), around.nodes.to(around.device), len(around.centers)
+        incoming = Edges(ids[self.col], ids[around.centers][row], len(ids))
+        flags = [_are_edges(request, edges) for edges in (incoming, incoming.flipped())]
+        are_in_part = torch.stack(flags, dim=1).float()
+        weights = are_in_part if share is None else are_in_part * share[:, None]
+        self.shares = weights / scatter(weights, row, 0, n)[row].clamp(min=1)
+        self.counts = scatter(are_in_part, row, 0, n, 'mean') * around.degree[around.centers, None]
+
+    def means(self, values: Tensor) -> Tensor:
+        """Returns the `[n, 2, d]` means of the `[m, d]` values over each part."""
+        parts = [row_sums(self.ptr, self.col, share, values) for share in self.shares.t()]
+        return torch.stack(parts, dim=1)
+
+
+def _are_edges(request: Request, edges: Edges) -> Tensor:
+    """Returns whether the graph, or else the table, has each of `edges` in that direction."""
+    device, graph = edges.source.device, request.graph
+    if request.table is not None:
+        return request.table._contains(edges).to(device)
+    pairs = graph.once('pairs', lambda: sort(graph.edges('source_to_target').pairs().to(device)))
+    wanted = edges.pairs()
+    return pairs[torch.searchsorted(pairs, wanted).clamp_(max=len(pairs) - 1)] == wanted
