@@ -237,7 +237,10 @@ def map_rows(x: Features, function: Callable[[Tensor], Tensor], width: int) -> F
 
 
 def _read_mapped(x: Features, function: Callable[[Tensor], Tensor], ids: Tensor) -> Features:
-    return DenseFeatures(function(x.take(ids).dense()))
+    # `x` may be far wider than the result, so only a few of its rows are copied at a time.
+    parts = ids.split(max(CHUNK_ELEMENTS[x.device.type] // x.width, 1))
+    rows = [function(x.take(part).dense()) for part in parts]
+    return DenseFeatures(rows[0] if len(rows) == 1 else torch.cat(rows))
 
 
 def subset(x: Features, ids: Tensor) -> Features:
