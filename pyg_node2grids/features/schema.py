@@ -1,5 +1,6 @@
 """The raw features of one type, and the `Schema` that matches them to a model's by their names."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,10 +16,12 @@ from ..checks import naming
 from ..devices import CPU, check_memory
 from ..files import stored_as
 from .matrix import NO_FEATURES, DenseFeatures, Features, concatenate, map_rows, subset
-from .tokens import TOKEN_KINDS, Strings, Tokens, Vocabulary, kind_of
+from .numerals import parse_numerals
+from .tokens import MIXED, TOKEN_KINDS, Strings, Tokens, Vocabulary, kind_of
 
 EXACT_INTEGERS = 2**24  # float32 holds all integers up to this one exactly.
 MISSING = '{} is missing'  # This names the missing-value indicator of a column.
+LEFT_OUT, DECLARED, COMMA = 'left out', 'declared', 'decimal comma'  # A column may have one note.
 MIN_ROWS = 20  # In a smaller table, all categories may happen to be new.
 
 
@@ -32,8 +35,10 @@ class Part(NamedTuple):
         kinds: The kind of each column, as this graph's own table suggests it.
         strings: For each column that holds no numbers, a function that returns its values.
         marks_gaps: Whether the graph comes from `from_pandas`, where a NaN is a missing value.
-        exact: The float64 values of the columns that `x` holds too coarsely.
+        exact: The float64 values of the columns that `x` holds too coarsely, or leaves out.
         hint: A sentence for errors, which says where absent or NaN features may have been lost.
+        notes: For a column, that a new model leaves it out, that the user has declared its kind, or
+            that its strings have a decimal comma. A fitted model reads its columns all the same.
     """
 
     size: int
@@ -44,6 +49,7 @@ class Part(NamedTuple):
     marks_gaps: bool = False
     exact: Mapping[str, Tensor] = {}
     hint: str = ''
+    notes: Mapping[str, str] = {}
 
     def features(self) -> Features:
         """Returns `x`, and raises if there is none."""
@@ -51,21 +57,44 @@ class Part(NamedTuple):
             raise ValueError(f"The graph has no node features 'x'. {self.hint or NO_FEATURES}")
         return self.x
 
-    def as_strings(self, column: str) -> Strings:
-        """Returns the values of a column as strings, even if this graph has them as numbers."""
+    def as_strings(self, column: str, known: Sequence[str] = ()) -> Strings:
+        """Returns the values of a column as strings, even if this graph has them as numbers.
+
+        Args:
+            known: The categories of training. Numbers and lists are spelt as they were there.
+        """
         if column in self.strings:
-            return self.strings[column]()
+            strings = self.strings[column]()
+            if self.kinds.get(column) != 'tags' or not known:
+                return strings
+            lists = {_words_of(text): text for text in known}
+            texts = [lists.get(_words_of(text), text) for text in strings.distinct]
+            return Strings(strings.codes, np.array(texts, object))
+
+        codes, distinct = Strings.of(self.numbers(column))
+        known = sorted(known, key=len, reverse=True)  # Of '1.0' and '1', the shorter counts.
+        spelt = dict(zip(parse_numerals(np.array(known, object))[0], known, strict=True))
+        texts = [spelt.get(float(text), text) for text in distinct]
+        if '' in known and MISSING.format(column) not in known:  # A blank is no number.
+            codes, texts = np.where(codes < 0, len(texts), codes), [*texts, '']
+        return Strings(codes, np.array(texts, object))
+
+    def numbers(self, column: str) -> np.ndarray:
+        """Returns the float64 `[size]` values of a column of numbers, with NaN for a gap."""
         names = [name for name, _ in self.names or ()]
-        if column not in names:
+        if column in self.exact:
+            numbers = self.exact[column].cpu().numpy().copy()
+        elif column in names:
+            # The detour through text turns float32's 0.1 back into 0.1.
+            numbers = self._feature(names.index(column)).astype(str).astype(float)
+        else:
             raise _missing([column])
-        rows = self.features().dense().detach().cpu().numpy()
-        numbers = rows[:, names.index(column)]
-        if np.abs(numbers).max(initial=0) > EXACT_INTEGERS:
-            raise _changed(column, 'categories', "numbers. Convert it with .astype('category')")
-        numbers = numbers.astype(str).astype(float)  # This turns float32's 0.1 back into 0.1.
         if MISSING.format(column) in names:
-            numbers[rows[:, names.index(MISSING.format(column))] != 0] = np.nan
-        return Strings.of(numbers)
+            numbers[self._feature(names.index(MISSING.format(column))) != 0] = np.nan
+        return numbers
+
+    def _feature(self, position: int) -> np.ndarray:
+        return self.features().dense()[:, position].detach().cpu().numpy()
 
 
 @dataclass(frozen=True)
@@ -129,12 +158,14 @@ class Schema:
             column's `MISSING` indicator.
         vocabularies: The vocabularies of the columns that are read as tokens, beside `x`.
         exact: The columns whose differences float32 would lose.
+        commas: The columns of numbers that were strings with a decimal comma.
     """
 
     width: int
     names: dict[str, str] | None = None
     vocabularies: tuple[Vocabulary, ...] = ()
     exact: tuple[str, ...] = ()
+    commas: tuple[str, ...] = ()
 
     @classmethod
     def fit(cls, raw: RawFeatures, has_times: bool = False) -> 'Schema':
@@ -150,17 +181,22 @@ class Schema:
         if all(part.names is None for part in parts):
             return cls(0 if parts[0].x is None else parts[0].x.width)
 
-        kinds = [pair for part in parts for pair in part.kinds.items()]
+        notes = {column: note for part in parts for column, note in part.notes.items()}
+        unread = {column for column, note in notes.items() if note == LEFT_OUT}
+        kinds = [pair for part in parts for pair in part.kinds.items() if pair[0] not in unread]
         token_kinds = (*TOKEN_KINDS, 'category', 'id') if has_times else TOKEN_KINDS
         tokenized = {column: kind for column, kind in kinds if kind in token_kinds}
-        left_out = {*tokenized, *(c for c, kind in kinds if kind == 'date' and has_times)}
+        left_out = unread | {column for column, kind in tokenized.items() if kind != MIXED}
+        left_out |= {column for column, kind in kinds if kind == 'date' and has_times}
         pairs = [pair for part in parts for pair in part.names or ()]
         names = {name: column for name, column in pairs if column not in left_out}
         vocabularies = []
         for column, kind in tokenized.items():
             codes, distinct = Strings.joined([part.as_strings(column) for part in parts])
             strings = Strings(codes if raw.origin is None else codes[raw.origin.numpy()], distinct)
-            kind = kind_of(strings) if has_times and kind != 'tags' else kind
+            if has_times and kind not in ('tags', MIXED):
+                is_declared = notes.get(column) == DECLARED
+                kind = kind.removeprefix('large ') if is_declared else kind_of(strings)
             if (vocabulary := Vocabulary.fit(column, kind, strings)).tokens:
                 vocabularies.append(vocabulary)
 
@@ -169,7 +205,8 @@ class Schema:
         for part in parts:
             precise = ((name, values[rows]) for name, values in part.exact.items() if name in names)
             exact |= {name for name, values in precise if is_coarse(values[values != 0])}
-        return cls(len(names), names, tuple(vocabularies), tuple(sorted(exact)))
+        commas = tuple(column for column in names if notes.get(column) == COMMA)
+        return cls(len(names), names, tuple(vocabularies), tuple(sorted(exact)), commas)
 
     @property
     def has_features(self) -> bool:
@@ -201,7 +238,7 @@ class Schema:
         if self.names is None:
             return part.features()
 
-        x, given = _completed(part, self.names)
+        x, given = _completed(part, self)
         position = {name: i for i, name in enumerate(given)}
         if exact := [name for name in self.exact if name in part.exact]:
             x = DenseFeatures(x.dense().to(torch.double, copy=True))
@@ -226,55 +263,68 @@ def _forms(names: Iterable[tuple[str, str]]) -> dict[str, str]:
     return {column: 'numbers' if name == column else 'categories' for name, column in pairs}
 
 
-def _completed(part: Part, wanted: dict[str, str]) -> tuple[Features, list[str]]:
-    """Returns `x` and its names, with the `wanted` columns that it lacks or has in another form.
+def _completed(part: Part, schema: Schema) -> tuple[Features, list[str]]:
+    """Returns `x` and its names, with the columns of `schema` that it lacks or has in another form.
 
     Those columns are appended, in the form that they had in training.
     """
-    x = part.x or DenseFeatures(torch.zeros(part.size, 1))
+    x, wanted = part.x or DenseFeatures(torch.zeros(part.size, 1)), schema.names or {}
     given = part.names or ()
     present = {column for _, column in given}
-    if lacking := sorted(set(wanted.values()) - {*present, *part.kinds}):
+    columns = set(wanted.values())
+    if lacking := sorted(columns - {*present, *part.kinds}):
         raise _missing(lacking)
     given_forms = _forms(given)
     added: dict[str, np.ndarray] = {}
     for column, form in _forms(wanted.items()).items():
         names = [name for name, origin in wanted.items() if origin == column]
+        known = [name.removeprefix(f'{column}=') for name in names]
         if form == 'categories' and column in part.kinds:
-            _check_categories(part, column, [n.removeprefix(f'{column}=') for n in names])
-        if column in present and given_forms.get(column, form) == form:
+            _check_categories(part, column, known)
+        mark = ',' if column in schema.commas and column in part.strings else None
+        if column in present and given_forms.get(column, form) == form and mark is None:
             continue
-        size = 8 * part.size * (x.width + len(names))
+        size = 8 * part.size * (len(wanted) + len(names))
         check_memory(f"The column '{column}'", size, CPU, 'Pass fewer rows.')
-        are_numbers = any(_is_numeral(name[len(column) + 1 :]) for name in names)
-        is_changed = given_forms.get(column) == 'numbers' and not are_numbers
-        if column not in part.kinds or (is_changed and column not in part.strings):
+        if column not in part.kinds:
             raise _changed(column, form, given_forms[column])
-        strings = part.as_strings(column)
-        if form == 'numbers':
-            added |= _as_numbers(column, strings)
-        else:
+        if form == 'categories':
+            _check_not_numbers(part, column, form, known)
+            strings = part.as_strings(column, known)
             code = {f'{column}={value}': i for i, value in enumerate(strings.distinct)}
             code[MISSING.format(column)] = -1
             added |= {name: strings.codes == code.get(name, -2) for name in names}
-    names = [*(name for name, _ in given), *added]  # Of two equal names, the later one counts.
+        else:
+            may_have_words = any(tokens.column == column for tokens in schema.vocabularies)
+            numbers = _as_numbers(part, column, mark, may_have_words)
+            added |= {column: numbers, MISSING.format(column): np.isnan(numbers)}
+
     if not added:
-        return x, names
-    kept = x.dense()[:, : len(given)].to(x.dtype)
-    rows = torch.from_numpy(np.stack(list(added.values()), axis=1)).to(x.device, x.dtype)
-    return DenseFeatures(torch.cat([kept, rows], dim=1)), names
+        return x, [name for name, _ in given]
+    kept = [i for i, (_, column) in enumerate(given) if column in columns]
+    names = [*(given[i][0] for i in kept), *added]  # Of two equal names, the later one counts.
+    rows = [torch.from_numpy(values[:, None]).to(x.device, x.dtype) for values in added.values()]
+    return DenseFeatures(torch.cat([x.dense()[:, kept].to(x.dtype), *rows], dim=1)), names
 
 
 def _tokens(vocabulary: Vocabulary, parts: Sequence[Part]) -> Tokens:
     """Returns the tokens of one column in all graphs, and raises if its kind has changed."""
+    column = vocabulary.column
+    known = vocabulary.tokens if vocabulary.kind.endswith('category') else ()
     for part in parts:
-        now = None if vocabulary.column in part.strings else part.kinds.get(vocabulary.column)
-        if now == 'date' or (now == 'number' and not any(map(_is_numeral, vocabulary.tokens))):
-            raise _changed(vocabulary.column, vocabulary.kind, 'numbers')
+        if vocabulary.kind != MIXED:
+            _check_not_numbers(part, column, vocabulary.kind, vocabulary.tokens)
         if vocabulary.kind in ('category', 'large category'):
-            _check_categories(part, vocabulary.column, vocabulary.tokens)
-    strings = Strings.joined([part.as_strings(vocabulary.column) for part in parts])
-    return Tokens(vocabulary, strings)
+            _check_categories(part, column, known)
+    return Tokens(vocabulary, Strings.joined([part.as_strings(column, known) for part in parts]))
+
+
+def _check_not_numbers(part: Part, column: str, before: str, known: Sequence[str]) -> None:
+    """Raises if a column now holds numbers or dates, though no `known` value spells a number."""
+    if column in part.strings or column not in part.kinds:
+        return
+    if part.kinds[column] == 'date' or np.isnan(parse_numerals(np.array(known, object))[0]).all():
+        raise _changed(column, before, 'numbers')
 
 
 def _check_categories(part: Part, column: str, known: Sequence[str]) -> None:
@@ -284,7 +334,7 @@ def _check_categories(part: Part, column: str, known: Sequence[str]) -> None:
     """
     if column not in part.strings:
         return
-    codes, distinct = part.strings[column]()
+    codes, distinct = part.as_strings(column, known)
     new = set(distinct).difference(known)
     if not new:
         return
@@ -302,6 +352,11 @@ def _plain_spelling(text: str) -> str | float:
     return float(text) if _is_numeral(text) else text.strip().casefold()
 
 
+def _words_of(text: str) -> tuple[str, ...]:
+    """Returns a key that is equal for the tags of a list, and for the text of that list."""
+    return tuple(re.findall(r'\w+', text))
+
+
 def is_coarse(values: Tensor) -> bool:
     """Returns whether float32 would lose the differences between some float64 `values`."""
     errors = (values - values.float()).abs().nanmean(0)
@@ -309,13 +364,19 @@ def is_coarse(values: Tensor) -> bool:
     return bool((errors > 1e-5 * spreads).any())
 
 
-def _as_numbers(column: str, strings: Strings) -> dict[str, np.ndarray]:
-    """Parses a column of strings, and returns its numbers and its missing-value indicator."""
-    texts = [text.strip() or 'nan' for text in strings.distinct]
-    if strays := [text for text in texts if not _is_numeral(text)]:
+def _as_numbers(part: Part, column: str, mark: str | None, may_have_words: bool) -> np.ndarray:
+    """Returns the `[size]` numbers of a column that `x` lacks, with NaN for a missing one.
+
+    Args:
+        mark: The decimal mark of its strings, if that is known.
+    """
+    if column not in part.strings or (column in part.exact and mark is None):
+        return part.numbers(column)
+    codes, distinct = part.strings[column]()
+    numbers, _ = parse_numerals(distinct, mark)
+    if not may_have_words and (strays := [*filter(str.strip, distinct[np.isnan(numbers)])]):
         raise _changed(column, 'numbers', f'{strays[:5]}')
-    numbers = np.array([*texts, 'nan'], float)[strings.codes]
-    return {column: numbers, MISSING.format(column): np.isnan(numbers)}
+    return np.append(np.where(np.isinf(numbers), np.nan, numbers), np.nan)[codes]
 
 
 def _is_numeral(text: str) -> bool:

@@ -16,7 +16,8 @@ from torch import Tensor
 from ..files import stored_as
 from .matrix import Features, LazyFeatures, SparseFeatures
 
-TOKEN_KINDS = ('large category', 'text', 'tags')
+MIXED = 'number and category'  # This is the kind of strings that are partly numbers.
+TOKEN_KINDS = ('large category', 'text', 'tags', MIXED)
 MAX_CATEGORIES = 200  # With more, a column is a 'large category'.
 MIN_WORDS_OF_TEXT = 3  # A column is text if its values have this many words on average.
 SAMPLE_WORDS = 1000  # That average is taken over about this many values.
