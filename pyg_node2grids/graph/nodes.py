@@ -191,7 +191,8 @@ def features_in(store: Store, size: int | None = None) -> Part:
     if 'exact_columns' in store:
         exact = dict(zip(store['exact_columns'], store['column_numbers'].t(), strict=True))
     marks_gaps = bool(kinds) or 'feature_columns' in store
-    return Part(size or 0, x, names, kinds, strings, marks_gaps, exact, hint)
+    notes = dict(store['column_notes'].tolist()) if 'column_notes' in store else {}
+    return Part(size or 0, x, names, kinds, strings, marks_gaps, exact, hint, notes)
 
 
 def _feature_names(store: Store, width: int) -> list[tuple[str, str]] | None:
@@ -201,7 +202,7 @@ def _feature_names(store: Store, width: int) -> list[tuple[str, str]] | None:
         is_named = all(isinstance(name, str) for name in names) and len(set(names)) == width
         return [(str(name), str(name)) for name in names] if is_named else None
     has_names = 'feature_columns' in store and width > 0
-    if not has_names and 'column_values' not in store:
+    if not has_names and 'column_values' not in store and 'column_notes' not in store:
         return None
     if any(isinstance(store.get(key), list) for key in SCHEMA_KEYS) and 'batch' in store:
         raise TypeError("Pass the graphs of 'from_pandas' as a list, and not as a 'Batch'")
