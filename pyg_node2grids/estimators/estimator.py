@@ -132,7 +132,7 @@ class Estimator(Params, ABC):
             fitted = start if resumed is None else resumed.model
             read = partial(read_training, lead, data, val_data, sample_weight, fitted, find_task)
             with resumed.blaming_the_data() if resumed else nullcontext():
-                split = group.on_all(read)
+                split = group.on_all(partial(read, is_resumed=resumed is not None))
             seed = resumed.training['seed'] if resumed else group.from_first(self._draw_seed)
 
             def prepare_run(split: Split, plan: Plan | None) -> Run:

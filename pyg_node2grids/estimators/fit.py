@@ -106,6 +106,7 @@ def read_training(
     sample_weight: ArrayLike | None,
     fitted: Model | None,
     find_task: Callable[[Sequence[Labels]], Task],
+    is_resumed: bool = False,
 ) -> Split:
     """Returns the graphs and the labels to train and to validate on.
 
@@ -130,7 +131,7 @@ def read_training(
         kinds = choose_sources(graph, settings, settings.net == 'paper')
     else:
         kinds = [type(source) for source in fitted.encoder.sources]
-    for kind in kinds:
+    for kind in () if is_resumed else kinds:  # A run's split was checked when it began.
         kind.check_split(split, settings)
     return split
 
