@@ -1,7 +1,6 @@
 """The default on one task with times."""
 
 import time
-import warnings
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ def is_real(task: TimedTask) -> bool:
 
 def as_graph(task: TimedTask) -> tuple[HeteroData, torch.Tensor]:
     """With the rows of the examples."""
-    examples, tables, links, times = task.examples, task.tables, task.links, task.time
+    examples, tables, links, times = task.examples, task.tables, task.links, task.declared_time()
     name = task.entity if task.is_event else 'examples'
     if task.is_event:
         rows = tables[name].index.get_indexer(examples.entity)
@@ -27,9 +26,7 @@ def as_graph(task: TimedTask) -> tuple[HeteroData, torch.Tensor]:
     else:
         rows, table = np.arange(len(examples)), examples[['entity', 'time', 'y']]
         links, times = links | {name: {'entity': task.entity}}, times | {name: 'time'}
-    with warnings.catch_warnings():
-        warnings.filterwarnings('ignore', '.*like ids')  # Names, which are rightly left out.
-        data = from_tables(tables | {name: table}, links, y=(name, 'y'), time=times)
+    data = from_tables(tables | {name: table}, links, y=(name, 'y'), time=times)
     for part in ('train', 'val', 'test'):
         data[name][f'{part}_mask'] = torch.tensor(rows[examples.split == part])
     return data, torch.tensor(rows)

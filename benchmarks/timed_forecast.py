@@ -28,7 +28,7 @@ def with_forecast(
     start = time.perf_counter()
     at = given.time.max() + task.horizon
     forecast = Forecast(task.entity, horizon=task.horizon, at=at, **arguments)
-    data = from_tables(tables, task.links, y=forecast, time=task.time)
+    data = from_tables(tables, task.links, y=forecast, time=task.declared_time())
     store = data['examples']
     rows = torch.tensor(
         store.node_names.get_indexer(pd.MultiIndex.from_frame(given[['entity', 'time']]))

@@ -27,6 +27,10 @@ class TimedTask(NamedTuple):
     horizon: pd.Timedelta | None = None  # If past labels are input, how long one takes.
     is_event: bool = False  # Whether the entity's own row is the example.
 
+    def declared_time(self) -> dict[str, str | None]:
+        """The `time` of `from_tables`, which also names the tables that have no column for it."""
+        return dict.fromkeys(self.tables) | self.time
+
 
 def totals_at(events: pd.DataFrame, entity: pd.Series, time: pd.Series) -> pd.DataFrame:
     """For each example, the count `n` of its events so far, their sums, and the `last` time."""

@@ -10,6 +10,7 @@ from .graph.splitting import split_nodes
 from .loader import GridDataset, GridLoader
 from .nn import GridNet, Node2GridsNet
 from .selection import NeighborTable, select_neighbors
+from .tables.description import describe_tables
 from .tables.frames import from_pandas
 from .transform import Node2GridsTransform, to_grid
 
@@ -28,6 +29,7 @@ __all__ = [
     'Node2GridsNet',
     'Node2GridsRegressor',
     'Node2GridsTransform',
+    'describe_tables',
     'from_pandas',
     'from_tables',
     'read_tables',

@@ -19,7 +19,7 @@ LINKS = {
     'lines': {'order': 'orders', 'product': 'products'},
     'examples': {'customer': 'customers'},
 }
-TIMES = {'orders': 'placed', 'examples': 'as_of'}
+TIMES = {'orders': ['placed', 'returned'], 'examples': 'as_of', 'lines': None, 'customers': None}
 # A graph with times has no slots, so a number of them would be refused.
 classifier = partial(helpers.classifier, k='auto')
 regressor = partial(helpers.regressor, k='auto')
@@ -91,10 +91,10 @@ def shop(customers=60, orders=900, seed=0, days=200):
     return tables | {'examples': examples}
 
 
-def shop_graph(tables, split=True):
+def shop_graph(tables, split=True, gap=0):
     y = ('examples', 'dear') if 'dear' in tables['examples'] else None
     data = from_tables(tables, LINKS, y=y, time=TIMES)
-    return split_nodes(data, gap=0) if split else data
+    return split_nodes(data, gap=gap) if split else data
 
 
 def assert_equal(a, b):

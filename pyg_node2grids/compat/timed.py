@@ -247,6 +247,7 @@ class TimedReader(Reader):
 
     def __init__(self, state: TimedRelations, graph: Graph, settings: Any) -> None:
         super().__init__(state, graph, settings)
+        graph = graph.timed_by(None)  # A row took the latest time of all its parents.
         times = graph.times
         assert times is not None
         if state.are_dates != (times.per_second is not None):

@@ -1,7 +1,6 @@
 """Makes the examples of a `Forecast`: who is asked about when, their labels, and their split."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,35 +9,30 @@ from numpy import ndarray
 from torch_geometric.data import HeteroData
 
 from ..devices import CPU, check_memory
-from ..graph.dates import SECONDS_PER_DAY, Dates
+from ..graph.dates import MONTH, SECONDS_PER_DAY, Dates, months, nanoseconds, readable
 from ..graph.ids import portable
 from ..graph.splitting import split_nodes
-from ..graph.times import ALWAYS, earlier, later, mixed_zones, read_time_values
+from ..graph.times import ALWAYS, MONTH_SLACK, earlier, later, read_time_values
 from ..tables.frames import named_nodes, time_attributes
-from .events import Events
-from .forecast import Forecast
+from .events import Events, chain_to_entities
+from .forecast import STEPS_PER_HORIZON, Forecast
+from .parsed import ParsedTables
 from .streams.loops import stream_loops
+from .timeline import Timeline
 
 EXAMPLE_TABLE = 'examples'
 MAX_EXAMPLES = 250_000  # Training and validation each take at most this many examples.
 BYTES_PER_EXAMPLE = 200
-BULK = 0.99  # The quantile of the events' times that shows how long the history is.
+TAIL = 0.02  # At most this share of the events, at either end of the history, may be strays.
 REDUCTIONS = {'sum': np.add, 'mean': np.add, 'min': np.minimum, 'max': np.maximum}
 
 
-def with_examples(
-    data: HeteroData, forecast: Forecast, tables: Mapping[str, Any], zone: Any
-) -> HeteroData:
-    """Adds the examples of `forecast` to `data`, and returns the graph split by time.
-
-    Args:
-        data: The graph of `tables`.
-        zone: The time zone of their dates, if they have one.
-    """
+def with_examples(data: HeteroData, forecast: Forecast, parsed: ParsedTables) -> HeteroData:
+    """Adds the examples of `forecast` to the graph of `parsed`, and returns that split by time."""
     import pandas as pd
 
-    events = Events(forecast, data, tables)
-    calendar = Calendar(events, zone)
+    events = Events(forecast, data, parsed)
+    calendar = Calendar(events)
     entity, step = _entities_and_steps(events, calendar)
     y = _labels(events, entity, calendar.moments[step], calendar.ends[step])
     is_latest = step == len(calendar.moments) - 1
@@ -46,7 +40,7 @@ def with_examples(
 
     _, link, _ = events.chain[-1]
     moments = calendar.index(calendar.moments)
-    ids = _example_ids(tables[forecast.entities].index, link, entity, moments, step)
+    ids = _example_ids(parsed.tables[forecast.entities].index, link, entity, moments, step)
     store = data.get_node_store(EXAMPLE_TABLE)
     store.update(named_nodes(ids).to_dict())
     store.update(time_attributes(read_time_values('time', moments[step])))
@@ -59,11 +53,41 @@ def with_examples(
     store.are_examples = True
     store.split_limit = MAX_EXAMPLES
     store.forecast = forecast.question()
+    store.unmatched = '. '.join(events.unmatched) or None
     store.label_delay = forecast.durations()['horizon']
     edge_index = torch.stack([torch.arange(len(y)), torch.from_numpy(entity)])
     data[EXAMPLE_TABLE, link, forecast.entities].edge_index = edge_index
     data[forecast.entities, f'rev_{link}', EXAMPLE_TABLE].edge_index = edge_index.flip(0)
     return _split(data, y, moments[step])
+
+
+def check_forecast(forecast: Forecast, timeline: Timeline) -> None:
+    """Notes those problems of `forecast` that show before there is a graph.
+
+    A few events may lie far ahead, as by a typo, and would move `at` there. They do if the pause
+    before them is much longer than any other, and no small part of the horizon.
+    """
+    problems = timeline.parsed.problems
+    with problems.noting():
+        chain_to_entities(forecast, timeline.parsed)
+    timeline.check_not_late(forecast.entities)
+    if forecast.at is not None or forecast.events not in timeline.times:
+        return
+    times = timeline.times[forecast.events].at
+    times = np.sort(times[~np.isnan(times)])
+    pauses, count = np.diff(times), math.ceil(TAIL * len(times))
+    usual = pauses[count:-count].max(initial=0)
+    horizon = forecast.durations()['horizon']
+    if isinstance(horizon, str):
+        horizon = months(horizon) * MONTH or (nanoseconds(horizon) or 0) / 1e9
+    is_long = pauses[-count:] > max(3 * usual, horizon / STEPS_PER_HORIZON)
+    if usual > 0 and is_long.any():
+        ends = times[[int(is_long.argmax()) - count - 1, -1]]
+        bulk, last = ends if 'numbers' in timeline.forms() else ends.astype('datetime64[s]')
+        problems.append(
+            f'Nearly all of {forecast.events!r} ends by {bulk}, but the last row is of {last}. '
+            "Pass the time up to which the data is complete as 'at'"
+        )
 
 
 class Calendar:
@@ -76,19 +100,21 @@ class Calendar:
         starts: The `[steps]` time from which an event makes its entity `active` at each moment.
     """
 
-    def __init__(self, events: Events, zone: Any) -> None:
+    def __init__(self, events: Events) -> None:
         forecast = events.forecast
         self.times = events.times
-        self.zone = (zone or 'UTC') if self.times.is_zoned else None
+        self.zone = self.times.zone
         durations = forecast.durations()
         lengths = {name: self.times.length(name, durations[name]) for name in durations}
         known = events.time[events.time > ALWAYS]
         span = events.span_at(known.max())
         # A day on which the clocks change is longer or shorter, but holds one day's events.
-        self.counts_days = span > 0 and self.zone is not None
+        self.counts_days = span != 0 and self.zone is not None
+        self.counts_months = months(durations['horizon']) > 0
+        if span < 0 or self.counts_months:
+            lengths = self._in_periods(durations, lengths, -span)
         if forecast.at is None:
-            self._check_for_strays(known, forecast.events)
-            at = known.max() + span if span > 0 else self._just_after(known)
+            at = known.max() + abs(span) if span != 0 else self._just_after(known)
         else:
             at = self._read_at(forecast.at)
         if known.dtype.kind == 'i' and all(length % 1 == 0 for length in lengths.values()):
@@ -105,6 +131,24 @@ class Calendar:
         if 'active' in lengths:
             self.starts = self._shifted(at, -before - lengths['active'])
 
+    def _in_periods(
+        self, durations: dict[str, Any], lengths: dict[str, float], period: int
+    ) -> dict[str, float]:
+        """Returns the `lengths` with months of mean length, and refuses a part of a `period`."""
+        per_second = self.times.per_second or 1
+        month = MONTH * per_second
+        counts = {name: months(duration) for name, duration in durations.items()}
+        lengths = {name: counts[name] * month or lengths[name] for name in lengths}
+        is_monthly = period >= month - MONTH_SLACK * per_second
+        period = round(period / month) * month if is_monthly else period
+        if period <= 0 or lengths['horizon'] % period or (is_monthly and not counts['every']):
+            raise ValueError(
+                f"The horizon {readable(durations['horizon'])} or its step 'every' is no whole "
+                "number of the events' periods, so labels would differ in length. Give months as "
+                "such, like '3M'"
+            )
+        return lengths
+
     def index(self, ticks: Any) -> Any:
         """Returns `ticks` as a pandas `Index` of dates or of numbers, as the user's times are."""
         import pandas as pd
@@ -117,7 +161,13 @@ class Calendar:
 
     def _shifted(self, at: Any, offsets: ndarray) -> ndarray:
         """Returns `at + offsets`. If events are dated by day, whole days go by the local clock."""
-        ticks_per_day = SECONDS_PER_DAY * (self.times.per_second or 1)
+        per_second = self.times.per_second or 1
+        if self.counts_months:  # Each time goes to the start of the month that it is nearest to.
+            start = at - (int(self.index([at]).day[0]) - 1) * SECONDS_PER_DAY * per_second
+            middles = self.index(start + offsets + MONTH // 2 * per_second).tz_localize(None)
+            starts = middles.to_period('M').start_time.as_unit(middles.unit)
+            return starts.tz_localize(self.zone).asi8
+        ticks_per_day = SECONDS_PER_DAY * per_second
         if not self.counts_days or (offsets % ticks_per_day).any():
             return at + offsets
         on_the_clock = self.index([at]).tz_localize(None).asi8 + offsets
@@ -138,20 +188,7 @@ class Calendar:
             raise ValueError(f"'at' must be {form}, as the times are (got {at!r})")
         if not isinstance(given, Dates):
             return given.item()
-        if given.is_zoned != self.times.is_zoned:
-            zoned, naive = ('at', 'time') if given.is_zoned else ('time', 'at')
-            raise ValueError(mixed_zones(zoned, naive))
-        return self.times.of_dates(given).at[0]
-
-    def _check_for_strays(self, known: ndarray, table: str) -> None:
-        """Refuses a few events that a typo has dated far ahead, as they would move `at` there."""
-        bulk = np.quantile(known, BULK, method='higher')
-        if known.max() - bulk > bulk - known.min():
-            bulk, last = self.index([bulk, known.max()])
-            raise ValueError(
-                f'Nearly all of {table!r} is from before {bulk}, but the last row is of {last}. '
-                "Pass the time up to which the data is complete as 'at'"
-            )
+        return self.times.of_dates('at', given).at[0]
 
 
 def _check_count(count: int) -> None:

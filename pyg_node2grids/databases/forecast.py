@@ -1,6 +1,6 @@
 """Defines `Forecast`, which checks a question about future events and gives it one normal form."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from ..checks import check_choice
 from ..features.tokens import as_text
-from ..graph.dates import SECONDS_PER_DAY, Duration, check_duration, nanoseconds
+from ..graph.dates import SECONDS_PER_DAY, Duration, check_duration, months, nanoseconds, readable
 
 AGGREGATES = ('any', 'count', 'sum', 'mean', 'min', 'max')
 DAY = SECONDS_PER_DAY * 10**9  # Durations are counted in nanoseconds.
@@ -27,7 +27,8 @@ class Forecast:
         entities: The table whose rows are asked about.
         events: A table whose rows lead to those, over up to three links.
         horizon: How far a label looks ahead: a :obj:`timedelta`, a string such as :obj:`'30D'`,
-            or a number if the times are numbers.
+            a number if the times are numbers, or months such as :obj:`'3M'` if they are monthly
+            periods.
         aggregate: :obj:`'any'` gives the classes :obj:`'any'` and :obj:`'none'`. :obj:`'count'`,
             :obj:`'sum'`, :obj:`'mean'`, :obj:`'min'` and :obj:`'max'` give a value. The last three
             give no label without events.
@@ -35,7 +36,8 @@ class Forecast:
         link: The first column of the chain from an event to its entity, if there are several.
         where: For columns, the value or the list of values that an event must have to count.
             A name is sought in the events, and then in the tables that they are joined to.
-            :obj:`'orders.status'` also names the table.
+            :obj:`'orders.status'` also names the table. A value that no row has is refused by
+            :meth:`fit`.
         active: An entity is asked about only so long after an event, whatever :obj:`where` says.
         every: The step between the examples' times, which count back from :obj:`at`.
             (default: a quarter of the horizon, in whole days if that is a day or more)
@@ -71,6 +73,9 @@ class Forecast:
             verb = 'needs a' if self.column is None else 'counts rows, and takes no'
             raise ValueError(f"'{self.aggregate}' {verb} 'column'")
         _check_where(self.where or {})
+        if self.where is not None:  # An iterator would give its values only once.
+            once = {name: [*v] for name, v in self.where.items() if isinstance(v, Iterator)}
+            object.__setattr__(self, 'where', {**self.where, **once})
         self.durations()  # This refuses a duration that is invalid.
 
     def durations(self) -> dict[str, float | str]:
@@ -96,7 +101,7 @@ class Forecast:
         """
         names = ('entities', 'events', 'aggregate', 'column', 'link')
         parts = {name: getattr(self, name) for name in names}
-        parts |= {name: _readable(duration) for name, duration in sorted(self.durations().items())}
+        parts |= {name: readable(duration) for name, duration in sorted(self.durations().items())}
         filters = self.filters().items()
         where = sorted((str(name), sorted(set(map(as_text, values)))) for name, values in filters)
         parts['where'] = dict(where) or None
@@ -117,15 +122,11 @@ def _as_list(values: Any) -> list[Any]:
 
 def _default_step(horizon: float | str) -> float | str:
     """Returns a quarter of `horizon`, rounded down to a whole number or whole days if it can be."""
+    if count := months(horizon):
+        return f'{max(count // STEPS_PER_HORIZON, 1)}M'
     if isinstance(horizon, str):
         step = max((nanoseconds(horizon) or 0) // STEPS_PER_HORIZON, 1)
         return check_duration('every', f'{step - step % DAY if step >= DAY else step}ns') or 0
     if horizon % 1 == 0:
         return float(max(horizon // STEPS_PER_HORIZON, 1))
     return horizon / STEPS_PER_HORIZON
-
-
-def _readable(duration: float | str) -> str:
-    """Returns `duration` as text, such as '30D' if it is a whole number of days."""
-    nanos = nanoseconds(duration)
-    return f'{nanos // DAY}D' if nanos is not None and nanos % DAY == 0 else str(duration)

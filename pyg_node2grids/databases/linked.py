@@ -5,21 +5,29 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch_geometric.data import HeteroData
+from torch_geometric.typing import EdgeType
 
 from ..checks import check_bool
+from ..features.schema import LEFT_OUT
 from ..graph.dates import Dates
 from ..graph.graph import LINKED
-from ..graph.ids import EXAMPLES
-from ..graph.times import check_complete, read_time_values
+from ..graph.ids import portable_rows
 from ..tables import frames
-from .examples import EXAMPLE_TABLE, with_examples
+from ..tables.description import Role
+from .declarations import declarations
+from .examples import EXAMPLE_TABLE, check_forecast, with_examples
 from .forecast import Forecast
+from .keys import key_parts, table_of_ids
+from .leaks import leave_out_later_values
+from .offer import declared_timeline
+from .parsed import ParsedTables
+from .timeline import MOST, Timeline
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+LINK_FIELDS = ('table', 'link', 'parent')
 ByTable = Mapping[str, Any]  # The arguments of `from_tables` are dicts by the names of tables.
 
 
@@ -28,29 +36,38 @@ def from_tables(
     links: Mapping[str, Mapping[Hashable, str]],
     *,
     y: Forecast | tuple[str, Any] | None = None,
-    time: Mapping[str, Hashable | None] | None = None,
+    time: Mapping[str, Any] | None = None,
     examples: bool | None = None,
+    kinds: Mapping[str, str | None] | None = None,
 ) -> HeteroData:
     r"""Builds a typed graph from :class:`pandas.DataFrame` objects that refer to each other.
 
     Each table becomes a node type, with its index as the ids. Its columns become features as in
     :func:`from_pandas`, but for those named here. Each link becomes the edge types
-    :obj:`(table, column, parent)` and :obj:`(parent, 'rev_' + column, table)`.
+    :obj:`(table, column, parent)` and :obj:`(parent, 'rev_' + column, table)`. With times, what may
+    have been written later than its row is left out, as :func:`describe_tables` tells. One error
+    lists all problems.
 
     Args:
         tables: The tables by their names. :obj:`None` stands for one that has no columns, and
-            whose rows are the ids that link to it.
+            whose rows are the ids that link to it. A table that no link reaches is not read,
+            unless it has the labels or a time.
         links: For a table, the columns that hold ids of another, and the name of that parent.
             A tuple of columns links to a :class:`~pandas.MultiIndex`, and a level of the
-            table's own index links as a column does. A missing key is no edge, and an unknown
-            one is an error.
+            table's own index links as a column does. A key that is missing or unknown is no
+            edge, but if most are unknown, that is an error.
         y: A :class:`Forecast`, or the table with the labels and its column or list of columns.
             Leave it out for tables that have no labels yet.
-        time: For a table, the column that says when each row became known. Dates become seconds
-            since 1970 in the attribute :obj:`time`, and numbers stay as they are. A table that
-            links to another and has dates must be named, with :obj:`None` if none is its time.
+        time: For a table, what says when each row became known: a column; a link, for the time of
+            that parent; or :obj:`None`, for the time of the one timed parent or else for none.
+            A list adds further dates that are written only once. Once any table has a time, each
+            one that links to another or has a date needs an entry. Dates become seconds since
+            1970 in the attribute :obj:`time`, and numbers stay as they are.
         examples: Whether the labelled rows only ask about entities, and are no part of their
             history. (default: if they have nothing but links, a time and the label)
+        kinds: For a name like :obj:`'customers.zip'`, how that column is read, even if it would be
+            left out: as :obj:`'number'`, :obj:`'date'`, :obj:`'category'`, :obj:`'text'`,
+            :obj:`'tags'` or :obj:`'link'`. :obj:`None` leaves it out.
 
     Example:
         >>> import pandas as pd
@@ -63,28 +80,48 @@ def from_tables(
         ([[0, 1], [1, 1]], [3, 5])
     """
     time = {} if time is None else time
-    _check_arguments(tables, links, y, time)
-    complete = {}
-    for name, table in tables.items():
-        complete[name] = _table_of_ids(name, tables, links) if table is None else table
-    if not isinstance(y, Forecast):
-        return _graph_of(complete, links, y, time, examples)
-    if examples is False or EXAMPLE_TABLE in tables:
+    kinds = {} if kinds is None else kinds
+    _check_arguments(tables, links, y, time, kinds)
+    if isinstance(y, Forecast) and (examples is False or EXAMPLE_TABLE in tables):
         raise ValueError(
             f"A 'Forecast' makes the table {EXAMPLE_TABLE!r}. Rename yours, and pass no 'examples'"
         )
-    data = _graph_of(complete, links, None, time, None)
-    return with_examples(data, y, complete, _time_zone(complete, time, y.events))
+    labels = {} if y is None or isinstance(y, Forecast) else {y[0]: frames.as_columns(y[1])}
+    events = y.events if isinstance(y, Forecast) else None
+    entries = {name: frames.as_columns(entry)[0] for name, entry in time.items()}
+    used = _used_tables(tables, links, entries, labels, events)
+    parsed = ParsedTables(used, links, kinds, entries, labels)
+    _check_kinds(tables, parsed)
+    timeline = declared_timeline(parsed, time, events)
+    if isinstance(y, Forecast):
+        check_forecast(y, timeline)
+    elif y is not None and (examples or not parsed.columns[y[0]]):
+        _check_examples(timeline, y[0])
+    left_out_links = leave_out_later_values(timeline, time)
+    parsed.problems.check()
+
+    data = _graph_of(timeline, left_out_links)
+    data.column_roles = portable_rows(_roles(tables, timeline, left_out_links), Role._fields)
+    data.declarations = declarations(tables, parsed, time, y, examples)
+    if isinstance(y, Forecast):
+        return with_examples(data, y, parsed)
+    if y is not None:
+        store = data.get_node_store(y[0])
+        store.y, store.class_names = frames.label_values(parsed.tables[y[0]][y[1]])
+        store.are_examples = None if examples is None else check_bool('examples', examples)
+    return data
 
 
-def _check_arguments(tables: Any, links: Any, y: Any, time: Any) -> None:
+def _check_arguments(tables: Any, links: Any, y: Any, time: Any, kinds: Any) -> None:
     """Refuses arguments of `from_tables` that have the wrong form, or name an unknown table."""
     if not isinstance(tables, Mapping) or not all(isinstance(name, str) for name in tables):
         raise TypeError("'tables' must be a dict from names to DataFrames")
     if not isinstance(links, Mapping) or not all(isinstance(v, Mapping) for v in links.values()):
         raise TypeError("'links' must be like {'orders': {'customer_id': 'customers'}}")
-    if not isinstance(time, Mapping):
+    if not isinstance(time, Mapping) or any(isinstance(v, list) and not v for v in time.values()):
         raise TypeError("'time' must be like {'orders': 'placed_at'}")
+    if not isinstance(kinds, Mapping):
+        raise TypeError("'kinds' must be like {'customers.zip': 'category'}")
 
     parents = [parent for columns in links.values() for parent in columns.values()]
     named = {'links': [*links, *parents], 'time': list(time)}
@@ -104,162 +141,84 @@ def _check_arguments(tables: Any, links: Any, y: Any, time: Any) -> None:
             )
 
 
-def _table_of_ids(name: str, tables: ByTable, links: ByTable) -> 'DataFrame':
-    """Returns a table without columns, whose index holds the sorted ids that link to `name`."""
-    import pandas as pd
-
-    parts = []
+def _used_tables(
+    tables: ByTable, links: ByTable, entries: ByTable, labels: ByTable, events: str | None
+) -> dict[str, 'DataFrame']:
+    """Returns the tables that have a link, a time, the labels or the events, or all if none has."""
+    names = {*labels, *filter(None, [events])}
+    names |= {name for name in tables if entries.get(name) is not None or tables[name] is None}
     for child, parents in links.items():
-        for column in (column for column in parents if parents[column] == name):
-            frames.check_table(child, tables[child], [])
-            keys = _key_values(child, tables[child], column)
-            ids = (keys if isinstance(keys, pd.MultiIndex) else pd.Index(keys)).dropna().unique()
-            parts.append(ids.astype(ids.categories.dtype) if hasattr(ids, 'categories') else ids)
-    if not parts:
-        raise ValueError(f"The table {name!r} is None, but nothing in 'links' refers to it")
-    ids = parts[0].append(parts[1:]).unique()
-    level_names = [level or name for level in ids.names]
-    try:
-        return pd.DataFrame(index=ids.sort_values().set_names(level_names))
-    except TypeError:
-        raise ValueError(
-            f'The ids that link to {name!r} mix types, such as numbers and strings. Convert them '
-            'with .astype'
-        ) from None
+        names |= {child, *parents.values()} if parents else set()
+    used = {}
+    for name in (name for name in tables if name in names or not names):
+        used[name] = table_of_ids(name, tables, links) if tables[name] is None else tables[name]
+        for column in (entries.get(name), *labels.get(name, ())):
+            frames.check_name('A time or a label', column, name)
+        frames.check_table(name, used[name], labels.get(name, []))
+    return used
 
 
-def _time_zone(tables: ByTable, time: ByTable, events: str) -> Any:
-    """Returns the time zone of the `events`, or else of the first table that has times."""
-    for name in (events, *time):
-        if time.get(name) is not None:
-            return getattr(_key_values(name, tables[name], time[name]).dtype, 'tz', None)
-    return None
-
-
-def _graph_of(tables: ByTable, links: ByTable, y: Any, time: ByTable, examples: Any) -> HeteroData:
-    """Returns the graph of `from_tables`. No table is `None` here, and `y` is no `Forecast`."""
-    data = HeteroData()
-    keys, features, times = {}, {}, {}
+def _check_kinds(tables: ByTable, parsed: ParsedTables) -> None:
+    """Notes a problem if `kinds` names something that is neither a feature nor a link."""
+    known = {f'{table}.{link}' for table, link, _ in parsed.keys}
     for name, table in tables.items():
-        labels = frames.as_columns(y[1]) if y is not None and y[0] == name else []
-        named = list(links.get(name, ()))
-        if time.get(name) is not None:
-            named.append(time[name])
-        for column in (*named, *labels):
-            frames.check_name('A link, a time or a label', column, name)
-        frames.check_table(name, table, labels)
-        frames.check_index(name, table.index)
-        keys[name] = {column: _key_values(name, table, column) for column in named}
-        parts = [part for column in named for part in _key_parts(table, column)]
-        used = [part for part in parts if part in table.columns]  # The others are in the index.
-        features[name] = table.drop(columns=[*used, *labels])
-        data.get_node_store(name).update(_node_attributes(name, features[name]))
-        if time.get(name) is not None:
-            where = f'{name}.{time[name]}'
-            times[name] = read_time_values(where, keys[name][time[name]])
-            check_complete(where, times[name])
-            data.get_node_store(name).update(frames.time_attributes(times[name]))
-    data[LINKED] = _unit_of_times({name: times[name] for name in times if len(tables[name]) > 0})
-    _check_for_dates(data, links, time)
-    if y is not None:
-        store = data.get_node_store(y[0])
-        store.y, store.class_names = frames.label_values(tables[y[0]][y[1]])
-        store.are_examples = None if examples is None else check_bool('examples', examples)
+        columns = parsed.columns.get(name, getattr(table, 'columns', ()))
+        known |= {f'{name}.{column}' for column in columns}
+    if unknown := [name for name in parsed.kinds if name not in known]:
+        parsed.problems.append(f"'kinds' names {unknown}, but needs a feature's 'table.column'")
 
-    for name, parents in links.items():
-        for column, parent in parents.items():
-            edge_index = _edge_index(name, keys[name][column], parent, features[parent])
-            link = '+'.join(map(str, _key_parts(tables[name], column)))
-            data[name, link, parent].edge_index = edge_index
-            data[parent, f'rev_{link}', name].edge_index = edge_index.flip(0)
+
+def _check_examples(timeline: Timeline, table: str) -> None:
+    """Notes a problem if most examples of `table` are earlier than their entities' own times."""
+    for link in timeline.parsed.links_of(table) if table in timeline.times else ():
+        is_later = timeline.of_parents(link).are_later(timeline.times[table], MOST)
+        if is_later and not timeline.parsed.is_declared(table, link[1]):
+            timeline.check_not_late(link[2])
+
+
+def _graph_of(timeline: Timeline, left_out: dict[EdgeType, str]) -> HeteroData:
+    """Returns the graph without labels. A link that is `left_out` is no type of edge."""
+    parsed, data = timeline.parsed, HeteroData()
+    for name, table in parsed.tables.items():
+        nodes = frames.named_nodes(table.index)
+        frames.store_columns(nodes, parsed.columns[name])
+        if nodes.x is None:  # PyG's heterogeneous models need an `x` for every type.
+            nodes.x = torch.ones(len(table), 1)
+        if name in timeline.given:
+            nodes.update(frames.time_attributes(timeline.given[name]))
+        if hidden := [link for link in parsed.links_of(name) if link in left_out]:
+            parents = [parsed.parents[link][:-1] for link in hidden]
+            nodes.column_links = torch.from_numpy(np.stack(parents, 1))
+            nodes.column_link_names = portable_rows(hidden, LINK_FIELDS)
+        data.get_node_store(name).update(nodes.to_dict())
+    data[LINKED] = 'numbers' if 'numbers' in timeline.forms() else 'seconds'
+    data.time_links = portable_rows(timeline.time_links, LINK_FIELDS)
+    for name, link, parent in (link for link in parsed.parents if link not in left_out):
+        edge_index = torch.from_numpy(parsed.edges((name, link, parent)))
+        data[name, link, parent].edge_index = edge_index
+        data[parent, f'rev_{link}', name].edge_index = edge_index.flip(0)
     return data
 
 
-def _key_parts(table: 'DataFrame', key: Hashable) -> tuple[Hashable, ...]:
-    """Returns the columns of `key`. A tuple is a composite key, unless it names one column."""
-    return key if isinstance(key, tuple) and key not in list(table.columns) else (key,)
-
-
-def _key_values(name: str, table: 'DataFrame', key: Hashable) -> Any:
-    """Returns a column or a level of the index as a `Series`, or several as a `MultiIndex`."""
-    import pandas as pd
-
-    columns = []
-    for part in _key_parts(table, key):
-        if part not in table.columns and part in table.index.names:
-            columns.append(pd.Series(table.index.get_level_values(part)))
-        else:
-            frames.check_table(name, table, [part])
-            columns.append(table[part])
-    return columns[0] if len(columns) == 1 else pd.MultiIndex.from_arrays(columns)
-
-
-def _node_attributes(name: str, features: 'DataFrame') -> dict[str, Any]:
-    """Returns the ids and the features of one table's nodes."""
-    nodes = frames.named_nodes(features.index)
-    frames.store_columns(nodes, name, features)
-    if nodes.x is None:  # PyG's heterogeneous models need an `x` for every type.
-        nodes.x = torch.ones(len(features), 1)
-    return nodes.to_dict()
-
-
-def _check_for_dates(data: HeteroData, links: ByTable, time: ByTable) -> None:
-    """Refuses a table that links to another and has dates, but is not named in `time`.
-
-    Without its time, a table of events would be read whole, and so would leak the future.
-    """
-    lacking = {}
-    for name, parents in links.items():
-        kinds = data.get_node_store(name).get('column_kinds', ())
-        dates = [column for column, kind in kinds if kind == 'date']
-        if parents and dates and name not in time:
-            lacking[name] = dates[0]
-    if lacking:
-        raise ValueError(
-            f"The tables {list(lacking)} have dates, but are not in 'time', so their later rows "
-            f'would be read too. Name the column that says when a row became known, as in '
-            f'time={ {**time, **lacking} }, or None where no column does'
-        )
-
-
-def _unit_of_times(times: dict[str, Dates | Tensor]) -> str:
-    """Returns 'seconds' for dates, or else 'numbers'. Refuses times that cannot be compared."""
-    forms = {}  # Each form of time names a table that has it.
-    for name, values in times.items():
-        if isinstance(values, Dates):
-            forms[f'dates {"with" if values.is_zoned else "without"} a time zone'] = name
-        else:
-            forms['numbers'] = name
-    if len(forms) > 1:
-        listed = ', and '.join(f'{name!r} has {form}' for form, name in forms.items())
-        raise ValueError(
-            f'The times cannot be compared: {listed}. Give all in one form, as with '
-            "'pandas.to_datetime' or '.dt.tz_localize'"
-        )
-    return 'numbers' if 'numbers' in forms else 'seconds'
-
-
-def _edge_index(name: str, keys: Any, parent_name: str, parent: 'DataFrame') -> Tensor:
-    """Returns the `[2, E]` edges from each row that has a key to the row of its parent."""
-    if getattr(keys, 'nlevels', 1) == 1:
-        has_key = keys.notna().to_numpy()
-        known = keys if has_key.all() else keys[has_key]
-        parents = frames.rows_of(parent, known, parent_name, f'rows of {name!r}')
-        frames.check_ids_in_columns(parent, parent_name, known)
-        return torch.stack([torch.from_numpy(np.flatnonzero(has_key)), parents])
-
-    if parent.index.nlevels != keys.nlevels:
-        raise ValueError(
-            f'The key {tuple(keys.names)} of {name!r} needs an index of as many levels: pass '
-            f"'{parent_name}.set_index([...])'"
-        )
-    if set(keys.names) == set(parent.index.names):
-        keys = keys.reorder_levels(parent.index.names)
-    rows = np.flatnonzero((np.array(keys.codes) >= 0).all(0))  # A key with a gap is no edge.
-    parents = parent.index.get_indexer(keys[rows])
-    if len(unknown := rows[parents < 0]) > 0:
-        raise ValueError(
-            f'{len(unknown):,} rows of {name!r} have a {tuple(keys.names)} that is not in the '
-            f'index of {parent_name!r}, such as {keys[unknown][:EXAMPLES].tolist()}'
-        )
-    return torch.from_numpy(np.stack([rows, parents])).long()
+def _roles(tables: ByTable, timeline: Timeline, left_out: dict[EdgeType, str]) -> list[Role]:
+    """Returns the rows of `describe_tables`, in the order of the tables and of their columns."""
+    parsed, roles = timeline.parsed, []
+    # A column's last role counts, so only the labels keep the first.
+    for name in tables:
+        table: Any = parsed.tables.get(name, tables[name])
+        is_used = name in parsed.tables
+        first = ('label', '') if is_used else (LEFT_OUT, 'no link reaches its table')
+        for level in filter(None, table.index.names if is_used else ()):
+            roles.append(Role(name, str(level), '', 'key'))
+        roles += [Role(name, str(column), '', *first) for column in getattr(table, 'columns', ())]
+        roles += [Role.of(name, column) for column in parsed.columns.get(name, {}).values()]
+    for link, key in parsed.keys.items():
+        role = 'link', ('gives its time' if link in timeline.time_links else '')
+        if link in left_out or link not in parsed.parents:
+            role = LEFT_OUT, left_out.get(link, "'kinds' says so")
+        for part in key_parts(parsed.tables[link[0]], key):
+            roles.append(Role(link[0], str(part), 'link', *role, parsed.orphans.get(link, 0)))
+    for name, times in timeline.given.items():
+        kind = 'date' if isinstance(times, Dates) else 'number'
+        roles.append(Role(name, str(timeline.columns[name]), kind, 'time'))
+    return list({role[:2]: role for role in roles}.values())

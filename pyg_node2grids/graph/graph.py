@@ -1,5 +1,6 @@
 """The `Graph` that the rest of the package reads, and `read_graph`, which makes one."""
 
+import sys
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,6 +15,7 @@ from torch_geometric.typing import EdgeType
 
 from ..checks import HETERO, MAX_NODES, as_array, as_tensor, naming
 from ..features import RawFeatures, as_features
+from ..features.schema import LEFT_OUT
 from ..typing import Graphs, Store
 from .dates import CheckedDuration
 from .edges import Edges, as_edges, check_for_weights, connectivity, join_edges, typed_edges
@@ -25,6 +27,7 @@ AnyGraph: TypeAlias = Data | HeteroData
 
 NODE = 'node'  # A `Data` has one type of node, with this name, and one type of edge, `None`.
 LINKED = 'linked_tables'  # This attribute marks a graph of `from_tables`, and has its unit of time.
+MOST_NAMED = 12  # One line names at most this many columns.
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,11 @@ class Graph:
         unit: The unit of the times in a graph of `from_tables`, and `None` in any other graph.
         origin: In a subgraph, the sorted nodes to predict that it has kept. `raw` and `edges`
             renumber them. Everything else keeps the numbers of the whole graph.
+        about: What `from_pandas` or `from_tables` has noted of the whole graph, or of the first.
+        left_out_links: The links that `from_tables` has left out. They are read only by name,
+            as a model does that was trained with them.
+        time_links: The links by which a table without times takes those of its parents. `None`
+            stands for all.
         memo: The results that `once` has computed.
     """
 
@@ -51,6 +59,9 @@ class Graph:
     time_attr: str | None = None
     unit: str | None = None
     origin: Tensor | None = None
+    about: Store = field(default_factory=dict)
+    left_out_links: dict[EdgeType | None, list[Store]] = field(default_factory=dict)
+    time_links: tuple[EdgeType, ...] | None = None
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -96,6 +107,17 @@ class Graph:
         return [key for key in keys if reverse[key] in keys and key not in reverse.values()]
 
     @property
+    def inheriting_links(self) -> list[EdgeType]:
+        """Those of the `time_links` that the graph has."""
+        links = [*self.declared_links, *filter(None, self.left_out_links)]
+        return [link for link in links if self.time_links is None or link in self.time_links]
+
+    def timed_by(self, time_links: tuple[EdgeType, ...] | None) -> 'Graph':
+        """Returns the graph with other `time_links`, such as those of a fitted model."""
+        other = replace(self, time_links=time_links)
+        return self if other.inheriting_links == self.inheriting_links else other
+
+    @property
     def has_examples(self) -> bool:
         """Whether the rows to predict are questions about entities, and not part of their history.
 
@@ -113,6 +135,15 @@ class Graph:
         """The time that a label takes to be known, if a graph of `from_tables` states it."""
         return None if self.unit is None else self.target.stores[0].get('label_delay')
 
+    def tell_left_out(self) -> None:
+        """Prints one line with the columns that `describe_tables` calls left out, if any are."""
+        roles = self.about.get('column_roles', ())
+        names = [f'{table}.{column}' for table, column, _, role, *_ in roles if role == LEFT_OUT]
+        if len(names) > MOST_NAMED:
+            names[MOST_NAMED:] = [f'and {len(names) - MOST_NAMED} more']
+        if names:
+            print(f"Left out, as 'describe_tables' explains: {', '.join(names)}", file=sys.stderr)
+
     def has_attribute(self, keys: Collection[str]) -> bool:
         """Returns whether any type of node or edge, in any graph, has one of `keys`."""
         by_type = [*(nodes.stores for nodes in self.nodes.values()), *self.links.values()]
@@ -125,7 +156,7 @@ class Graph:
 
     def stores(self, edge_type: EdgeType | None) -> list[Store]:
         """Returns the attributes of one type of edge in each graph. An absent type has none."""
-        return self.links.get(edge_type, [{}] * self.num_graphs)
+        return (self.left_out_links | self.links).get(edge_type, [{}] * self.num_graphs)
 
     def ends(self, edge_type: EdgeType | None) -> tuple[str, str]:
         """Returns the types of the sources and of the targets of one type of edge."""
@@ -205,16 +236,22 @@ def read_graph(
         stores = [part.to_dict() for part in graphs]
         pairs = zip(stores, graphs, strict=True)
         sizes = [_count(store, num_nodes) or part.num_nodes or 0 for store, part in pairs]
-        graph = Graph({NODE: Nodes(stores, sizes)}, {None: stores})
+        graph = Graph({NODE: Nodes(stores, sizes)}, {None: stores}, about=stores[0])
     if time_attr == 'auto':
         is_timed = graph.has_attribute(TIME_KEYS) or (graph.unit and graph.target.has('input_time'))
         time_attr = 'time' if is_timed else None
     return replace(graph, time_attr=time_attr)
 
 
+def read_about(data: AnyGraph) -> Store:
+    """Returns the attributes of a whole graph, which are of no one type of node or edge."""
+    return dict(data.stores[0])
+
+
 def _read_typed(graphs: list[HeteroData], node_type: str | None) -> Graph:
     """Reads `HeteroData`s, of which each may lack types that the others have."""
-    unit = graphs[0]._global_store.get(LINKED)
+    about = read_about(graphs[0])
+    unit = about.get(LINKED)
     nodes, links = {}, {}
     for key in dict.fromkeys(key for data in graphs for key in data.edge_types):
         links[key] = [dict(data[key]) if key in data.edge_types else {} for data in graphs]
@@ -223,7 +260,30 @@ def _read_typed(graphs: list[HeteroData], node_type: str | None) -> Graph:
         pairs = zip(stores, graphs, strict=True)
         sizes = [_count(store) or _count_linked(data, name) for store, data in pairs]
         nodes[name] = Nodes(stores, sizes, name)
-    return Graph(nodes, links, _target_type(graphs, node_type), unit=unit)
+    hidden = list(map(_left_out_links, graphs))
+    left_out = {key: [part.get(key, {}) for part in hidden] for key in hidden[0]}
+    time_links = tuple(about['time_links']) if 'time_links' in about else None
+    noted = {'unit': unit, 'about': about, 'left_out_links': left_out, 'time_links': time_links}
+    return Graph(nodes, links, _target_type(graphs, node_type), **noted)
+
+
+def _left_out_links(data: HeteroData) -> dict[EdgeType, Store]:
+    """Returns the edges of each link that `from_tables` has kept only in `column_links`.
+
+    That attribute has the parent's row in its table, which `node_row` finds in a subgraph too.
+    """
+    links = {}
+    for child, store in data.node_items():
+        for i, (_, name, parent) in enumerate(store.get('column_link_names', ())):
+            if parent not in data.node_types:
+                continue
+            parents = data.get_node_store(parent)
+            rows = torch.full((len(parents.node_names) + 1,), -1)
+            rows[parents.node_row.cpu()] = torch.arange(len(parents.node_row))
+            rows = rows[store.column_links[:, i].cpu()]
+            children = (rows >= 0).nonzero().view(-1)
+            links[child, name, parent] = {'edge_index': torch.stack([children, rows[children]])}
+    return links
 
 
 def _node_types(data: HeteroData) -> list[str]:

@@ -5,7 +5,7 @@ node's position among them, and follows the nodes into a subgraph. `node_has_nam
 node that a transform has added, because transforms pad with zeros.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -228,6 +228,13 @@ def portable(index: 'Index') -> 'Index':
     vars(index)['__reduce_ex__'] = partial(_reduce, index)
     vars(index)['__deepcopy__'] = lambda memo: portable(index)
     return index
+
+
+def portable_rows(rows: Iterable[tuple[Any, ...]], names: Sequence[str]) -> 'Index':
+    """Returns the rows of a small table as a `portable` `MultiIndex`, which PyG passes on."""
+    import pandas
+
+    return portable(pandas.MultiIndex.from_tuples(list(rows), names=names))
 
 
 def _reduce(index: 'Index', protocol: int) -> Any:

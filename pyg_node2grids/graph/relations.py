@@ -190,8 +190,9 @@ def edge_features(
         columns = [_read_attribute(store, key, size) for key in keys]
         x = columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
         names = [*store.get('link_columns', ()), *keys[1:]] if keys[0] == 'edge_attr' else []
+        origins = [*store.get('link_origins', store.get('link_columns', ())), *keys[1:]]
         is_named = 'link_columns' in store and len(names) == x.size(1)
-        pairs = [(name, name) for name in names] if is_named else None
+        pairs = list(zip(names, origins, strict=True)) if is_named else None
         parts.append(Part(size, as_features(x), pairs))
     return RawFeatures(parts, edge_type or keys[0]) if parts else None
 

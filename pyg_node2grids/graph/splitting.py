@@ -11,7 +11,7 @@ from ..checks import check_choice, check_float, check_int
 from ..tasks import Labels
 from ..tasks.base import num_columns
 from ..tasks.classes import check_negatives
-from .dates import CheckedDuration, Duration, check_duration
+from .dates import CheckedDuration, Duration, check_duration, readable
 from .graph import AnyGraph, Graph, check_graph, read_graph, target_store
 from .times import LacksExampleTimes, later
 
@@ -95,6 +95,8 @@ def split_nodes(
         store[f'{name}_mask'] = index_to_mask(taken, size)
     store.split_gap = gap
     store.split_by = 'class' if by == 'class' else None
+    has_negatives = labels.classes is None and not y.is_floating_point() and (y < 0).any()
+    store.split_skips_negatives = True if has_negatives else None
     return data
 
 
@@ -124,19 +126,53 @@ def gap_of(graph: Graph) -> CheckedDuration:
     return check_duration('gap', graph.target.stores[0].get('split_gap', graph.label_delay))
 
 
-def check_order(graph: Graph, train: Tensor, others: Tensor, name: str) -> None:
-    """Raises if any of the nodes `others` is earlier than the last of `train`.
+def _longest_gap(graph: Graph, delay: CheckedDuration) -> CheckedDuration:
+    """Returns how far labels look ahead: by the graph's split or forecast, or by `delay`."""
+    times = graph.times
+    assert times is not None
+    gaps = {'gap': gap_of(graph), 'horizon': graph.label_delay, 'label_delay': delay}
+    return gaps[max(gaps, key=lambda name: times.length(name, gaps[name] or 0))]
+
+
+def check_order(
+    graph: Graph, train: Tensor, others: Tensor, name: str, delay: CheckedDuration = None
+) -> None:
+    """Raises if any of the nodes `others` is earlier than the last of `train`, or too close to it.
 
     A random split that the user has asked for passes.
+
+    Args:
+        delay: The model's `label_delay`.
     """
-    if graph.times is None or graph.target.stores[0].get('split_by') == 'class':
+    if graph.times is None or graph.target.stores[0].get('split_by') == 'class' or len(train) == 0:
         return
     times = graph.times.examples
-    if len(train) > 0 and (count := int((times[others] < times[train].max()).sum())):
+    last = times[train].max()
+    if count := int((times[others] < last).sum()):
         raise ValueError(
             f'{count:,} nodes of {name} are earlier than the last training node. A model that has '
             "seen their future scores too high. Split by time, with 'split_nodes' or "
             "'TimeSeriesSplit'. If a random split is meant, call split_nodes(data, by='class')"
+        )
+    gap = _longest_gap(graph, delay)
+    clear = last.item() + graph.times.length('gap', gap or 0)
+    if count := int((times[others].numpy() < clear).sum()):
+        raise ValueError(
+            f'{count:,} nodes of {name} follow the last training node by less than '
+            f'{readable(gap)}, which a label takes to be known, so their labels overlap. Leave a '
+            "'gap' as long, as 'split_nodes' and 'TimeSeriesSplit' can"
+        )
+
+
+def check_negative_quantities(graph: Graph, masked: Tensor) -> None:
+    """Raises if `split_nodes` took negative quantities for missing, and none is `masked`."""
+    if not any('split_skips_negatives' in store for store in graph.target.stores):
+        return
+    is_negative = graph.target.labels(torch.arange(len(graph.target))).values < 0
+    if is_negative.any() and not is_negative[masked].any():
+        raise ValueError(
+            "'split_nodes' took the integer -1 in 'y' for a missing class, so it would never be "
+            "learned. Make 'y' floats, with NaN where it is unknown, and split again"
         )
 
 
@@ -145,13 +181,12 @@ def validation_part(
 ) -> list[Tensor]:
     """Returns masks of the `nodes` to train on and of the `nodes` to validate on.
 
-    With times, the latest nodes validate, after the graph's gap or else after `delay`. Without
+    With times, the latest nodes validate, after the graph's gap and after `delay`. Without
     times, a random share of each of the `strata` does.
     """
     is_random = graph.target.stores[0].get('split_by') == 'class'
     if not is_random and _times_differ(graph, nodes):
-        gap = gap_of(graph)
-        return by_time(graph, nodes, [VALIDATION_SHARE], delay if gap is None else gap)
+        return by_time(graph, nodes, [VALIDATION_SHARE], _longest_gap(graph, delay))
     (is_held,) = held_out(strata, [VALIDATION_SHARE], seed)
     return [~is_held, is_held]
 

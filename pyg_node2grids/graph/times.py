@@ -5,7 +5,10 @@ integer ticks: microseconds since 1970, or nanoseconds if some date needs them.
 """
 
 import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,7 +19,16 @@ from torch_geometric.typing import EdgeType
 from ..checks import as_tensor
 from ..devices import CPU
 from ..typing import Store
-from .dates import NO_DATE, Dates, nanoseconds, read_dates
+from .dates import (
+    MONTH,
+    NO_DATE,
+    SECONDS_PER_DAY,
+    Dates,
+    months,
+    nanoseconds,
+    read_dates,
+    utc_offsets,
+)
 from .edges import connectivity_key
 from .ids import aligned
 
@@ -28,7 +40,10 @@ TIME_KEYS = ('time', 'edge_time')  # Either name reads both.
 OTHER_TIME_KEYS = ('t', 'ts', 'timestamp', 'timestamps', 'node_time', 'edge_timestamp', 'times')
 LAST_SECOND = 3e11  # The year 9999 is earlier.
 UNIX = 1e8  # Larger numbers count some unit since 1970.
+DAYS_OF_1970 = (0, 25_569, 2_440_587.5)  # 1970 starts on these days of Unix, Excel and astronomy.
+SAMPLE_TIMES = 2**12
 UNITS_APART = 100  # Times since 1970 that differ by this factor are in different units.
+MONTH_SLACK = 4 * SECONDS_PER_DAY  # Any number of months lasts within this of its mean length.
 ASKED = object()  # This key stands for `input_time` among the owners, and equals none of them.
 
 Owner: TypeAlias = str | EdgeType | None  # The owner of times is a type of node or of edge.
@@ -58,14 +73,14 @@ class Times:
         own: The times of each type of node or edge that has any.
         asked: The times at which the nodes to predict are asked about.
         per_second: The number of ticks in a second if the times are dates, and else `None`.
-        is_zoned: Whether the dates have a time zone.
+        zone: The time zone of the dates, if they have one. That of the nodes to predict counts.
         flaws: Messages that say why the times may have been misread.
     """
 
     own: dict[Owner, Stamps]
     asked: Stamps
     per_second: int | None
-    is_zoned: bool
+    zone: str | None
     flaws: list[str]
 
     @property
@@ -73,15 +88,29 @@ class Times:
         """The times of `asked`, as a tensor `[N]`."""
         return torch.from_numpy(self.asked.at)
 
+    @property
+    def is_zoned(self) -> bool:
+        return self.zone is not None
+
     def check(self) -> None:
         """Raises the first of the `flaws`, if there is any."""
         if self.flaws:
             raise ValueError(self.flaws[0])
 
     def length(self, name: str, duration: float | str) -> float:
-        """Converts a result of `check_duration` to the unit of the times. `name` is for errors."""
+        """Converts a result of `check_duration` to the unit of the times. `name` is for errors.
+
+        Months count a little short, which is exact between times that are all a month's start.
+        """
         if duration in (0, '0.0s'):
             return 0
+        if count := months(duration):
+            if not self._count_months():
+                raise ValueError(
+                    f"'{name}' is {duration}, but a month has no fixed length, and the times are "
+                    "no monthly periods. Give it in days, as in '30D'"
+                )
+            return (count * MONTH - MONTH_SLACK) * (self.per_second or 1)
         if isinstance(duration, str) and self.per_second is not None:
             return -(-(nanoseconds(duration) or 0) * self.per_second // 10**9)
         if not isinstance(duration, str) and self.per_second is None:
@@ -96,9 +125,32 @@ class Times:
             f"'{duration:g}D', or pass a 'timedelta'"
         )
 
-    def of_dates(self, dates: Dates) -> Stamps:
-        """Converts other `dates` to the ticks of these times."""
-        assert self.per_second is not None
+    def _count_months(self) -> bool:
+        """Whether some times are periods of months, and all examples lie at a month's start."""
+        month = (MONTH - MONTH_SLACK) * (self.per_second or 1)
+        if not any(span is not None and (span < -month).any() for _, span in self.own.values()):
+            return False
+        asked = self.on_the_clock(self.asked.at[self.asked.at > ALWAYS]) // self.per_second
+        return bool((asked.astype('M8[s]').astype('M8[M]') == asked.astype('M8[s]')).all())
+
+    def on_the_clock(self, ticks: np.ndarray, zone: str | None = None) -> np.ndarray:
+        """Returns what the clocks of `zone`, or else of these times, show at `ticks`."""
+        zone = zone or self.zone
+        if zone in (None, 'UTC') or self.per_second is None:
+            return ticks
+        return ticks + utc_offsets(ticks // self.per_second, zone) * self.per_second
+
+    def of_dates(self, name: str, dates: Dates) -> Stamps:
+        """Converts other `dates` to the ticks of these times. `name` is for errors."""
+        if self.per_second is None:
+            raise ValueError(
+                f"'{name}' holds dates, but the times are numbers, so it cannot be told which lie "
+                'in the future. Give both in one form'
+            )
+        dates = dates.in_zone(self.zone)
+        if dates.is_zoned != self.is_zoned and (dates.seconds != NO_DATE).any():
+            zoned, naive = (name, 'the times') if dates.is_zoned else ('the times', name)
+            raise ValueError(mixed_zones(zoned, naive))
         return _in_ticks(dates, self.per_second)
 
 
@@ -147,7 +199,7 @@ def read_times(graph: 'Graph', time_attr: str) -> Times:
     """Reads and checks the times of all types of node and edge, and those of the examples."""
     flaws: list[str] = []
     given: dict[Any, list[Dates | Tensor]] = {}  # This has each owner's times in each graph.
-    zones: dict[bool, str] = {}  # This names an attribute with a time zone, and one without.
+    dated: list[tuple[Any, str, Dates]] = []  # These have a zone, or are known to have none.
 
     def read(owner: Any, key: str, stores: list[Store], sizes: list[int]) -> list[Dates | Tensor]:
         """Returns the attribute `key` of `owner` in each graph, and notes its flaws and zone."""
@@ -163,13 +215,13 @@ def read_times(graph: 'Graph', time_attr: str) -> Times:
             check_complete(name, values)
             has_zone = isinstance(values, Dates) or (graph.unit == 'seconds' and key == 'time')
             if isinstance(values, Tensor) and graph.unit == 'seconds':
-                values = _as_dates(name, values, store.get(f'{key}_detail'))
+                values = _as_dates(name, values, store.get(f'{key}_detail'), store.get('time_zone'))
             count = len(values.seconds if isinstance(values, Dates) else values)
             if count != size and (key, count) != ('input_time', 1):
                 where = owner or 'data'
                 raise ValueError(f"'{key}' of {where!r} has {count} times, but needs {size}")
             if has_zone and size > 0 and isinstance(values, Dates):
-                zones[values.is_zoned] = name
+                dated.append((owner, name, values))
             if count != size:  # A single `input_time` holds for all nodes.
                 rows = np.zeros(size, np.int64)
                 values = values.take(rows) if isinstance(values, Dates) else values[rows]
@@ -189,14 +241,17 @@ def read_times(graph: 'Graph', time_attr: str) -> Times:
         given[ASKED] = read(graph.target_type, 'input_time', target.stores, target.sizes)
     if not given:
         raise ValueError(f"No node or edge has the times {time_attr!r}, which 'time_attr' names")
-    if len(zones) > 1:
-        flaws.append(mixed_zones(zones[True], zones[False]))
+    dated.sort(key=lambda entry: entry[0] != graph.target_type)
+    zone = next((dates.zone for *_, dates in dated if dates.is_zoned), None)
+    names = {dates.in_zone(zone).is_zoned: name for _, name, dates in dated}
+    if len(names) > 1:
+        flaws.append(mixed_zones(names[True], names[False]))
 
-    own, per_second = _in_one_form(graph, given)
+    own, per_second = _in_one_form(graph, given, zone)
     if per_second is None:
         flaws.extend(_flaws_of_units(own))
     asked = own.pop(ASKED, None) or own.get(graph.target_type) or _inherited(graph, own)
-    return Times(own, asked, per_second, True in zones, flaws)
+    return Times(own, asked, per_second, zone, flaws)
 
 
 def mixed_zones(zoned: str, naive: str) -> str:
@@ -238,16 +293,18 @@ def _without_padding(values: Tensor, store: Store, type_key: str) -> Tensor:
     return values.masked_fill(~torch.isin(types.cpu(), types.cpu()[~is_padded]), ALWAYS)
 
 
-def _as_dates(name: str, seconds: Tensor, detail: Tensor | None) -> Dates:
+def _as_dates(name: str, seconds: Tensor, detail: Tensor | None, zone: str | None) -> Dates:
     """Converts the seconds since 1970 that a graph of `from_tables` holds back to dates."""
     if len(seconds) > 0 and seconds.max() > LAST_SECOND:
         raise ValueError(
             f"'{name}' is too large for seconds since 1970, which the other times are. Pass dates"
         )
-    return Dates.of_stored(seconds, detail)
+    return Dates.of_stored(seconds, detail, zone or 'UTC')
 
 
-def _in_one_form(graph: 'Graph', given: dict[Any, Any]) -> tuple[dict[Any, Stamps], int | None]:
+def _in_one_form(
+    graph: 'Graph', given: dict[Any, Any], zone: str | None
+) -> tuple[dict[Any, Stamps], int | None]:
     """Returns each owner's times, joined over the graphs, and the number of ticks in a second.
 
     Dates count microseconds unless some need nanoseconds, because those end in the year 2116.
@@ -269,7 +326,9 @@ def _in_one_form(graph: 'Graph', given: dict[Any, Any]) -> tuple[dict[Any, Stamp
     nanos += [store['column_details'][..., 0] for store in stores if 'column_details' in store]
     per_second = 10**9 if any((values % 1000).any() for values in nanos) else 10**6
     for owner, parts in given.items():
-        ticks = [_in_ticks(part, per_second) for part in parts if isinstance(part, Dates)]
+        ticks = [
+            _in_ticks(part.in_zone(zone), per_second) for part in parts if isinstance(part, Dates)
+        ]
         fields = [np.concatenate(field) for field in zip(*ticks, strict=True)]
         stamps[owner] = Stamps(*fields) if ticks else Stamps(np.arange(0))
     return stamps, per_second
@@ -321,26 +380,86 @@ def _is_of_edges(graph: 'Graph', key: str, flaws: list[str]) -> bool:
     return count == num_edges and (count != num_nodes or 'edge' in key)
 
 
-def inherited_times(graph: 'Graph', own: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Returns `own`, and times for each table that has none but links to a table that has.
+def lies_among(numbers: np.ndarray, times: np.ndarray, are_seconds: bool) -> bool:
+    """Whether most of the distinct `numbers` are dates among `times`, in one of the usual units.
 
-    A row of such a table gets the latest time among its parents.
+    Args:
+        times: Seconds since 1970, or else numbers. Only large ones can count from 1970.
+    """
+    numbers, times = (values[:: len(values) // SAMPLE_TIMES + 1] for values in (numbers, times))
+    numbers, times = (
+        np.unique(numbers[numbers > 0]),
+        times[times > (ALWAYS if are_seconds else UNIX)],
+    )
+    if len(numbers) == 0 or len(times) == 0:
+        return False
+    first, last = np.quantile(times, [0.01, 0.99])
+    if not are_seconds:
+        unit = 1000.0 ** max(math.ceil(math.log(last / (LAST_SECOND / 30), 1000)), 0)
+        first, last = first / unit, last / unit
+    # The range is widened, but stays narrow beside its distance from 0, as few quantities are.
+    reach = min(max(last - first, MONTH), abs(last) / 10)
+    bounds = np.array([max(first - reach, 0.8 * last), last + reach])
+    days = bounds / SECONDS_PER_DAY
+    ranges = [bounds * 1000**power for power in range(4)] + [days + day for day in DAYS_OF_1970]
+    digits = [re.sub(r'\D', '', str(moment)) for moment in bounds.astype('M8[s]')]
+    ranges += [np.array([float(text[:count]) for text in digits]) for count in (6, 8, 12, 14)]
+    return any(np.mean((low <= numbers) & (numbers <= high)) > 0.5 for low, high in ranges)
+
+
+def inherited_times(graph: 'Graph', own: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns `own`, and the times that other tables of `graph` take from their parents."""
+    links = [link for link in graph.inheriting_links if link[0] not in own]
+    edges = {link: np.stack(graph.stored_edges(link).to(CPU)[:2]) for link in links}
+    return inherit(own, edges, {name: len(nodes) for name, nodes in graph.nodes.items()})
+
+
+def inherit(
+    own: Mapping[str, np.ndarray], edges: Mapping[EdgeType, Any], sizes: Mapping[str, int]
+) -> dict[str, np.ndarray]:
+    """Returns `own`, and for each row of another table the latest time that its links lead to.
+
+    Args:
+        edges: For each link that passes a time on, the `[2, E]` rows of children and of parents.
+        sizes: The number of rows of each table.
     """
     times = dict(own)
-    keys = [key for key in graph.declared_links if key[0] not in own]
-    links = [(key, graph.stored_edges(key).to(CPU)) for key in keys]
-    has_changed = True
-    while has_changed:
+    for _ in range(len(edges) + 1):  # Only links that form a cycle can need more passes.
         has_changed = False
-        for (child, _, parent), edges in links:
+        for (child, _, parent), (children, parents) in edges.items():
             if parent not in times:
                 continue
-            before = times.get(child, np.full(len(graph.nodes[child]), ALWAYS, times[parent].dtype))
+            before = times.get(child, np.full(sizes[child], ALWAYS, times[parent].dtype))
             after = before.copy()
-            np.maximum.at(after, edges.source.numpy(), times[parent][edges.target.numpy()])
+            np.maximum.at(after, children, times[parent][parents])
             has_changed |= child not in times or bool((after != before).any())
             times[child] = after
-    return times
+        if not has_changed:
+            return times
+    inner = {link: rows for link, rows in edges.items() if link[2] in times.keys() - own.keys()}
+    return times | _along_chains({name: times[name] for name in times if name not in own}, inner)
+
+
+def _along_chains(
+    times: dict[str, np.ndarray], edges: Mapping[EdgeType, Any]
+) -> dict[str, np.ndarray]:
+    """Returns the latest of the `times` that each row reaches, over chains of any length.
+
+    This is one search for shortest paths, from a source that is nearest to the latest rows.
+    """
+    from scipy.sparse import csgraph, csr_array
+
+    *starts, size = accumulate(map(len, times.values()), initial=0)
+    start = dict(zip(times, starts, strict=True))
+    moments, ranks = np.unique(-np.concatenate([*times.values()]), return_inverse=True)
+    arcs = [rows + np.array([[start[link[0]]], [start[link[2]]]]) for link, rows in edges.items()]
+    children, parents = np.hstack([[np.arange(size), np.full(size, size)], *arcs]).astype(np.int32)
+    weights = np.concatenate([ranks + 1.0, np.zeros(len(children) - size)])
+    distances = csgraph.dijkstra(
+        csr_array((weights, (parents, children)), (size + 1,) * 2), indices=size
+    )
+    latest = -moments[distances[:size].astype(int) - 1]
+    return dict(zip(times, np.split(latest, starts[1:]), strict=True))
 
 
 def _inherited(graph: 'Graph', own: dict[Any, Stamps]) -> Stamps:

@@ -12,16 +12,21 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import coalesce, to_undirected
 
-from ..checks import as_array, as_tensor, check_bool, is_frame, warn
-from ..devices import CPU, check_memory, free_memory
-from ..features.schema import EXACT_INTEGERS, MISSING, is_coarse
+from ..checks import as_array, as_tensor, check_bool, is_frame
+from ..devices import CPU, check_memory
+from ..features.schema import EXACT_INTEGERS, LEFT_OUT, MISSING, is_coarse
+from ..features.tokens import TOKEN_KINDS
 from ..graph.dates import Dates
 from ..graph.edges import OTHER_WEIGHT_KEYS
-from ..graph.ids import EXAMPLES, portable, positions
-from .kinds import ParsedColumn, read_column
+from ..graph.ids import EXAMPLES, portable, portable_rows, positions
+from .description import Role
+from .kinds import ParsedColumn, read_columns
+from .problems import Problems
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Index, Series
+
+MAX_ONE_HOT = 2**26  # The categories of one table get at most this many entries of `x`.
 
 
 def from_pandas(
@@ -39,12 +44,12 @@ def from_pandas(
     Every column of :obj:`nodes` but :obj:`y` becomes features. :obj:`x` has numbers and booleans
     as they are, dates as days, and categories or strings one-hot. A missing value is zero, beside
     an indicator. Text, lists of tags and large categories travel beside :obj:`x`, where the
-    estimators and :class:`GridEncoder` read them.
+    estimators and :class:`GridEncoder` read them. :func:`describe_tables` tells what is left out.
 
     Args:
         nodes: One row a node. Its index holds the ids, of any type.
-        edges: One row an edge. Its other columns of numbers become :obj:`edge_attr`. Where rows
-            repeat an edge, it has their mean.
+        edges: One row an edge. Its other numbers, dates and categories become :obj:`edge_attr`.
+            Where rows repeat an edge, it has their mean.
         source: The column of :obj:`edges` with the id at which an edge starts.
         target: The column with the id at which it ends.
         y: The column of :obj:`nodes` with the labels, or a list of columns.
@@ -74,7 +79,11 @@ def from_pandas(
     check_index('nodes', nodes.index)
     data = named_nodes(nodes.index)
 
-    edge_index = torch.stack([rows_of(nodes, edges[column]) for column in (source, target)])
+    ends = {column: rows_of(nodes, edges[column]) for column in (source, target)}
+    for column, rows in ends.items():
+        if (rows < 0).any():
+            raise unknown_ids(nodes, edges[column][rows < 0], 'nodes', 'edges')
+    edge_index = torch.from_numpy(np.stack([ends[source], ends[target]])).long()
     # Where columns have several levels, a label's name drops all the columns under it.
     features = nodes.drop(columns=labels)
     check_ids_in_columns(features, 'nodes', edges[source], edges[target])
@@ -82,14 +91,24 @@ def from_pandas(
         _check_for_weights(edges)
     edge_weight = None if weight is None else _read_weights(edges[weight])
     directed = check_bool('directed', directed)
-    _store_edge_attr(data, edges.drop(columns=edge_columns), edge_index, directed)
+    problems = Problems()
+    of_nodes = read_columns('nodes', features, problems, {})
+    of_edges = read_columns('edges', edges.drop(columns=edge_columns), problems, {})
+    problems.check()
+    _store_edge_attr(data, of_edges, edge_index, directed)
     if edge_weight is not None or directed:
         edge_index, edge_weight = coalesce(edge_index, edge_weight, len(nodes))
     if not directed:
         edge_index, edge_weight = to_undirected(edge_index, edge_weight, len(nodes), reduce='max')
     data.edge_index, data.edge_weight = edge_index, edge_weight
 
-    store_columns(data, 'nodes', features)
+    store_columns(data, of_nodes)
+    roles = [Role.of('nodes', column) for column in of_nodes.values()]
+    roles += [Role('nodes', str(column), '', 'label') for column in labels]
+    roles += [Role('edges', str(column), '', 'link') for column in (source, target)]
+    roles += [] if weight is None else [Role('edges', str(weight), 'number', 'feature')]
+    roles += [Role.of('edges', column) for column in of_edges.values()]
+    data.column_roles = portable_rows(roles, Role._fields)
     if y is not None:
         data.y, data.class_names = label_values(nodes[y])
     return data
@@ -141,8 +160,16 @@ def _a_few(values: 'Index') -> list[Any]:
     return values.drop_duplicates()[:EXAMPLES].tolist()
 
 
-def rows_of(nodes: 'DataFrame', ids: 'Series', table: str = 'nodes', what: str = 'edges') -> Tensor:
-    """Returns the row of `nodes` that each of `ids` stands for, and refuses an unknown id.
+def rows_of(nodes: 'DataFrame', ids: 'Series') -> np.ndarray:
+    """Returns the `[n]` row of `nodes` that each of `ids` stands for, or -1 for an unknown id."""
+    import pandas as pd
+
+    codes, distinct = pd.factorize(ids)  # Arrow's strings are slow to look up one by one.
+    return np.append(positions(nodes.index, pd.Index(distinct, name=ids.name)), -1)[codes]
+
+
+def unknown_ids(nodes: 'DataFrame', ids: Any, table: str, what: str) -> ValueError:
+    """Returns the error for a `Series` or a `MultiIndex` of `ids` that `nodes` lacks.
 
     Args:
         table: What the error calls `nodes`.
@@ -150,15 +177,12 @@ def rows_of(nodes: 'DataFrame', ids: 'Series', table: str = 'nodes', what: str =
     """
     import pandas as pd
 
-    codes, distinct = pd.factorize(ids)  # Arrow's strings are slow to look up one by one.
-    rows = np.append(positions(nodes.index, pd.Index(distinct, name=ids.name)), -1)[codes]
-    if (rows >= 0).all():
-        return torch.from_numpy(rows).long()
-    unknown = pd.Index(ids[rows < 0])
-    raise ValueError(
-        f"{len(unknown):,} {what} have a '{ids.name}' that is not in the index of '{table}', such "
-        f'as {_a_few(unknown)}. The index holds ids such as {_a_few(nodes.index)}.'
-        f'{_cure_for_ids(nodes, unknown, table)}'
+    unknown = ids if isinstance(ids, pd.MultiIndex) else pd.Index(ids)
+    name = unknown.name if unknown.nlevels == 1 else tuple(unknown.names)
+    cure = _cure_for_ids(nodes, unknown, table) if unknown.nlevels == 1 else ''
+    return ValueError(
+        f"{len(unknown):,} {what} have a {name!r} that is not in the index of '{table}', such as "
+        f'{_a_few(unknown)}. The index holds ids such as {_a_few(nodes.index)}.{cure}'
     )
 
 
@@ -176,26 +200,27 @@ def _cure_for_ids(nodes: 'DataFrame', unknown: 'Index', table: str) -> str:
     return ''
 
 
-def check_ids_in_columns(nodes: 'DataFrame', table: str, *ends: 'Series') -> None:
-    """Refuses an unnamed index of integers if a column also holds all the ids in `ends`.
+def check_ids_in_columns(nodes: 'DataFrame', table: str, *ends: 'Series', share: float = 1) -> None:
+    """Refuses an unnamed index of integers if a column also holds a `share` of the ids in `ends`.
 
     The user may have forgotten `set_index`. If the ids happen to be row numbers too, no id is
     unknown, and the edges would silently attach to the wrong rows.
     """
     index = nodes.index
-    if index.name is not None or index.dtype.kind not in 'iu' or len(ends[0]) == 0:
+    if index.name is not None or index.dtype.kind not in 'iu' or ends[0].count() == 0:
         return
+    ends = tuple(ids.dropna() if ids.hasnans else ids for ids in ends)
     for name, column in nodes.items():
         # The first few values rule out most columns cheaply.
         if column.dtype.kind not in 'iuf' or not column.iloc[:1000].is_unique:
             continue
-        holds_first_ends = all(ids.iloc[:100].isin(column).all() for ids in ends)
+        holds_first_ends = all(ids.iloc[:100].isin(column).mean() >= share for ids in ends)
         if not holds_first_ends or column.hasnans or (column == index).all():
             continue
-        if column.is_unique and all(ids.isin(column).all() for ids in ends):
+        if column.is_unique and all(ids.isin(column).mean() >= share for ids in ends):
             raise ValueError(
                 f"The edges are matched with the index of '{table}', but the column {name!r} holds "
-                f"all their ids too. If it has the ids, pass '{table}.set_index({name!r})'. If the "
+                f"their ids too. If it has the ids, pass '{table}.set_index({name!r})'. If the "
                 f"""index has, name it, as with '{table}.rename_axis("id")'"""
             )
 
@@ -222,34 +247,61 @@ def _read_weights(column: 'Series') -> Tensor:
     return weights.clone()
 
 
-def _store_edge_attr(data: Data, edges: 'DataFrame', edge_index: Tensor, directed: bool) -> None:
-    """Sets `edge_attr` to the numeric columns of `edges`, and `link_columns` to their names.
+def _store_edge_attr(
+    data: Data, parsed: dict[Hashable, ParsedColumn], edge_index: Tensor, directed: bool
+) -> None:
+    """Sets `edge_attr`, its names in `link_columns`, and their columns in `link_origins`.
 
     The rows are in the order of the coalesced edges. A repeated edge gets the mean of its known
-    values, or NaN if it has none.
+    values, or NaN if it has none. Categories are one-hot.
     """
     import pandas as pd
 
-    numeric = {str(name): column for name, column in edges.items() if column.dtype.kind in 'biuf'}
-    if not numeric:
+    _make_room(parsed)
+    columns = [column for column in parsed.values() if column.note != LEFT_OUT]
+    if lost := [column.name for column in columns if column.kind in TOKEN_KINDS]:
+        raise ValueError(
+            f"The columns {lost} of 'edges' hold text, tags or many categories, which 'edge_attr' "
+            "cannot. Drop them, or make the edges a table of 'from_tables'"
+        )
+    features = {}
+    for column in columns:
+        name, one_hot = column.name, column.one_hot
+        if one_hot is None or column.is_missing.all():
+            numbers = 0 if column.numbers is None else column.numbers
+            features[name, name] = np.where(column.is_missing, np.nan, numbers)
+        else:
+            for code, value in enumerate(one_hot.distinct):
+                features[f'{name}={value}', name] = one_hot.codes == code
+    if not features:
         return
-    columns = [read_column('edges', name, column) for name, column in numeric.items()]
-    zeros = np.zeros(len(edges))
-    numbers = [zeros if column.numbers is None else column.numbers for column in columns]
-    values = torch.from_numpy(np.stack(numbers, 1))
-    is_known = torch.from_numpy(~np.stack([column.is_missing for column in columns], 1))
+    values = torch.from_numpy(np.stack([*features.values()], 1)).double()
     merge = coalesce if directed else to_undirected
-    _, (sums, counts) = merge(edge_index, [values, is_known.double()], data.num_nodes)
+    parts = [values.nan_to_num(0), (~values.isnan()).double()]
+    _, (sums, counts) = merge(edge_index, parts, data.num_nodes)
     data.edge_attr = (sums / counts).float()
-    data.link_columns = portable(pd.Index(list(numeric)))
+    data.link_columns = portable(pd.Index([name for name, _ in features]))
+    data.link_origins = portable(pd.Index([origin for _, origin in features]))
 
 
-def store_columns(data: Data, table: str, features: 'DataFrame') -> None:
-    """Parses the columns of `features`, and sets `x` and the values that travel beside it."""
-    columns = [read_column(table, str(name), column) for name, column in features.items()]
-    if columns:
+def store_columns(data: Data, parsed: dict[Hashable, ParsedColumn]) -> None:
+    """Sets `x`, and the values that travel beside it."""
+    _make_room(parsed)
+    if columns := [column for column in parsed.values() if column.kind]:
         _store_beside_x(data, columns)
-        _store_x(data, [column for column in columns if _goes_into_x(table, column)])
+        columns = [column for column in columns if column.note != LEFT_OUT]
+        _store_x(data, [c for c in columns if c.one_hot is not None or c.numbers is not None])
+
+
+def _make_room(parsed: dict[Hashable, ParsedColumn]) -> None:
+    """Keeps the categories with the most values out of `x`, in place, if it would be too large."""
+    one_hots = {name: c.one_hot for name, c in parsed.items() if c.one_hot and c.note != LEFT_OUT}
+    size = 0
+    for name in sorted(one_hots, key=lambda name: len(one_hots[name].distinct)):
+        size += len(one_hots[name].codes) * len(one_hots[name].distinct)
+        if size > MAX_ONE_HOT:
+            kind = 'tags' if parsed[name].kind == 'tags' else 'large category'
+            parsed[name] = parsed[name]._replace(kind=kind, one_hot=None)
 
 
 def _store_x(data: Data, columns: list[ParsedColumn]) -> None:
@@ -290,35 +342,21 @@ def _store_x(data: Data, columns: list[ParsedColumn]) -> None:
     data.feature_columns = portable(pd.Index([origin for _, origin in features]))
 
 
-def _goes_into_x(table: str, column: ParsedColumn) -> bool:
-    """Whether `column` gives features of `x`, and does not only travel beside it.
-
-    A large category is in `x` only for other models' sake, so it must not fill the memory.
-    """
-    if column.one_hot is None:
-        return column.numbers is not None
-    num_bytes = 4 * len(column.one_hot.codes) * len(column.one_hot.distinct)
-    if column.kind != 'large category' or num_bytes <= free_memory(CPU) // 2:
-        return True
-    warn(
-        f"The column {column.name!r} of {table!r} has too many categories for 'x', so only this "
-        "package's models read it. Pass it as strings to say so"
-    )
-    return False
-
-
 def _store_beside_x(data: Data, columns: list[ParsedColumn]) -> None:
     """Sets the unfitted values that travel beside `x`.
 
     `column_kinds` has a pair (name, kind) for each column. `column_values` has a level for each
     column with strings. Both are a pandas `MultiIndex`, which PyG passes on unchanged.
     `column_dates` and `column_details` have the dates, as `Dates.stored` and `Dates.detail`.
-    `column_numbers` has the `exact_columns` in float64, as float32 is too coarse for them.
+    `column_numbers` has the `exact_columns` in float64, as float32 is too coarse for them or as
+    `x` leaves them out. `column_notes` has a pair for each entry of `Part.notes`.
     """
     import pandas as pd
 
     kinds = [(column.name, column.kind) for column in columns]
-    data.column_kinds = portable(pd.MultiIndex.from_tuples(kinds, names=['column', 'kind']))
+    data.column_kinds = portable_rows(kinds, ['column', 'kind'])
+    if notes := [(column.name, column.note) for column in columns if column.note]:
+        data.column_notes = portable_rows(notes, ['column', 'note'])
     strings = {column.name: column.strings for column in columns if column.strings is not None}
     if strings:
         # A first level of zeros keeps it a `MultiIndex` in a file, even for one column.
@@ -330,16 +368,21 @@ def _store_beside_x(data: Data, columns: list[ParsedColumn]) -> None:
         data.column_dates = torch.stack([dates.stored for dates in all_dates], dim=1)
         if any(dates.needs_detail for dates in all_dates):
             data.column_details = torch.stack([dates.detail for dates in all_dates], dim=1)
-    numbers = {column.name: column.numbers for column in columns if column.numbers is not None}
-    if exact := [name for name, values in numbers.items() if _needs_float64(values)]:
-        data.exact_columns = portable(pd.Index(exact))
-        data.column_numbers = torch.stack([torch.from_numpy(numbers[name]) for name in exact], 1)
+    exact = {}
+    for column in columns:
+        if column.numbers is not None and column.note == LEFT_OUT:
+            exact[column.name] = np.where(column.is_missing, np.nan, column.numbers)
+        elif column.numbers is not None and _needs_float64(column.numbers):
+            exact[column.name] = column.numbers
+    if exact:
+        data.exact_columns = portable(pd.Index(list(exact)))
+        data.column_numbers = torch.from_numpy(np.stack([*exact.values()], 1))
 
 
 def _needs_float64(numbers: np.ndarray) -> bool:
     """Whether float32 would round `numbers` too much. A 0 may stand for a missing one."""
     values = torch.from_numpy(numbers)
-    return bool(values.abs().max() > EXACT_INTEGERS) or is_coarse(values[values != 0])
+    return bool((values.abs() > EXACT_INTEGERS).any()) or is_coarse(values[values != 0])
 
 
 def as_columns(names: Any) -> list[Any]:
@@ -376,9 +419,11 @@ def _as_floats(y: Tensor) -> Tensor:
     return y if is_coarse(y) else y.float()
 
 
-def time_attributes(times: Dates | Tensor) -> dict[str, Tensor]:
-    """Returns the attribute `time` of some nodes, and `time_detail` if their dates need it."""
+def time_attributes(times: Dates | Tensor) -> dict[str, Any]:
+    """Returns the attribute `time` of some nodes, and the detail and zone that their dates need."""
     if isinstance(times, Tensor):  # float32 stays, so that `fit` can tell that it has rounded.
         return {'time': times.clone() if times.is_floating_point() else times.long().clone()}
     time = times.stored if times.nanos.any() else torch.tensor(times.seconds)
-    return {'time': time, 'time_detail': times.detail} if times.needs_detail else {'time': time}
+    detail = times.detail if times.needs_detail else None
+    attributes = {'time': time, 'time_detail': detail, 'time_zone': times.zone}
+    return {key: value for key, value in attributes.items() if value is not None}

@@ -11,7 +11,7 @@ from helpers import REPO
 from torch.testing import assert_close
 
 import pyg_node2grids
-from pyg_node2grids import Forecast, GridLoader, Node2GridsClassifier, Node2GridsNet
+from pyg_node2grids import Forecast, GridLoader, Node2GridsClassifier, Node2GridsNet, from_tables
 
 FOLDER = REPO / 'tests/fixtures/release_4'
 EXPECTED = torch.load(FOLDER / 'expected.pt', weights_only=True)
@@ -126,3 +126,17 @@ def test_pickles_that_name_a_gpu_work_without_one():
     expected = pyg_node2grids.select_neighbors(data.edge_index, 3, 90)
     assert_close(saved['table'].neighbors.cpu(), expected)
     assert_close(saved['transform'](data).grid, pyg_node2grids.Node2GridsTransform(3)(data).grid)
+
+
+@pytest.mark.parametrize('name', ['churn', 'spending'])
+def test_a_model_gets_its_columns_from_tables_that_are_read_again(name):
+    """The orders' date `returned` is left out now, and the models were trained with it."""
+    pd, saved = pytest.importorskip('pandas'), unpickled('tables')
+    tables = {name: pd.DataFrame(t['columns'], t['index']) for name, t in saved['tables'].items()}
+    tables['products'].index.name = 'id'
+    time = {'orders': 'placed', 'customers': None}
+    data = from_tables(tables, saved['links'], y=saved['forecasts'][name], time=time)
+    assert 'returned' not in data['orders'].feature_names
+    estimator = unpickled(f'{name}_pickles')['estimator']
+    assert any('returned' in column for column in RUNS[name]['effects'])
+    assert_close(answers(estimator, data), RUNS[name]['answers'], **CLOSE)

@@ -17,7 +17,8 @@ LINKS = {
     'totals': {'user': 'users'},
     'asked': {'user': 'users', 'product': 'products'},
 }
-TIME = {'orders': 'at', 'products': 'at', 'totals': 'at', 'asked': 'at', 'users': None}
+TIME = {'orders': ['at', 'paid'], 'products': 'at', 'totals': 'at', 'asked': 'at'}
+TIME |= {'users': [None, 'left'], 'lines': 'order'}
 # The unit of the examples' times, that of the other times, and their zone.
 FORMS = [
     *((unit, unit, None) for unit in ('D', 'h', 's', 'ms', 'us', 'ns')),
@@ -65,13 +66,12 @@ def as_known(tables, now, delay, is_known, rng):
     users, orders, lines, asked = (tables[name] for name in ('users', 'orders', 'lines', 'asked'))
     products, totals = tables['products'], tables['totals']
     orders = orders[is_known(orders['at'])]
-    is_sold = lines['product'].isin(products.index[is_known(products['at'])])
     asked = asked[asked['at'] <= now]
     cut = {
         'users': users.assign(left=users.left.where(is_known(users.left))),
         'products': products.assign(kind=products.kind.where(products['at'] <= now, 'a')),
         'orders': orders.assign(paid=orders.paid.where(is_known(orders.paid))),
-        'lines': lines[lines.order.isin(orders.index) & is_sold],
+        'lines': lines[lines.order.isin(orders.index)],
         'totals': totals[is_known(totals['at'])],
         'asked': asked.assign(y=asked.y.where(asked['at'] + delay <= now)),
     }
@@ -100,5 +100,7 @@ def test_equals_encoding_the_tables_as_they_were(asked_in, rows_in, zone, includ
 
         cut = as_known(tables, now, delay, is_known, rng)
         rows = np.flatnonzero(cut['asked']['at'] == now)
-        found = typed_blocks(encoder, from_tables(cut, LINKS, y=('asked', 'y'), time=TIME), rows)
+        kinds = {'asked.product': 'link'}  # Early on, most products are still to come.
+        data = from_tables(cut, LINKS, y=('asked', 'y'), time=TIME, kinds=kinds)
+        found = typed_blocks(encoder, data, rows)
         assert_equal(found['streams'], whole[torch.tensor(cut['asked'].index[rows])])

@@ -28,6 +28,7 @@ from typed_helpers import assert_equal, classifier, papers
 from pyg_node2grids import GridEncoder, from_tables, split_nodes
 
 pd = pytest.importorskip('pandas')
+WITH_LEFT = TIME | {'users': [None, 'left']}
 
 
 def with_times(tables, change):
@@ -87,7 +88,7 @@ def test_dates_in_any_form(form):
     other = with_times(tables, form) | {
         'users': tables['users'].assign(left=form(tables['users'].left))
     }
-    data, other = linked(tables), linked(other)
+    data, other = (linked(t, time=WITH_LEFT) for t in (tables, other))
     assert_equal(fitted(other).predict_proba(other), fitted(data).predict_proba(data))
     assert is_chance(other)
 
@@ -150,10 +151,10 @@ def customers_by_joining():
 
 
 REFUSED = {
-    r"\['events'\] have dates.*time=\{'asked': 'as_of', 'events': 'at'\}": lambda: linked(
+    r"'events' has the dates.*time=\{'asked': 'as_of', 'events': 'at'\}": lambda: linked(
         coins(), time={'asked': 'as_of'}
     ),
-    r"\['events', 'asked'\] have dates": lambda: linked(coins(), time=None),
+    "'events' has the dates.*'asked' has the dates": lambda: linked(coins(), time=None),
     "In 'events': 't' seems to hold times": lambda: moved_to('t', 'events', 'asked'),
     "In 'events': 'timestamp' seems": lambda: moved_to('timestamp', 'events'),
     'spell dates.*to_datetime': lambda: linked(
@@ -169,14 +170,13 @@ REFUSED = {
         linked(coins()), 'asked', input_time=lambda s: s.time * 1000
     ),
     "'asked.input_time' dates without": lambda: with_attribute(
-        linked(zoned(coins())), 'asked', input_time=lambda s: START
+        linked(zoned(coins())), 'asked', input_time=lambda s: START + DAY / 2
     ),
-    "'users.left' dates without": lambda: linked(zoned(changed('users', 'left', lambda t: START))),
-    "'left' of 'users' holds dates, but the times are numbers": lambda: linked(
-        with_times(changed('users', 'left', lambda t: START), to_numbers('s'))
+    "'users.left' cannot be read: it has dates without": lambda: linked(
+        zoned(changed('users', 'left', lambda t: START + DAY / 2)), time=WITH_LEFT
     ),
-    "'left' of 'users' seems to hold times": lambda: linked(
-        changed('users', 'left', lambda t: to_numbers('s')(t['asked'].as_of))
+    "'users.left' cannot be read.*but the times are numbers": lambda: linked(
+        with_times(changed('users', 'left', lambda t: START), to_numbers('s')), time=WITH_LEFT
     ),
     "'gap' is the number 30.*'30D'": lambda: linked(coins(), gap=30),
     'no fixed length': lambda: linked(coins(), gap=np.timedelta64(1, 'M')),
@@ -220,7 +220,7 @@ def test_splits_follow_the_times():
     bound = classifier(epochs=1).bind(data)
     store = bound.fit(x, y).graph_['asked']
     assert store.time[store.train_mask].max() + 30 * 86_400 <= store.time[store.val_mask].min()
-    cross_val_score(bound, x, y, cv=TimeSeriesSplit(2), error_score='raise')
+    cross_val_score(bound, x, y, cv=TimeSeriesSplit(2, gap=90), error_score='raise')
     with pytest.raises(ValueError, match='TimeSeriesSplit'):
         cross_val_score(bound, x, y, cv=KFold(2), scoring='accuracy', error_score='raise')
     random = split_nodes(data, by='class', seed=0)

@@ -72,7 +72,8 @@ def test_all_rows_of_a_child_without_times_beside_labels():
     signal, rng = with_signal(tables := coins())
     value = np.repeat(signal.to_numpy(), 100) + rng.normal(0, 2, 60_000)
     tables['parts'] = pd.DataFrame({'user': np.repeat(np.arange(600), 100), 'v': value})
-    assert accuracy(linked(tables, LINKS | {'parts': {'user': 'users'}}), label_delay='1D') > 0.93
+    data = linked(tables, LINKS | {'parts': {'user': 'users'}}, TIME | {'parts': None})
+    assert accuracy(data, label_delay='1D') > 0.93
 
 
 def test_a_growing_amount_is_followed_past_all_of_training():

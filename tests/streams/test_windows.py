@@ -38,7 +38,7 @@ def shop(request):
     links = {name: {'user': 'users', 'shop': 'shops'} for name in ('orders', 'asked')}
     links['follows'] = {'user': 'users', 'other': 'users'}
     return tables, from_tables(
-        tables, links, y=('asked', 'y'), time={'orders': 'at', 'asked': 'at'}
+        tables, links, y=('asked', 'y'), time={'orders': 'at', 'asked': 'at', 'follows': None}
     )
 
 

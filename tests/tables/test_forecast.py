@@ -16,7 +16,7 @@ pd = pytest.importorskip('pandas')
 
 START = pd.Timestamp('2025-01-01')
 LINKS = {'orders': {'user': 'users'}, 'lines': {'order_id': 'orders', 'product': 'products'}}
-TIME = {'orders': 'placed'}
+TIME = {'orders': 'placed', 'lines': None}
 CHURN = Forecast('users', 'orders', '12D', active='40D')
 
 
@@ -45,7 +45,8 @@ def shop(seed=0, size=500, users=40, unit='D'):
 
 
 def graph(forecast=CHURN, tables=None, links=LINKS):
-    return from_tables(tables or shop(), links, y=forecast, time=TIME)
+    time = {name: TIME[name] for name in links}
+    return from_tables(tables or shop(), links, y=forecast, time=time)
 
 
 def labels(data):
@@ -197,7 +198,7 @@ def test_refusals(changes, message):
 def test_events_need_times_and_no_stray_one_sets_the_end():
     tables = shop()
     with pytest.raises(ValueError, match="'orders' have no times"):
-        from_tables(tables, LINKS, y=CHURN, time={'orders': None})
+        from_tables(tables, LINKS, y=CHURN, time={'orders': None, 'lines': None})
     tables['orders'].loc[0, 'placed'] = pd.Timestamp('2052-01-01')
     with pytest.raises(ValueError, match=r"last row is of 2052.*'at'"):
         graph(tables=tables)
@@ -281,7 +282,7 @@ def test_a_refit_an_own_loop_and_a_stored_graph(tmp_path):
 
 def test_a_table_of_none_has_the_ids_that_link_to_it():
     payments = pd.DataFrame(
-        {'payer': pd.Categorical(['c', 'a', None], ['z', 'c', 'a']), 'payee': ['b', 'c', 'b']}
+        {'payer': pd.Categorical(['c', 'a', None], ['z', 'c', 'a']), 'payee': ['b', 'c', '']}
     )
     payments = payments.assign(shop=[2, 1, 2], till=[1, 1, 1])
     links = {'payments': {'payer': 'accounts', 'payee': 'accounts', ('shop', 'till'): 'tills'}}

@@ -96,13 +96,6 @@ def test_ids_of_any_type(ids):
         (three().reset_index(), LINKS, r"set_index\('id'\)"),
         (three(), LINKS.assign(w=[1, None, 1, 1]), "weights in 'w'.*row 1"),
         (three(), LINKS.drop(columns='target'), r"no column \['target'\]"),
-        (three(v=[1, np.inf, 2]), LINKS, "'v' of 'nodes'.*an infinite"),
-        (
-            three(v=[[1.5], [2], [3]]),
-            LINKS,
-            "'v' of 'nodes'.*must hold single values or tags.*floats",
-        ),
-        (three(v=[{}, {}, {}]), LINKS, "'v' of 'nodes'.*must hold single values"),
     ],
 )
 def test_bad_tables(nodes, edges, message):
@@ -119,7 +112,7 @@ def test_bad_tables(nodes, edges, message):
         (300, 'category', 301, 'large category'),
     ],
 )
-def test_many_categories(count, dtype, width, kind, recwarn):
+def test_many_categories(count, dtype, width, kind):
     nodes = pd.DataFrame(
         {'one': 1, 'v': pd.Series([f'n{i % count}' for i in range(3000)], dtype=dtype)}
     )
@@ -128,23 +121,6 @@ def test_many_categories(count, dtype, width, kind, recwarn):
         'one': 'number',
         'v': kind,
     }
-    assert ["'v' of 'nodes' has a different" in str(w.message) for w in recwarn] == [True] * (
-        kind == 'id'
-    )
-
-
-@pytest.mark.parametrize(
-    ('values', 'message'),
-    [
-        ([*map(str, range(59)), '?'], r"'v' of 'nodes'.*numbers, but also \['\?'\].*to_numeric"),
-        ([1.5, 2, 3, 4, 5, 'n/a'] * 10, r"but also \['n/a'\]"),
-        ([f'01/0{i + 1}/2020' for i in range(6)] * 10, 'either order.*to_datetime'),
-        (['2020-01-01', 'never'] * 30, r"'v' of 'nodes'.*dates, but also \['never'\]"),
-    ],
-)
-def test_quantities_that_were_read_as_strings(values, message):
-    with pytest.raises(ValueError, match=message):
-        from_pandas(pd.DataFrame({'v': values}), LINKS[:0])
 
 
 def test_a_target_under_a_first_level_is_no_feature():

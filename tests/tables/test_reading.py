@@ -1,15 +1,17 @@
 """`read_tables`, on real files and a real server."""
 
+import datetime
 import os
 import sqlite3
 import subprocess
 import sys
 import uuid
 from contextlib import closing
+from decimal import Decimal
 
 import pytest
 
-from pyg_node2grids import from_tables, read_tables
+from pyg_node2grids import describe_tables, from_tables, read_tables
 
 pd = pytest.importorskip('pandas')
 sql = pytest.importorskip('sqlalchemy')
@@ -80,7 +82,7 @@ def check_shop(source):
     assert tables['house holds'].since.iloc[0] == pd.Timestamp('2020-01-02')
     assert tables['order'].placed[2] == pd.Timestamp('2025-01-02 00:00:00.5')
     assert tables['order'].price.dropna().tolist() == [1.25, 7]
-    data = from_tables(tables, links, time={'order': 'placed'})
+    data = from_tables(tables, links, time=dict.fromkeys(tables) | {'order': 'placed'})
     assert data['order', 'Home', 'house holds'].edge_index.tolist() == [[0, 2], [1, 0]]
     assert data['notes', 'o+l', 'a.b; drop'].edge_index.tolist() == [[0, 1], [2, 0]]
     assert dict(data['order'].column_kinds.tolist()) == {'price': 'number', 'paid': 'number'}
@@ -88,7 +90,7 @@ def check_shop(source):
 
 @pytest.mark.parametrize('rows', [1, 1000])
 def test_sqlite(tmp_path, monkeypatch, rows):
-    monkeypatch.setattr('pyg_node2grids.databases.connections.CHUNK_ROWS', rows)
+    monkeypatch.setattr('pyg_node2grids.databases.sql.CHUNK_ROWS', rows)
     path = sqlite_file(tmp_path)
     before = path.read_bytes()
     url = sql.URL.create('sqlite', database=str(path))
@@ -129,9 +131,10 @@ def test_what_only_postgres_has(postgres):
         unnest(array['2025-01-01 12:00+01', '2025-07-01 12:00+02']) at;
     """
     tables, links = read_tables(postgres(script))
-    assert list(tables) == ['users', 'visits'] and links == {'visits': {'who': 'users'}}
+    assert list(tables) == ['users', 'visits', 'other.users']
+    assert links == {'visits': {'who': 'users'}, 'users': {'twin': 'other.users'}}
     assert tables['visits']['at'].dt.tz_convert('UTC').dt.hour.tolist() == [11, 10]
-    data = from_tables(tables, links, time={'visits': 'at'})
+    data = from_tables(tables, links, time={'visits': 'at', 'users': None})
     assert data['visits', 'who', 'users'].num_edges == 2
 
 
@@ -256,3 +259,174 @@ def test_categories_of_polars():
     polars = pytest.importorskip('polars')
     frame = polars.DataFrame({'c': polars.Series(['x', 'y', None], dtype=polars.Categorical)})
     assert read_tables({'a': frame})[0]['a'].c.tolist()[:2] == ['x', 'y']
+
+
+def test_sqlite_values_come_as_they_are(tmp_path, monkeypatch):
+    monkeypatch.setattr('pyg_node2grids.databases.sql.CHUNK_ROWS', 2)
+    script = f"""
+    create table t (n integer, word text, photo blob, day date, julian datetime, big);
+    insert into t values (1, cast(x'5afc' as text), x'ffd8', '2024-01-05', 2460000.5, {BIG}),
+        (2, cast(x'5ae4' as text), null, '', null, null), ('', '', x'', null, null, '');
+    """
+    tables, links = read_tables(sqlite_file(tmp_path, script))
+    found = {name: column.dropna().tolist() for name, column in tables['t'].items()}
+    assert found == {
+        'n': [1, 2],
+        'word': ['Z\\xfc', 'Z\\xe4', ''],
+        'photo': [b'\xff\xd8', b''],
+        'day': [pd.Timestamp('2024-01-05')],
+        'julian': [2460000.5],
+        'big': [BIG],
+    }
+    kinds = describe_tables(from_tables(tables, links)).kind.tolist()
+    assert kinds == ['number', 'category', 'other', 'date', 'unread date', 'number']
+
+
+def test_keys_match_as_in_the_database_and_orphans_are_counted(tmp_path):
+    script = """
+    create table u (id integer primary key, mail text collate nocase unique);
+    create table m (a text collate nocase, b text, primary key (a, b));
+    create table o (u text references u, mail references u (mail), a, b integer,
+        foreign key (a, b) references m);
+    insert into u values (1, 'Ann@x'), (2, 'Bob@x');
+    insert into m values ('Ann', '01'), ('Ann', '1');
+    insert into o values (2, 'bob@X', 'ann', 1), (1, 'ANN@x', 'ANN', 1), (3, 'cy@x', 'cy', 1),
+        ('', null, null, 1);
+    """
+    data = from_tables(*read_tables(sqlite_file(tmp_path, script)))
+    found = {key[1]: data[key].edge_index.tolist() for key in data.edge_types if key[0] == 'o'}
+    assert found == {'u': [[0, 1], [1, 0]], 'mail': [[0, 1], [1, 0]], 'a+b': [[0, 1], [1, 1]]}
+    assert describe_tables(data).query("table == 'o'").orphans.tolist() == [1, 1, 1, 1]
+
+
+def test_duckdb_values_and_an_open_connection():
+    with pytest.importorskip('duckdb').connect() as connection:
+        connection.execute(f"""create table t as select {BIG}::decimal(38, 0) id, 1.10 price,
+            0.1234567890123456789::decimal(30, 20) rate, {2**70}::hugeint huge, [1, 2] tags,
+            'infinity'::date "valid to", timetz '10:30:00+01' opens""")
+        connection.execute('begin; insert into t (id) values (1)')
+        table = read_tables(connection)[0]['t']
+        assert table.id.tolist() == [BIG, 1] and table['valid to'].isna().all()
+        assert table.iloc[0, 1:4].tolist() == [1.1, Decimal('0.1234567890123456789'), 2**70]
+        assert from_tables({'t': table[['opens']]}, {})['t'].x[0, 0] == 10.5
+        connection.rollback()  # The user's transaction is still open.
+        assert len(read_tables(connection)[0]['t']) == 1
+        connection.begin()  # None was left open.
+
+
+@pytest.mark.parametrize('is_wrapped', [False, True])
+def test_an_open_sqlite_connection_keeps_its_transaction_and_settings(is_wrapped):
+    with closing(sqlite3.connect(':memory:')) as driver:
+        driver.executescript(SHOP)
+        source = sql.create_engine('sqlite://', creator=lambda: driver).connect()
+        source = source if is_wrapped else driver
+        run = source.exec_driver_sql if is_wrapped else source.execute
+        check_shop(source)
+        assert not driver.in_transaction
+        driver.row_factory = sqlite3.Row
+        run('insert into notes values (3, 1)')
+        assert len(read_tables(source)[0]['notes']) == 3
+        assert (driver.text_factory, driver.row_factory) == (str, sqlite3.Row)
+        assert driver.in_transaction and len(run('select * from notes').fetchall()) == 3
+
+
+def test_an_engine_is_read_from_one_snapshot(tmp_path):
+    script = 'pragma journal_mode=wal; create table a (n); create table b (n)'
+    engine = sql.create_engine(
+        sql.URL.create('sqlite', database=str(path := sqlite_file(tmp_path, script)))
+    )
+
+    @sql.event.listens_for(engine, 'before_cursor_execute')
+    def write(*_):
+        with closing(sqlite3.connect(path)) as other:
+            other.executescript('insert into a values (1); insert into b values (1)')
+
+    tables, _ = read_tables(engine)
+    assert len(tables['a']) == len(tables['b']) > 0
+
+
+SCHEMAS = """
+create schema "web shop"; create table "web shop".users (id int primary key);
+create table "web shop".orders (who int references "web shop".users (id));
+create view "web shop".recent as select 1 as n; create table users (n int);
+"""
+
+
+@pytest.mark.parametrize('kind', ['duckdb', 'postgres'])
+def test_tables_of_other_schemas_and_views(kind, request, tmp_path):
+    if kind == 'postgres':
+        source, default = request.getfixturevalue('postgres')(SCHEMAS), 'public'
+    else:
+        source, default = tmp_path / 'a.db', 'main'
+        with pytest.importorskip('duckdb').connect(source) as connection:
+            connection.execute(SCHEMAS)
+    assert list(read_tables(source)[0]) == ['users']
+    names = ['web shop.orders', 'web shop.users', 'web shop.recent', f'{default}.users']
+    tables, links = read_tables(source, tables=iter(names))
+    assert list(tables) == names and links == {'web shop.orders': {'who': 'web shop.users'}}
+    assert tables['web shop.recent'].n.tolist() == [1]
+    with pytest.raises(ValueError, match=r"no table \['orders; drop'\].*'web shop.orders'"):
+        read_tables(source, tables=['orders; drop'])
+
+
+def test_the_types_and_heirs_of_postgres(postgres):
+    script = f"""
+    create table t (id numeric(30) primary key, paid money, opens time, tags int[], doc jsonb,
+        valid_to timestamptz, rate numeric, photo bytea, wait interval, span int4range);
+    insert into t values ({BIG}, 1234.5, '13:30', '{{1,2}}', '{{"a": 1}}', 'infinity',
+        0.1234567890123456789, '\\xff', '36 hours', '[1,3)');
+    create table bills (n int); create table old_bills () inherits (bills);
+    create table towns (n int); create table capitals (state text) inherits (towns);
+    insert into bills values (1); insert into old_bills values (2);
+    insert into towns values (1); insert into capitals values (2, 'a');
+    create table padded (code char(4) primary key);
+    create table uses (code varchar references padded);
+    insert into padded values ('a'); insert into uses values ('a');
+    """
+    tables, links = read_tables(postgres(script))
+    row = tables['t'].loc[BIG]
+    assert row[:4].tolist() == [1234.5, datetime.time(13, 30), [1, 2], {'a': 1}]
+    assert pd.isna(row.valid_to) and row.rate == Decimal('0.1234567890123456789')
+    rows = {name: table.n.tolist() for name, table in tables.items() if 'n' in table}
+    assert rows == {'bills': [1, 2], 'towns': [1], 'capitals': [2]}
+    assert from_tables(tables, links)['uses', 'code', 'padded'].edge_index.tolist() == [[0], [0]]
+    data = from_tables({'t': tables['t']}, {})
+    features = dict(zip(data['t'].feature_names, data['t'].x[0].tolist(), strict=True))
+    assert [features[name] for name in ('paid', 'opens', 'wait')] == [1234.5, 13.5, 1.5]
+
+
+@pytest.mark.parametrize('autocommit', [False, True])
+def test_an_open_connection_of_postgres(postgres, autocommit):
+    options = {'isolation_level': 'AUTOCOMMIT'} if autocommit else {}
+    engine = sql.create_engine(postgres(SHOP), poolclass=sql.NullPool, **options)
+    with engine.connect() as connection:
+        driver = connection.connection.driver_connection
+        for source in (connection, driver):
+            check_shop(source)
+            assert not driver.info.transaction_status and driver.autocommit == autocommit
+        connection.exec_driver_sql('delete from notes')
+        for source in (connection, driver):
+            assert len(read_tables(source)[0]['notes']) == 0
+        connection.rollback()
+    assert len(read_tables(engine)[0]['notes']) == (0 if autocommit else 2)
+
+
+def test_parquet_keeps_all_files_columns_and_zeros(tmp_path):
+    pytest.importorskip('pyarrow')
+    (tmp_path / 'parts').mkdir()
+    pd.DataFrame({'n': [1], 'coupon': [None]}).to_parquet(tmp_path / 'parts/0.parquet')
+    pd.DataFrame({'n': [2.5], 'coupon': ['a'], 'new': [BIG]}).to_parquet(
+        tmp_path / 'parts/1.parquet'
+    )
+    zips = pd.DataFrame({'n': [1, 2], 'zip': ['02134', '94110'], 'year': [2024, 2025]})
+    zips.to_parquet(tmp_path / 'zips', partition_cols=['year', 'zip'])
+    zips.to_parquet(tmp_path / 'one.parquet.gzip', compression='gzip')
+    tables, _ = read_tables(tmp_path)
+    found = {name: {c: v.dropna().tolist() for c, v in t.items()} for name, t in tables.items()}
+    parts = {'n': [1, 2.5], 'coupon': ['a'], 'new': [BIG]}
+    assert found == {'one': zips.to_dict('list'), 'zips': zips.to_dict('list'), 'parts': parts}
+    (tmp_path / 'parts/_delta_log').mkdir()
+    for folder in (tmp_path, tmp_path / 'parts'):
+        with pytest.raises(ValueError, match="parts' is a table of Delta"):
+            read_tables(folder)
+    assert list(read_tables(tmp_path, tables='one')[0]) == ['one']

@@ -23,7 +23,7 @@ def case(request):
         data = papers(120)
         return data, data['paper'], {}
     pytest.importorskip('pandas')
-    data = shop_graph(shop(15, 200))
+    data = shop_graph(shop(15, 200), gap='30D')
     return data, data['examples'], {'label_delay': datetime.timedelta(days=30)}
 
 
@@ -111,7 +111,7 @@ def test_bind(case):
     X, y = np.arange(len(store.y))[:, None], store.y.numpy().copy()
     store.y = 1 - store.y  # They are not read.
     bound = classifier(**options).bind(data)
-    folds = TimeSeriesSplit(2) if 'time' in store else 2
+    folds = TimeSeriesSplit(2, gap=15, test_size=30) if 'time' in store else 2
     assert (cross_val_score(bound, X, y, cv=folds, error_score='raise') > 0.3).all()
     bound = pickle.loads(pickle.dumps(bound.fit(X, y)))
     fitted = bound.graph_[store._key]

@@ -16,7 +16,8 @@ def small(**changes):
     pays = pd.DataFrame({'payer': ['b', 'c'], 'payee': ['a', None]})
     pays['at'] = pd.to_datetime(['1970-01-02 00:00', '1970-01-01 00:01'])
     links = {'users': {'boss': 'users'}, 'pays': {'payer': 'users', 'payee': 'users'}}
-    arguments = {'tables': {'users': users, 'pays': pays}, 'links': links, 'time': {'pays': 'at'}}
+    arguments = {'tables': {'users': users, 'pays': pays}, 'links': links}
+    arguments['time'] = {'pays': 'at', 'users': None}
     for name, change in changes.items():
         arguments['tables'][name] = change(arguments['tables'][name])
     return arguments
@@ -57,8 +58,8 @@ def test_other_models_take_it_and_it_loads_without_code(tmp_path):
         (small() | {'y': 'age'}, "'y' must be a 'Forecast', or a table and its column"),
         (small(users=lambda t: t.set_axis(['a', 'b', 'b'])), "'users' has duplicate ids"),
         (
-            small(pays=lambda t: t.assign(payer=['b', 'z'])),
-            r"1 rows of 'pays' have a 'payer'.*\['z'\]",
+            small(pays=lambda t: t.assign(payer=['z', 'z'])),
+            r"2 rows of 'pays' have a 'payer'.*\['z'\]",
         ),
         (small(pays=lambda t: t.assign(payer=[1, 2])), 'numbers in one table and strings'),
         (small(users=lambda t: t.reset_index()), r"users.set_index\('index'\)"),

@@ -9,7 +9,7 @@ from numpy import ndarray
 from ...checks import warn
 from ...files import stored_as
 from ...graph.splitting import gap_of
-from ...graph.times import ALWAYS, NEVER, UNIX, are_units_apart, mixed_zones
+from ...graph.times import ALWAYS, NEVER, are_units_apart, lies_among
 from .database import Database
 from .expressions import Column, Field, Stream, parts_of
 from .history import RowsAsOf
@@ -20,32 +20,15 @@ LABELS = None  # This stands for the labels, in place of a table's name.
 
 
 def check_columns(db: Database) -> None:
-    """Refuses a column that tells a time but cannot be compared with the times, and may leak."""
-    db.times.check()
-    times = db.asked[db.asked > ALWAYS] / db.per_unit
+    """Refuses a column that tells a time but cannot be compared with the times, and may leak.
+
+    `from_tables` leaves such columns out. This is for graphs that got their times afterwards.
+    """
     for table, schema in db.rules.schemas.items():
         for column in db.date_columns(table):
-            if not db.has_dates:
-                raise ValueError(
-                    f'The column {column!r} of {table!r} holds dates, but the times are numbers, '
-                    'so it cannot be told which lie in the future. Give the times as dates, or '
-                    'drop the column'
-                )
-            dates = db.graph.of_type(table).dates(column)[0]
-            if dates.is_zoned != db.times.is_zoned and not np.isnan(dates.days).all():
-                name = f'{table}.{column}'
-                zoned, naive = (name, 'the times') if dates.is_zoned else ('the times', name)
-                raise ValueError(mixed_zones(zoned, naive))
-        if len(times) == 0 or times.min() < UNIX or not schema.names:
-            continue
-        # The times count from 1970, so a column of numbers in about their range may do so too.
-        reach = 0.2 * times.max()
-        least, most = max(times.min() - reach, UNIX), times.max() + reach
-        for column in schema.values():
-            values = db.numbers(table, column)
-            values = values[:: len(values) // SAMPLE_ROWS + 1]
-            values = values[values > 0]
-            if len(np.unique(values)) > 10 and least < values.min() and values.max() < most:
+            db.date_stamps(table, column)
+        for column in schema.values() if schema.names and db.graph.time_links is None else ():
+            if lies_among(db.numbers(table, column), db.asked / db.per_unit, db.has_dates):
                 raise ValueError(
                     f'The column {column!r} of {table!r} seems to hold times as numbers, and later '
                     "ones would leak. Convert it and the times with 'to_datetime', or drop it"

@@ -12,19 +12,21 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from numpy import ndarray
+from torch_geometric.typing import EdgeType
 
 from ...devices import CPU
 from ...encoding.request import Request
 from ...features import Columns, RawFeatures, Schema
 from ...features.narrow import narrow_columns
+from ...features.schema import LEFT_OUT
 from ...features.tokens import as_text
 from ...files import stored_as
 from ...graph import known_labels
-from ...graph.dates import SECONDS_PER_DAY
+from ...graph.dates import SECONDS_PER_DAY, are_days
 from ...graph.relations import attribute, edge_features
 from ...graph.times import ALWAYS, NEVER, Stamps, inherited_times, later
 from .expressions import JoinPath
-from .layout import EdgeTable, Links
+from .layout import EdgeTable, Link, Links
 
 Method = TypeVar('Method', bound=Callable[..., Any])
 MAX_NUMBERS = 512  # A wider `x` without names is read by its components alone.
@@ -40,12 +42,15 @@ class Rules:
         links: The links of each table.
         edge_tables: The tables whose rows are edges of the graph.
         include_cutoff: Whether an example reads the rows of exactly its own time.
-        daily: The pairs (table, column) of the dates that have no time of day. The column '' stands
-            for the table's own times.
+        daily: The pairs (table, column) of the dates whose midnights stand for days. The column
+            '' stands for the table's own times.
         asks_by_day: Whether the examples have no time of day either. If they have one, a date of
             `daily` is known only when its day ends.
         schemas: The numbers of each table, and the tokens of its strings.
         components: The leading principal components of each wide `x` that has no names.
+        time_links: The `time_links` of the training graph. With them, a row that gets no time
+            while others of its table do is in no stream.
+        zone: The time zone in which hours and days are counted.
     """
 
     links: Links
@@ -55,6 +60,8 @@ class Rules:
     asks_by_day: bool = True
     schemas: dict[str, Schema] = field(default_factory=dict)
     components: dict[str, Columns] = field(default_factory=dict)
+    time_links: tuple[EdgeType, ...] | None = None
+    zone: str = 'UTC'
 
 
 class Timing(NamedTuple):
@@ -108,7 +115,8 @@ class Database:
     """
 
     def __init__(self, request: Request, rules: Rules) -> None:
-        self.graph, self.task, self.settings = request.graph, request.task, request.settings
+        self.graph = request.graph.timed_by(rules.time_links)
+        self.task, self.settings = request.task, request.settings
         assert self.graph.times is not None
         self.times, self.target = self.graph.times, self.graph.target_type
         self.rules, self.links = rules, rules.links
@@ -212,7 +220,7 @@ class Database:
         else:
             time, known = self._timing_of(self.own_stamps(table) or Stamps(always), table)
             for name, link in self.links[table].items():
-                if name != without:
+                if name != without and (table not in self.graph.nodes or self._passes_time(link)):
                     rows = self.parents(table, name)[:-1]
                     for own, inherited in zip((time, known), self.timing(link.parent), strict=True):
                         np.maximum(own[:-1], inherited[rows], out=own[:-1], where=rows >= 0)
@@ -221,6 +229,9 @@ class Database:
             # A node that a subgraph has left out is never read.
             known[np.setdiff1d(np.arange(self.size(table)), self.graph.origin)] = NEVER
         return Timing(time, known)
+
+    def _passes_time(self, link: Link) -> bool:
+        return self.rules.time_links is None or link.store in self.rules.time_links
 
     @memoized
     def _node_times(self) -> tuple[dict[str, ndarray], dict[str, ndarray]]:
@@ -253,15 +264,18 @@ class Database:
         return Timing(time, known)
 
     def date_columns(self, table: str) -> list[str]:
-        """Returns the names of the columns of dates that `table` has beside its own times."""
-        raw = self.raw(table)
-        kinds = {} if raw is None else raw.parts[0].kinds
-        return [column for column, kind in kinds.items() if kind == 'date']
+        """Returns the names of the columns of dates that `table` offers beside its own times."""
+        parts = [] if (raw := self.raw(table)) is None else raw.parts
+        dates = [
+            column for part in parts[:1] for column in part.kinds if part.kinds[column] == 'date'
+        ]
+        return [name for name in dates if all(part.notes.get(name) != LEFT_OUT for part in parts)]
 
     @memoized
     def date_stamps(self, table: str, column: str) -> Stamps:
         """Returns the `[rows]` ticks of a column of dates, through all graphs."""
-        parts = map(self.times.of_dates, self.graph.of_type(table).dates(column))
+        in_each = self.graph.of_type(table).dates(column)
+        parts = [self.times.of_dates(f'{table}.{column}', dates) for dates in in_each]
         return Stamps(*map(np.concatenate, zip(*parts, strict=True)))
 
     @memoized
@@ -279,8 +293,18 @@ class Database:
         if not self.has_dates:
             return False
         if stamps.span is None:
-            return bool((stamps.at[rows] % self.per_age == 0).all())
+            return bool((self.times.on_the_clock(stamps.at[rows]) % self.per_age == 0).all())
         return bool(stamps.span[rows].all())
+
+    def has_days(self, stamps: Stamps, rows: ndarray) -> bool:
+        """Whether the midnights among the `stamps` of `rows` stand for whole days."""
+        return stamps.span is not None and are_days(
+            stamps.at[rows], stamps.span[rows], self.per_age
+        )
+
+    def on_the_clock(self, times: ndarray) -> ndarray:
+        """Returns what the clocks of the model's time zone show at `times`."""
+        return self.times.on_the_clock(times, self.rules.zone)
 
     def ages(self, now: ndarray, times: ndarray) -> ndarray:
         """Returns `now - times`, in days for dates. A time that is later or `ALWAYS` gives NaN."""

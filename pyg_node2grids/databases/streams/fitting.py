@@ -38,7 +38,9 @@ def fit_database(request: Request, training: ndarray, until: float) -> Database:
     include_cutoff = settings.include_cutoff
     if include_cutoff is None:
         include_cutoff = graph.unit is None
-    db = Database(request, Rules(*find_layout(request, until), include_cutoff))
+    assert graph.times is not None
+    rules = Rules(*find_layout(request, until), include_cutoff, time_links=graph.time_links)
+    db = Database(request, replace(rules, zone=graph.times.zone or 'UTC'))
     daily = _daily_columns(db, until)
     asks_by_day = db.is_daily(db.times.asked, training)
     # These rules change when rows are known, so the times that `db` has cached must be read anew.
@@ -62,7 +64,7 @@ def fit_database(request: Request, training: ndarray, until: float) -> Database:
 
 
 def _daily_columns(db: Database, until: float) -> tuple[tuple[str, str], ...]:
-    """Returns `Rules.daily`: the times and the columns of dates that have no time of day."""
+    """Returns `Rules.daily`: the times and the columns of dates whose midnights stand for days."""
     if not db.has_dates:
         return ()
     daily = []
@@ -71,7 +73,7 @@ def _daily_columns(db: Database, until: float) -> tuple[tuple[str, str], ...]:
             stamps = db.own_stamps(table) if column == '' else db.date_stamps(table, column)
             if stamps is not None:
                 early = np.flatnonzero(stamps.at <= until)
-                if len(early) > 0 and db.is_daily(stamps, early):
+                if len(early) > 0 and db.has_days(stamps, early):
                     daily.append((table, column))
     return tuple(daily)
 
@@ -138,10 +140,10 @@ def _narrowed(schema: Schema, columns: set[str]) -> Schema:
     """Returns `schema` with only some `columns`. Features without names must all stay."""
     if schema.names is None:
         return schema
-    names = {name: column for name, column in schema.values().items() if column in columns}
+    names = {name: column for name, column in schema.values().items() if name in columns}
     vocabularies = tuple(tokens for tokens in schema.vocabularies if tokens.column in columns)
     exact = tuple(name for name in schema.exact if name in names)
-    return Schema(len(names), names, vocabularies, exact)
+    return Schema(len(names), names, vocabularies, exact, schema.commas)
 
 
 def fit_center(request: Request, db: Database, until: float) -> Columns:

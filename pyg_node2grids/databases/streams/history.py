@@ -95,7 +95,7 @@ class RowsAsOf:
         """Returns the `[n]` values of a field that is not `DERIVED`."""
         db, kind, column = self.db, field.kind, field.column
         if kind in ('hour', 'weekday'):
-            hours = self.now // (3600 * db.per_unit)
+            hours = db.on_the_clock(self.now) // (3600 * db.per_unit)
             # Monday is 0, and the first day of 1970 was a Thursday.
             return (hours % 24 if kind == 'hour' else (hours // 24 + 3) % 7).astype(float)
         table, rows = db.end(self.table, field.path), self.follow(field.path)
@@ -180,6 +180,9 @@ class History:
         ends = [walk(key.theirs, waits_for_end=key.column != '') for key in stream.keys]
         if not stream.keys:
             walk((), waits_for_end=True)
+        if db.rules.time_links is not None and db.is_timed(stream.table):
+            # A row whose parent is gone has no time, and may be of any.
+            np.putmask(known, db.timing(stream.table).time[:-1] == ALWAYS, NEVER)
         if (event := stream.event) is not None:
             rows = walk(event.path, waits_for_end=True)
             if stream.is_of_labels:
@@ -265,7 +268,7 @@ class History:
             gaps = self.db.ages(self.time, np.roll(self.time, 1))
             return np.where(self.is_first | (gaps == 0), np.nan, gaps)
         if field.kind == 'new day':
-            days = self.time // self.db.per_age
+            days = self.db.on_the_clock(self.time) // self.db.per_age
             return (self.is_first | (days != np.roll(days, 1))).astype(float)
         return self.loops.are_new(self.rows.follow(field.path), self.ptr)
 

@@ -51,6 +51,7 @@ class Streams(Source):
         extent: The times of training, against which a later graph is checked.
         question: The question of the `Forecast` that made the examples, if one did.
         has_baselines: Whether the rules of `report` are a block too, for a blend to weigh.
+        declarations: What `from_tables` was told of the training tables, if it made the graph.
     """
 
     rules: Rules
@@ -60,6 +61,7 @@ class Streams(Source):
     extent: checks.Extent
     question: str | None
     has_baselines: bool = False
+    declarations: str | None = None
 
     presets = json.loads(resources.files(__package__).joinpath('presets.json').read_text())
     ignores = (*SLOT_SETTINGS, 'k', 'theta', 'heads', 'attention_decay', 'card_channels')
@@ -92,15 +94,16 @@ class Streams(Source):
 
     @classmethod
     def check_split(cls, split: Split, settings: EncoderSettings) -> None:
-        """Refuses held-out nodes that precede training nodes, and a quantity as classes."""
+        """Refuses held-out nodes that come too early, and a quantity as classes."""
         graph = split.train.graph
         if graph.times is not None:
             graph.times.check()
+        train, delay = split.train.nodes, settings.label_delay
         if split.val.graph is graph:
-            check_order(graph, split.train.nodes, split.val.nodes, "'val_mask'")
+            check_order(graph, train, split.val.nodes, "'val_mask'", delay)
         if graph.target.has('test_mask'):
             test = graph.target.under('test_mask', settings.split)
-            check_order(graph, split.train.nodes, test, "'test_mask'")
+            check_order(graph, train, test, "'test_mask'", delay)
         is_quantity = question_of(graph) and graph.target.stores[0]['y'].is_floating_point()
         if is_quantity and isinstance(split.task, Classes):
             raise ValueError("This 'Forecast' asks for a quantity: use 'Node2GridsRegressor'")
@@ -111,6 +114,8 @@ class Streams(Source):
         graph = request.graph
         assert graph.times is not None
         graph.times.check()
+        if unmatched := graph.target.stores[0].get('unmatched'):
+            raise ValueError(unmatched)
         training = graph.in_whole(request.nodes[: request.num_training]).numpy()
         until = graph.times.asked.at[training].max()
         db = fitting.fit_database(request, training, until)
@@ -132,6 +137,7 @@ class Streams(Source):
         ranks = Ranks.fit(values)
         extent = checks.Extent.of(db, kept, until)
         source = cls(center, {}, rules, tuple(kept), ranks, level, extent, question_of(graph))
+        source = replace(source, declarations=graph.about.get('declarations'))
         # Where no kept column reads labels, a later graph need not have any.
         may_read = checks.LABELS in extent.first and graph.origin is None
         if may_read and rules.links[db.target] and request.task is not None:
@@ -167,8 +173,6 @@ class Streams(Source):
 
     def blocks(self, request: Request, grids: Grids) -> Grids:
         asking = self._examples(request)
-        if not request.is_training:
-            checks.check_columns(asking.db)
         places = {column: i for i, column in enumerate(self.kept)}
         held = {}  # Only the level's columns stay in memory, once they are ranked.
 
