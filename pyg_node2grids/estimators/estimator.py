@@ -133,6 +133,8 @@ class Estimator(Params, ABC):
             read = partial(read_training, lead, data, val_data, sample_weight, fitted, find_task)
             with resumed.blaming_the_data() if resumed else nullcontext():
                 split = group.on_all(partial(read, is_resumed=resumed is not None))
+            if self.progress and group.rank == 0 and fitted is None:
+                split.train.graph.tell_left_out()
             seed = resumed.training['seed'] if resumed else group.from_first(self._draw_seed)
 
             def prepare_run(split: Split, plan: Plan | None) -> Run:
