@@ -144,7 +144,9 @@ class Bound:
         scikit-learn scores whatever `predict` returns, so `predict` has to make this check.
         """
         others = nodes[~torch.isin(nodes, self.nodes_)]
-        check_order(self.estimator_.encoder.read(self.graph_), self.nodes_, others, "'X'")
+        encoder = self.estimator_.encoder
+        graph, delay = encoder.read(self.graph_), encoder.settings.label_delay
+        check_order(graph, self.nodes_, others, "'X'", delay)
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Returns the score by the estimator's `metric`. Higher is better."""
