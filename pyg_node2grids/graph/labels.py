@@ -20,6 +20,7 @@ from ..tasks import Classes, Labels, Regression, Task
 from .graph import Graph
 from .ids import aligned
 from .nodes import SPLIT_KEY, Nodes
+from .splitting import check_negative_quantities
 
 # These bound the search for a feature that is a copy of the target.
 MIN_NODES, SAMPLE_NODES = 30, 2048
@@ -84,6 +85,8 @@ def read_split(
     val_labels, val_weights = _weighted_labels(val_graph.target, val_nodes, val_sample_weight)
     if not isinstance(task, Task):
         task = task([train_labels, val_labels])
+    if isinstance(task, Regression):
+        check_negative_quantities(graph, train_nodes)
     train = _encoded(graph, train_nodes, train_labels, train_weights, task)
     val = _encoded(val_graph, val_nodes, val_labels, val_weights, task)
     if len(train.nodes) == 0:
