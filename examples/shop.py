@@ -9,6 +9,7 @@ from pyg_node2grids import (
     Forecast,
     Node2GridsClassifier,
     Node2GridsRegressor,
+    describe_tables,
     from_tables,
     read_tables,
     split_nodes,
@@ -23,6 +24,7 @@ tables, links = read_tables(args.file)
 
 spending = Forecast('customers', 'orders', '30D', 'sum', 'products.price', active='90D')
 data = from_tables(tables, links, y=spending, time={'orders': 'placed'})
+print(describe_tables(data).to_string())  # What is read, what is left out, and why.
 spending_report = Node2GridsRegressor(seed=0).fit(data).report(data)
 print(spending_report)
 
