@@ -115,7 +115,7 @@ class Events:
             absent = [value for value in known if not present.isin([value]).any()]
             if absent or not is_counted.any():
                 others = f'That column has values such as {values.dropna().unique().tolist()[:5]}'
-                self.unmatched.append(f"'where' wants {absent[:5]}, but no {name!r} is. {others}")
+                self.unmatched.append(f"'where' names {absent[:5]}, which {name!r} lacks. {others}")
             if not is_counted.any():
                 raise ValueError(
                     f"'where' matches no event once {name!r} must be in {wanted[:5]}. {others}"

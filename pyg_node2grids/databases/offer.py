@@ -29,21 +29,24 @@ def declared_timeline(
         events: The events of a `Forecast`, which need times.
     """
     entries = {table: as_columns(time[table])[0] for table in time if table in parsed.tables}
-    timeline = Timeline(parsed, entries)
-    leave_out_numeric_dates(timeline)
-    reasons = {table: _reason(parsed, table) for table in parsed.tables if table not in time}
-    reasons = {table: reason for table, reason in reasons.items() if reason}
+    lacking = [table for table in parsed.tables if table not in time]
     has_times = events is not None or any(entry is not None for entry in entries.values())
-    if not has_times and not any(parsed.links_of(t) and _dates(parsed, t) for t in reasons):
-        return timeline
+    if not has_times and not any(parsed.links_of(t) and _dates(parsed, t) for t in lacking):
+        return Timeline(parsed, entries)
 
-    offer: dict[str, Any] = {table: _best_column(parsed, table, events) for table in reasons}
-    if offer:
-        timeline = Timeline(parsed, entries | offer)
-    for table in offer:
-        if table != events and table in timeline.columns and not _is_plausible(timeline, table):
-            offer[table] = None
-            timeline = Timeline(parsed, entries | offer)
+    columns = {table: _best_column(parsed, table, SECONDS_PER_DAY) for table in lacking}
+    timeline = Timeline(parsed, entries | columns)
+    for table in lacking:
+        is_needed = table in (events, *parsed.labels)
+        if is_needed and table not in timeline.times:  # Its whole history may be of one day.
+            columns[table] = _best_column(parsed, table, least_spread=1)
+        elif table != events and table in timeline.columns and not _is_plausible(timeline, table):
+            columns[table] = None
+        if columns[table] != timeline.entries[table]:
+            timeline = Timeline(parsed, entries | columns)
+    leave_out_numeric_dates(timeline)
+    reasons = {table: reason for table in lacking if (reason := _reason(parsed, table))}
+    offer: dict[str, Any] = {table: columns[table] for table in reasons}
     for table in parsed.tables:
         if len(links := timeline.timed_parents(table)) > 1:
             latest = parsed.keys[max(links, key=partial(_median_time, timeline))]
@@ -78,14 +81,12 @@ def _reason(parsed: ParsedTables, table: str) -> str:
     return f'links to {links[0][2]!r}' if links else ''
 
 
-def _best_column(parsed: ParsedTables, table: str, events: str | None) -> Hashable | None:
+def _best_column(parsed: ParsedTables, table: str, least_spread: int) -> Hashable | None:
     """Returns the earliest of the most complete dates, but no stamp of loading and no birth.
 
-    A job that loads a table stamps nearly all its rows within one day. The `events` and the
-    labelled table cannot do without a time, however short their history.
+    A job that loads a table stamps most of its rows within fewer seconds than `least_spread`.
     """
     medians, gaps = {}, {}
-    least_spread = 60 if table in (events, *parsed.labels) else SECONDS_PER_DAY
     for name, dates in _dates(parsed, table).items():
         seconds = np.zeros(0) if dates is None else dates.seconds[dates.seconds != NO_DATE]
         if 2 * len(seconds) > len(parsed.tables[table]):

@@ -109,6 +109,17 @@ def test_events_of_one_day_are_no_stamp_of_loading():
     assert offer(tables, y=Forecast('customers', 'orders', '30min')) == TIME
 
 
+def test_events_take_their_parents_time_before_the_stamps_of_a_slow_job():
+    tables = shop(items={'loaded': lambda t: START + 500 * DAY + pd.to_timedelta(t.index, 's')})
+    assert offer(tables, y=Forecast('customers', 'items', '30D')) == TIME
+
+
+def test_numbers_that_are_dates_only_beside_the_offered_times_get_an_entry():
+    assert offer(shop(customers={'seen': 20240601 + np.arange(60) % 9})) == TIME | {
+        'customers': None
+    }
+
+
 def test_one_error_lists_all_problems():
     tables = shop(orders={'weight': '1,100'}, items={'sale': -1})
     tables['orders'].loc[0, 'placed'] += 999 * DAY
@@ -334,7 +345,7 @@ def test_a_value_of_where_that_never_occurs_is_refused_in_training_only():
     def asking(*values):
         return Forecast('customers', 'orders', '30D', where={'status': iter(values)})
 
-    with pytest.raises(ValueError, match=r"'where' wants \['snet'\].*'sent'"):
+    with pytest.raises(ValueError, match=r"'where' names \['snet'\].*'sent'"):
         classifier().fit(graph(tables, y=asking('paid', 'snet')))
     forecast = asking('paid', 'sent')
     assert forecast.filters() == forecast.filters() == {'status': ['paid', 'sent']}
