@@ -104,6 +104,11 @@ class Devices(TorchFunctionMode):
         return marked(result) if is_on_gpu else result
 
 
+def in_this_thread(threads):
+    """Another thread would not see the pretended GPU."""
+    return nullcontext(mock.Mock(map=map))
+
+
 @contextmanager
 def pretended_gpu():
     patches = {
@@ -113,6 +118,7 @@ def pretended_gpu():
         'pyg_node2grids.devices.is_ampere': lambda device: False,
         'pyg_node2grids.training.batcher.prefetch': lambda items: items,
         'pyg_node2grids.training.loop.Replay': lambda function, *state: function,
+        'pyg_node2grids.databases.streams.screening.ThreadPoolExecutor': in_this_thread,
         'torch.cuda.mem_get_info': lambda device: (2**33, 2**33),
         'torch.cuda.memory_reserved': lambda device: 0,
         'torch.cuda.memory_allocated': lambda device: 0,

@@ -276,7 +276,7 @@ def test_a_whole_fit(both, net):
 def test_a_small_job_compiles_nothing(monkeypatch):
     monkeypatch.delattr(compiled, '_module')
     data = simulated_graph(200, num_train=120)
-    clf = Node2GridsClassifier(seed=0, device='cpu', progress=False).fit(data)
+    clf = Node2GridsClassifier(seed=0, device='cpu', progress=False, net='context').fit(data)
     assert clf.score(data, 'test_mask') > 0.7
 
 

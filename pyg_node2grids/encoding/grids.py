@@ -141,7 +141,7 @@ class Grids:
         blocks = {name: block.apply(function) for name, block in self.blocks.items()}
         return replace(self, centers=centers, slots=slots, fusion=fusion, keep=keep, blocks=blocks)
 
-    def __getitem__(self, part: slice) -> 'Grids':
+    def __getitem__(self, part: slice | Tensor) -> 'Grids':
         return self.map_grids(itemgetter(part))
 
     def batch(self, at: Tensor | None = None) -> 'Grids':

@@ -161,7 +161,8 @@ def test_without_validation_keeps_the_last_epoch():
     data = small_task()
     del data.val_mask
     clf = classifier(epochs=30, patience=1).fit(data)
-    assert len(clf.history) == 30 and NamedGraph(data).test_score(clf) > 0.7
+    assert [entry['member'] for entry in clf.history] == [0] * 30 + [1] * 30
+    assert NamedGraph(data).test_score(clf) > 0.7
 
 
 def test_a_batch_in_parts_equals_the_whole(monkeypatch):

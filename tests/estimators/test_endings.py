@@ -39,9 +39,9 @@ def test_a_failed_checkpoint(error, owner, name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize('validates', [True, False])
 def test_a_loss_that_turns_nan(validates, monkeypatch):
-    data, clf, train = small_task(), classifier(epochs=9), Trainer._train
+    data, clf, train = small_task(), classifier(epochs=9, net='context'), Trainer._train
     data.val_mask = data.val_mask if validates else None
-    expected = classifier(epochs=4).fit(data)
+    expected = classifier(epochs=4, net='context').fit(data)
 
     def poisoned(trainer, epoch):
         train(trainer, epoch)
@@ -57,9 +57,9 @@ def test_a_loss_that_turns_nan(validates, monkeypatch):
 
 def test_callbacks():
     data, seen = small_task(), []
-    expected = classifier(epochs=3).fit(data)
-    stopped = classifier(epochs=9).fit(data, callback=lambda e: seen.append(e) or e['epoch'] == 3)
-    failed = classifier(epochs=9)
+    expected = classifier(epochs=3, net='context').fit(data)
+    stopped, failed = (classifier(epochs=9, net='context') for _ in range(2))
+    stopped.fit(data, callback=lambda entry: seen.append(entry) or entry['epoch'] == 3)
     with pytest.raises(ZeroDivisionError):
         failed.fit(data, callback=raising_at(3, ZeroDivisionError(), lambda entry: entry.clear()))
     for clf in (stopped, failed):

@@ -6,9 +6,8 @@ from decimal import Decimal
 import numpy as np
 import pytest
 import torch
-from helpers import classifier, regressor
 from internals import columns_of
-from typed_helpers import assert_equal
+from typed_helpers import assert_equal, classifier, regressor
 from untidy import DAY, START, offer_of, tidy_shop
 
 from pyg_node2grids import Forecast, GridEncoder, from_tables, split_nodes

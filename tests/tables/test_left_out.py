@@ -5,8 +5,7 @@ import ast
 import numpy as np
 import pytest
 import torch
-from helpers import classifier
-from typed_helpers import assert_equal
+from typed_helpers import assert_equal, classifier
 from untidy import DAY, START, tidy_shop
 
 from pyg_node2grids import (

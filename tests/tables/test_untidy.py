@@ -1,7 +1,7 @@
 """An untidy database gets from its file to the scores of its tidy twin, after one error."""
 
 import pytest
-from helpers import classifier
+from typed_helpers import classifier
 from untidy import offer_of, tidy_shop, untidy, written
 
 from pyg_node2grids import Forecast, from_tables, read_tables

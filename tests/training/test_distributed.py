@@ -79,7 +79,8 @@ def test_two_processes_equal_one(tmp_path):
 
     first, second = (torch.load(tmp_path / f'results_{rank}.pt') for rank in range(2))
     assert_close(first, second, atol=0, rtol=0)
-    assert len(first['stops early'][1]) < 100 and len(first['resumed'][1]) == 4
+    assert len(first['stops early'][1]) < 100
+    assert [entry['member'] for entry in first['resumed'][1]] == [0, 0, 1, 1, 1, 1]
     for name, options in CASES.items():
         clf = classifier(**options).fit(small_task())
         assert_close(first[name], (clf.model.state_dict(), clf.history), atol=1e-3, rtol=1e-3)

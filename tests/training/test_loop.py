@@ -162,7 +162,7 @@ def test_each_round_of_an_epoch_has_every_node_once():
 
 @pytest.mark.parametrize(
     ('given', 'expected'),
-    [({}, (4, 400, 10)), ({'epochs': 7}, (4, 7, 10)), ({'patience': 9}, (4, 400, 9))],
+    [({}, (4, 25, 10)), ({'epochs': 7}, (4, 7, 10)), ({'patience': 9}, (4, 25, 9))],
 )
 def test_passing_one_length_changes_no_other(given, expected):
     clf = Node2GridsClassifier(progress=False, **given).fit(small_task(), callback=lambda _: True)
