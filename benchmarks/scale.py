@@ -7,6 +7,7 @@ JOBS = {
     'large_database': 'four linked tables with times',
     'large_tables': 'tables of nodes and edges with string ids',
     'memory_mapped': 'features in a file',
+    'serving': 'the scores of a fitted forecast, for all customers and for ten',
 }
 
 if __name__ == '__main__':

@@ -45,7 +45,8 @@ def ours(task: TimedTask, seed: int, **options: Any) -> tuple[np.ndarray, float,
     data, rows = as_graph(task)
     model.fit(data)
     middle = time.perf_counter()
-    outputs = (model.predict if is_real(task) else model.predict_proba)(data, rows).cpu().numpy()
+    predict = model.predict if is_real(task) else model.predict_proba
+    outputs = predict(data, rows, check=False).cpu().numpy()  # A frozen database has stopped.
     return outputs, middle - start, time.perf_counter() - middle
 
 

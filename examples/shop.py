@@ -30,8 +30,10 @@ print(spending_report)
 
 churn = Forecast('customers', 'orders', '30D', 'any', active='90D')
 data = from_tables(tables, links, y=churn, time={'orders': 'placed'})
-churn_report = Node2GridsClassifier(seed=0).fit(data).report(data)
+classifier = Node2GridsClassifier(seed=0).fit(data)
+churn_report = classifier.report(data)
 print(churn_report)
+print(classifier.reasons(data, 'latest_mask', target='none').head(6).to_string())
 
 # The scores are known. So the model to deploy learns from the latest labels too.
 Node2GridsClassifier(seed=0).fit(split_nodes(data, val=0, test=0)).save(args.model)

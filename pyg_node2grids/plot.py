@@ -26,6 +26,7 @@ __all__ = ['plot_attention', 'plot_explanation', 'plot_grid', 'plot_history']
 CENTER, FIRST, SECOND, UNUSED = '#d55e00', '#0072b2', '#7fc4ec', '#d0d0d0'
 MAX_UNUSED, MAX_FEATURES = 12, 40  # More would not be legible.
 NAME_WIDTH = 56  # A column's name is wrapped at this many characters.
+BAR_HEIGHT, LINE_HEIGHT = 0.3, 0.17  # A bar, and a line of its name, take this many inches.
 LEGEND = {'frameon': False, 'fontsize': 8, 'markerscale': 0.5, 'columnspacing': 0.8}
 
 
@@ -76,15 +77,16 @@ def plot_explanation(explanation: Any, top: int = 10) -> 'Figure':
     has_nodes = 'node_mask' in explanation
     has_blocks = not has_nodes or not blocks.keys() <= set(PLAIN)
     count = (2 if has_nodes else 0) + (1 if has_blocks else 0)
-    size = max(4.5 * count, 7), 1.2 + 0.3 * check_int('top', top, 1)
+    effects = torch.tensor(list(blocks.values()))
+    shown = _strongest(effects, check_int('top', top, 1))
+    names = [textwrap.fill(list(blocks)[i], NAME_WIDTH) for i in shown.tolist()]
+    lines = max((name.count('\n') + 1 for name in names), default=1)
+    size = max(4.5 * count, 7), 1.2 + top * max(BAR_HEIGHT, LINE_HEIGHT * lines)
     figure, (axes,) = _subplots(1, count, figsize=size, squeeze=False)
     if has_nodes:
         _draw_nodes_and_features(explanation, top, *axes[:2])
     if has_blocks:
-        effects = torch.tensor(list(blocks.values()))
-        shown = _strongest(effects, top)
         axes[-1].barh(range(len(shown)), effects[shown].numpy(), color=FIRST)
-        names = [textwrap.fill(list(blocks)[i], NAME_WIDTH) for i in shown.tolist()]
         axes[-1].set_yticks(range(len(shown)), names, fontsize=8, parse_math=False)
     for ax in axes:
         ax.axvline(0, color='black', linewidth=0.8)

@@ -40,4 +40,4 @@ def columns_of(encoder, data, columns):
 
 
 def kept_names(estimator):
-    return estimator.encoder.sources[0].names()
+    return estimator.encoder.sources[0].names(estimator.encoder.settings.node_type or 'node')

@@ -94,7 +94,7 @@ def test_the_shop_examples(tmp_path, monkeypatch):
     assert found['spending_report'].r2.idxmax() == 'model'
     finish(python(REPO / 'examples/shop_scores.py', cwd=tmp_path))
     scores = pd.read_sql('scores', sqlalchemy.create_engine('sqlite:///scores.sqlite'))
-    assert list(scores) == ['id', 'time', 'prediction', 'any', 'none']
+    assert list(scores) == ['id', 'prediction', 'any', 'none', 'time']
     assert len(scores) == found['data']['examples'].latest_mask.sum()
 
 
@@ -103,35 +103,55 @@ def test_fraud_example():
     assert run_script('examples/fraud.py', '--payments=6000')['report'].roc_auc['model'] > 0.85
 
 
-@pytest.mark.parametrize('kind', ['binary_classification', 'regression'])
-def test_relbench_example(kind, tmp_path):
-    """On a local folder, for which RelBench downloads nothing."""
+def relbench_task(folder, kind, label=None):
+    """Runs the example on a local folder, for which RelBench downloads nothing.
+
+    Without a `label` to forecast, the task is to complete the column 'is_long'.
+    """
     pytest.importorskip('relbench')
     import pandas as pd
     from relbench.manifest import DatasetManifest, TableSpec, TaskManifest
 
     rng = np.random.default_rng(0)
     days = pd.Timestamp('2025-01-01') + pd.to_timedelta(np.sort(rng.integers(400, size=6000)), 'D')
-    visits = pd.DataFrame(
-        {'user_id': rng.choice(200, 6000, p=rng.dirichlet([0.5] * 200)), 'day': days}
-    )
-    (tmp_path / 'db').mkdir()
-    visits.to_parquet(tmp_path / 'db/visits.parquet')
-    pd.DataFrame({'user_id': range(200)}).to_parquet(tmp_path / 'db/users.parquet')
+    users = rng.choice(200, 6000, p=rng.dirichlet([0.5] * 200))
+    is_long = (rng.random(6000) < np.where(users % 2, 0.9, 0.1)).astype(int)
+    (folder / 'db').mkdir()
+    visits = pd.DataFrame({'user_id': users, 'day': days, 'is_long': is_long})
+    visits.to_parquet(folder / 'db/visits.parquet')
+    pd.DataFrame({'user_id': range(200)}).to_parquet(folder / 'db/users.parquet')
     tables = {'users': TableSpec('user_id'), 'visits': TableSpec(None, 'day', {'user_id': 'users'})}
     DatasetManifest('site', '2025-11-01', '2026-01-01', tables=tables).save(
-        tmp_path / 'manifest.yaml'
+        folder / 'manifest.yaml'
     )
-    label = 'count(day)' if kind == 'regression' else '(count(day) > 0)::int'
-    sql = f"""select timestamp, users.user_id, {label} as y from timestamps cross join users
-        left join visits on visits.user_id = users.user_id and day > timestamp
-        and day <= timestamp + interval '{{timedelta}}' group by all"""
-    task = TaskManifest('visit', 'forecast', kind, None, 'users', 'user_id', 'y', 'timestamp')
-    task.timedelta, task.sql = '14 days', sql
-    task.save(tmp_path / 'tasks/visit/manifest.yaml')
+    task = TaskManifest('visit', 'autocomplete', kind, None, 'visits', None, 'is_long')
+    if label is not None:
+        task = TaskManifest('visit', 'forecast', kind, None, 'users', 'user_id', 'y', 'timestamp')
+        task.timedelta = '14 days'
+        task.sql = f"""select timestamp, users.user_id, {label} as y from timestamps
+            cross join users left join visits on visits.user_id = users.user_id and day > timestamp
+            and day <= timestamp + interval '{{timedelta}}' group by all"""
+    task.save(folder / 'tasks/visit/manifest.yaml')
+    return run_script('examples/relbench_task.py', str(folder), 'visit')['scores']
 
-    scores = run_script('examples/relbench_task.py', str(tmp_path), 'visit')['scores']
-    assert scores['nmae'] < 0.45 if kind == 'regression' else scores['roc_auc'] > 0.8
+
+@pytest.mark.parametrize(
+    ('kind', 'label', 'metric', 'low', 'high'),
+    [
+        ('regression', 'count(day)', 'nmae', 0, 0.45),
+        ('binary_classification', '(count(day) > 0)::int', 'roc_auc', 0.8, 1),
+        ('binary_classification', None, 'roc_auc', 0.8, 0.95),
+        ('multiclass_classification', '10 * least(count(day), 2)', 'accuracy_score', 0.6, 0.9),
+    ],
+)
+def test_relbench_example(kind, label, metric, low, high, tmp_path):
+    assert low < relbench_task(tmp_path, kind, label)[metric] < high
+
+
+def test_relbench_example_names_a_kind_that_it_cannot_do(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        relbench_task(tmp_path, 'multilabel_classification', '[count(day)]')
+    assert 'multilabel_classification' in capsys.readouterr().err
 
 
 def test_a_supervised_link_makes_no_slot(root):

@@ -25,9 +25,19 @@ def upgrade_encoder(state: Stored) -> Stored:
     if state['version'] == 4:
         state = _with_tags(state) | {'version': 5}
         question = state['needs'].pop('forecast', None)
-        if state['sources'][0][TAG] == 'streams':
-            state['sources'][0]['question'] = question
+        state |= {'profiles': [], 'trained': None}
+        if (source := state['sources'][0])[TAG] == 'streams':
+            source |= {'question': question, 'feeds': _feeds(source['extent'])}
+            state['trained'] = {TAG: 'trained', 'until': source['extent']['until']}
     return state
+
+
+def _feeds(extent: Stored) -> Stored:
+    """Takes the first times and the pauses out of an `extent`, and returns them as feeds."""
+    feeds = {table: {'pause': 3 * pause} for table, pause in extent.pop('quiet').items()}
+    for table, first in extent.pop('first').items():
+        feeds[table] = {'first': first, 'reach': (extent['until'] - first) / 2}
+    return {table: {TAG: 'feed', **fields} for table, fields in feeds.items()}
 
 
 def _with_tags(item: Any) -> Any:

@@ -1,7 +1,9 @@
 """Reads the events of a `Forecast`: each one's entity and time, and what it adds to a label."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,9 @@ from ..graph import read_graph
 from ..graph.dates import SECONDS_PER_DAY, are_days
 from ..graph.times import ALWAYS, LacksExampleTimes, inherited_times
 from ..tables.kinds import read_column
-from .forecast import Forecast
+from .forecast import ADD_COLUMN, Forecast
 from .keys import key_values
 from .parsed import MAX_LINKS, Chain, ParsedTables
-from .streams.loops import stream_loops
 
 
 class Events:
@@ -37,7 +38,8 @@ class Events:
     """
 
     def __init__(self, forecast: Forecast, data: HeteroData, parsed: ParsedTables) -> None:
-        self.forecast, self.parsed, self.tables = forecast, parsed, parsed.tables
+        self.forecast, self.data = forecast, data
+        self.parsed, self.tables = parsed, parsed.tables
         self.graph = read_graph(data, forecast.events, 'auto')
         try:
             times = self.graph.times
@@ -87,7 +89,7 @@ class Events:
                 matches = {name: matches[name]} if chain else matches
                 break
         if len(matches) != 1:
-            cure = f'It may be {list(matches)}: pass one of those' if matches else 'None has it'
+            cure = f'It may be {list(matches)}: pass one of those' if matches else ADD_COLUMN
             raise ValueError(
                 f'{name!r} must be one column of {self.forecast.events!r} or of a table that it is '
                 f'joined to. {cure}'
@@ -101,26 +103,38 @@ class Events:
         import pandas as pd
 
         is_counted = (self.entity >= 0) & (self.time > ALWAYS)
-        if not is_counted.any():
-            raise ValueError(f'No row of {self.forecast.events!r} has a time and an entity')
         for name, wanted in self.forecast.filters().items():
             values, rows = self.column(name)
-            known = [value for value in wanted if pd.notna(value)]
-            if values.dtype.kind == 'f':  # `read_tables` gives a short decimal as a float.
-                known = [float(value) if isinstance(value, Decimal) else value for value in known]
+            known = _in_type_of(values, [value for value in wanted if pd.notna(value)])
             wants_missing = len(known) < len(wanted)
             passes = np.where(values.isna(), wants_missing, np.asarray(values.isin(known), bool))
+            had_any = is_counted.any()
             is_counted &= np.append(passes, wants_missing)[rows]
             present = values[passes].drop_duplicates()
             absent = [value for value in known if not present.isin([value]).any()]
-            if absent or not is_counted.any():
-                others = f'That column has values such as {values.dropna().unique().tolist()[:5]}'
-                self.unmatched.append(f"'where' names {absent[:5]}, which {name!r} lacks. {others}")
-            if not is_counted.any():
-                raise ValueError(
-                    f"'where' matches no event once {name!r} must be in {wanted[:5]}. {others}"
-                )
+            if had_any and not is_counted.any():
+                problem = f"'where' matches no event once {name!r} must be in {wanted[:5]}"
+            elif had_any and absent:
+                problem = f"'where' names {absent[:5]}, which {name!r} lacks"
+            else:
+                continue
+            others = f'That column has values such as {values.dropna().unique().tolist()[:5]}'
+            self.unmatched.append(f'{problem}. {others}. {ADD_COLUMN}')
         return is_counted
+
+    def check_some_count(self) -> None:
+        """Refuses events of which none counts towards a label."""
+        if not self.is_counted.any():
+            lacking = f'No row of {self.forecast.events!r} has a time and an entity'
+            raise ValueError(self.unmatched[-1] if self.unmatched else lacking)
+
+    @cached_property
+    def activity(self) -> 'Events':
+        """The events of `active_in`, or these if that names no other table that links."""
+        forecast = self.forecast
+        if forecast.active_in in (None, forecast.events, forecast.entities):
+            return self
+        return Events(activity_of(forecast, self.parsed), self.data, self.parsed)
 
     def values(self) -> ndarray:
         """Returns each event's float64 `[m]` value in the forecast's `column`, or NaN."""
@@ -132,11 +146,6 @@ class Events:
             raise ValueError(f'{name!r} must hold numbers, but has {strays[:5]}')
         assert column.numbers is not None
         return np.append(np.where(column.is_missing, np.nan, column.numbers), np.nan)[rows]
-
-    def by_entity(self, mask: ndarray) -> tuple[ndarray, ndarray]:
-        """Sorts the events under `mask` by entity and time, and returns them in CSR form."""
-        num_entities = len(self.graph.nodes[self.forecast.entities])
-        return stream_loops().sort_rows(np.where(mask, self.entity, -1), self.time, num_entities)
 
     def span_at(self, time: Any) -> int:
         """Returns the ticks in the day of an event at `time`, or minus those in its period.
@@ -152,14 +161,44 @@ class Events:
         return 0
 
 
+def _in_type_of(column: Any, values: list[Any]) -> list[Any]:
+    """Returns `values` as a `column` holds them. A model stores dates and decimals as text."""
+    import pandas as pd
+
+    if column.dtype.kind == 'M':
+        return [pd.Timestamp(value) for value in values]
+    if pd.api.types.is_bool_dtype(column) or not pd.api.types.is_numeric_dtype(column):
+        distinct = column.dropna().unique() if column.dtype == object else ()
+        spelt = {str(value): value for value in distinct if not isinstance(value, str)}
+        return [spelt.get(value, value) if isinstance(value, str) else value for value in values]
+    # `read_tables` gives a short decimal as a float.
+    numbers = pd.to_numeric(pd.Series(values, dtype=object), errors='coerce')
+    are_spelt = [isinstance(value, (str, Decimal)) for value in values] & numbers.notna().to_numpy()
+    return [*np.where(are_spelt, numbers.astype(object), pd.Series(values, dtype=object))]
+
+
+def activity_of(forecast: Forecast, parsed: ParsedTables) -> Forecast:
+    """Returns a forecast of the rows of `active_in`. It keeps `link` only where that is needed."""
+    assert forecast.active_in is not None
+    activity = Forecast(forecast.entities, forecast.active_in, forecast.horizon)
+    has_several = len(_chains_to_entities(activity, parsed)) > 1
+    return replace(activity, link=forecast.link) if has_several else activity
+
+
+def _chains_to_entities(forecast: Forecast, parsed: ParsedTables) -> dict[str, Chain]:
+    """Returns each chain from the events to the entities, by its name."""
+    chains = {}
+    for chain in parsed.chains(forecast.events)[1:]:
+        *on_the_way, last = (parent for _, _, parent in chain)
+        if last == forecast.entities and last not in on_the_way:
+            chains[_dotted(chain)] = chain
+    return chains
+
+
 def chain_to_entities(forecast: Forecast, parsed: ParsedTables) -> Chain:
     """Returns the one chain from the events to the entities, among those that `link` allows."""
     entities, events, link = forecast.entities, forecast.events, forecast.link
-    chains = {}
-    for chain in parsed.chains(events)[1:]:
-        *on_the_way, last = (parent for _, _, parent in chain)
-        if last == entities and entities not in on_the_way:
-            chains[_dotted(chain)] = chain
+    chains = _chains_to_entities(forecast, parsed)
     if not chains:
         raise ValueError(
             f'No chain of up to {MAX_LINKS} links leads from {events!r} to {entities!r}. Add '

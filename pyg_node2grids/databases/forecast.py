@@ -13,6 +13,10 @@ from ..graph.dates import SECONDS_PER_DAY, Duration, check_duration, months, nan
 AGGREGATES = ('any', 'count', 'sum', 'mean', 'min', 'max')
 DAY = SECONDS_PER_DAY * 10**9  # Durations are counted in nanoseconds.
 STEPS_PER_HORIZON = 4  # By default, an entity is asked about this many times in each horizon.
+ADD_COLUMN = (
+    'For a comparison or a formula, add a column that holds its result, as in '
+    "orders['is_large'] = orders['amount'] > 20, and name that"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,9 @@ class Forecast:
             :obj:`'orders.status'` also names the table. A value that no row has is refused by
             :meth:`fit`.
         active: An entity is asked about only so long after an event, whatever :obj:`where` says.
+        active_in: The table whose rows make an entity an example, and keep it :obj:`active`. With
+            the orders, one can ask who will redeem a first coupon. With the entities' own table,
+            each is asked about as soon as it exists. (default: the events)
         every: The step between the examples' times, which count back from :obj:`at`.
             (default: a quarter of the horizon, in whole days if that is a day or more)
         at: The time up to which the data is complete. (default: just after the last event, or the
@@ -64,6 +71,7 @@ class Forecast:
     link: Hashable | None = None
     where: Mapping[Hashable, Any] | None = None
     active: Duration | None = None
+    active_in: str | None = None
     every: Duration | None = None
     at: Any = None
 
@@ -99,7 +107,7 @@ class Forecast:
 
         Saved models hold this text and compare it, so its form must not change.
         """
-        names = ('entities', 'events', 'aggregate', 'column', 'link')
+        names = ('entities', 'events', 'aggregate', 'column', 'link', 'active_in')
         parts = {name: getattr(self, name) for name in names}
         parts |= {name: readable(duration) for name, duration in sorted(self.durations().items())}
         filters = self.filters().items()
@@ -111,8 +119,12 @@ class Forecast:
 def _check_where(where: Any) -> None:
     """Refuses a `where` that is no dict of plain values or of lists of them."""
     values = where.values() if isinstance(where, Mapping) else None
-    if values is None or any(callable(value) or isinstance(value, Mapping) for value in values):
-        raise TypeError("'where' must be like {'status': 'paid', 'category': ['toys', 'games']}")
+    if values is None or any(
+        callable(value) or isinstance(value, (Mapping, slice)) for value in values
+    ):
+        raise TypeError(
+            f"'where' must be like {{'status': 'paid', 'kind': ['toys', 'games']}}. {ADD_COLUMN}"
+        )
 
 
 def _as_list(values: Any) -> list[Any]:

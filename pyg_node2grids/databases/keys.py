@@ -18,6 +18,11 @@ def key_parts(table: 'DataFrame', key: Hashable) -> tuple[Hashable, ...]:
     return key if isinstance(key, tuple) and key not in list(table.columns) else (key,)
 
 
+def link_name(table: 'DataFrame', key: Hashable) -> str:
+    """Returns the name of the link by `key`, which is that of its columns joined by '+'."""
+    return '+'.join(map(str, key_parts(table, key)))
+
+
 def key_values(name: str, table: 'DataFrame', key: Hashable) -> Any:
     """Returns a column or a level of the index as a `Series`, or several as a `MultiIndex`."""
     import pandas as pd

@@ -15,13 +15,14 @@ from ..graph.graph import LINKED
 from ..graph.ids import portable_rows
 from ..tables import frames
 from ..tables.description import Role
-from .declarations import declarations
-from .examples import EXAMPLE_TABLE, check_forecast, with_examples
+from .declarations import Declarations
+from .examples import EXAMPLE_TABLE, with_examples
 from .forecast import Forecast
 from .keys import key_parts, table_of_ids
 from .leaks import leave_out_later_values
 from .offer import declared_timeline
 from .parsed import ParsedTables
+from .schedule import check_forecast
 from .timeline import MOST, Timeline
 
 if TYPE_CHECKING:
@@ -100,10 +101,10 @@ def from_tables(
     left_out_links = leave_out_later_values(timeline, time)
     parsed.problems.check()
 
-    data = _graph_of(timeline, left_out_links)
+    data = graph_of(timeline, left_out_links)
     data.column_roles = portable_rows(_roles(tables, timeline, left_out_links), Role._fields)
-    data.declarations = declarations(tables, parsed, time, y, examples)
     if isinstance(y, Forecast):
+        data.declarations = Declarations.of(tables, parsed, time, y).as_text()
         return with_examples(data, y, parsed)
     if y is not None:
         store = data.get_node_store(y[0])
@@ -126,7 +127,7 @@ def _check_arguments(tables: Any, links: Any, y: Any, time: Any, kinds: Any) -> 
     parents = [parent for columns in links.values() for parent in columns.values()]
     named = {'links': [*links, *parents], 'time': list(time)}
     if isinstance(y, Forecast):
-        named['y'] = [y.entities, y.events]
+        named['y'] = [y.entities, y.events, y.active_in or y.events]
     elif isinstance(y, (tuple, list)) and len(y) == 2:
         named['y'] = [y[0]]
     elif y is not None:
@@ -176,7 +177,7 @@ def _check_examples(timeline: Timeline, table: str) -> None:
             timeline.check_not_late(link[2])
 
 
-def _graph_of(timeline: Timeline, left_out: dict[EdgeType, str]) -> HeteroData:
+def graph_of(timeline: Timeline, left_out: dict[EdgeType, str]) -> HeteroData:
     """Returns the graph without labels. A link that is `left_out` is no type of edge."""
     parsed, data = timeline.parsed, HeteroData()
     for name, table in parsed.tables.items():

@@ -12,7 +12,7 @@ from ..graph.dates import SAMPLE_VALUES
 from ..tables import frames
 from ..tables.kinds import DATE_KINDS, ParsedColumn, read_column, read_columns
 from ..tables.problems import Problems
-from .keys import ORPHANS, has_key, key_parts, key_values, parent_rows
+from .keys import ORPHANS, has_key, key_parts, key_values, link_name, parent_rows
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -72,7 +72,7 @@ class ParsedTables:
     def _read_link(self, name: str, key: Hashable, parent: str) -> None:
         """Finds the parents of one link. With a problem, it has none."""
         table = self.tables[name]
-        link = name, '+'.join(map(str, key_parts(table, key))), parent
+        link = name, link_name(table, key), parent
         self.keys[link] = key
         if (kind := self.kinds.get(f'{name}.{link[1]}', 'link')) is None:
             return

@@ -8,6 +8,7 @@ SciPy CSR matrix of shape `[n, N]`, whose rows hold the weights of a mean.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..features import Columns, Features, RawFeatures, ScaledFeatures, subset
+from ..features.tokens import Vocabulary
 from ..graph import Edges
 from ..tasks import Classes, MultiLabel, Regression, Task
 from .blocks import Block
@@ -123,8 +125,30 @@ def of_features(
         has = torch.from_numpy(values[:, at] == 1)
         merged = has * joined[:, at].sum(1, keepdim=True)
         joined[:, at] = merged.where(has.sum(1, keepdim=True) == 1, joined[:, at])
+    names = plain.names()
+    for column, words in _words(columns).items():  # The absent words share one column's effect.
+        is_absent = torch.from_numpy(values[:, words] == 0)
+        lacking = (joined[:, words] * is_absent).sum(1, keepdim=True)
+        joined[:, words] *= ~is_absent
+        names.append(f'words that {column} lacks')
+        values = np.pad(values, ((0, 0), (0, 1)), constant_values=np.nan)
+        joined = torch.cat([joined, lacking], dim=1)
     before, _, after = template.partition('{}')
-    return Named([before + name + after for name in plain.names()], values, joined)
+    return Named([before + name + after for name in names], values, joined)
+
+
+def _token_places(columns: Columns) -> Iterator[tuple[Vocabulary, slice]]:
+    """Yields each vocabulary, with the positions of its tokens among the user's features."""
+    start = max(len(columns.schema.values()), 1)
+    for vocabulary in columns.schema.vocabularies:
+        yield vocabulary, slice(start, start + len(vocabulary.tokens))
+        start += len(vocabulary.tokens)
+
+
+def _words(columns: Columns) -> dict[str, slice]:
+    """Returns the positions of the words or the tags of each column that has some."""
+    places = _token_places(columns)
+    return {each.column: at for each, at in places if not each.kind.endswith('category')}
 
 
 def _categories(columns: Columns) -> list[list[int]]:
@@ -133,11 +157,9 @@ def _categories(columns: Columns) -> list[list[int]]:
     for i, (name, column) in enumerate(columns.schema.values().items()):
         if name != column:
             positions[column].append(i)
-    start = max(len(columns.schema.values()), 1)
-    for vocabulary in columns.schema.vocabularies:
+    for vocabulary, at in _token_places(columns):
         if vocabulary.kind.endswith('category'):
-            positions[vocabulary.column] = list(range(start, start + len(vocabulary.tokens)))
-        start += len(vocabulary.tokens)
+            positions[vocabulary.column] = list(range(at.start, at.stop))
     return list(positions.values())
 
 

@@ -4,6 +4,7 @@ import copy
 import math
 from dataclasses import replace
 from functools import reduce
+from itertools import zip_longest
 from operator import or_
 from typing import Any
 
@@ -13,12 +14,14 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.transforms import BaseTransform
 
 from .. import devices, files
-from ..checks import check_choice
+from ..checks import check_bool, check_choice
 from ..compat.encoders import encoder_arguments, upgrade_encoder
 from ..features import Columns, ScaledFeatures, cost
+from ..features.comparison import Profile, Table, changed_columns
 from ..graph import Graph, read_graph, read_split
 from ..graph.graph import as_graphs, check_for_unread, read_later_graph, target_store
 from ..graph.labels import check_for_copied_target
+from ..graph.trained import Trained
 from ..selection import NeighborTable
 from ..tasks import Task
 from ..tasks.quantities import TASK_FINDERS
@@ -154,6 +157,8 @@ class GridEncoder(BaseTransform):
         self.task: Task | None = None
         self.sources: list[Source] = []
         self.needs = Needs()
+        self.profiles: list[Profile | None] = []  # Each table of each source has one.
+        self.trained: Trained | None = None  # An estimator sets this, if there are times.
 
     def fit(self, data: Graphs) -> 'GridEncoder':
         r"""Learns from a graph, or from a list or dataset of graphs, and returns the encoder.
@@ -178,18 +183,24 @@ class GridEncoder(BaseTransform):
         self.fit_on(graph, nodes, task, num_training=len(nodes), y=y)
         return self
 
-    def forward(self, data: Graphs) -> Any:
+    def __call__(self, data: Graphs, *, check: bool = True) -> Any:
+        return self.forward(copy.copy(data), check)
+
+    def forward(self, data: Graphs, check: bool = True) -> Any:
         r"""Returns a copy of the graph with its grids, for :class:`GridLoader` or the net.
 
         They are kept in attributes named :obj:`grid_*`, and are not written out. They are a
         snapshot of the features, edges and known labels, so encode again when those change.
-        A list or dataset of graphs gives a list.
+        A list or dataset of graphs gives a list. :obj:`check` is as in an estimator's
+        :meth:`predict`.
         """
         if not isinstance(data, (Data, HeteroData)):
-            return [self(part) for part in as_graphs(data, typed=True)]
+            return [self(part, check=check) for part in as_graphs(data, typed=True)]
         graph = self.read(data)
         self.columns.check_finite(graph.raw)
-        grids = self.encode(graph, torch.arange(graph.num_nodes))
+        nodes = torch.arange(graph.num_nodes)
+        self.compare(graph, nodes, check)
+        grids = self.encode(graph, nodes)
         store = target_store(data, graph.node_type)
         x = storable_features(grids.x)
         store_encoded(store, grids, self.fusion, grid_x=x, **self.known(graph))
@@ -207,7 +218,9 @@ class GridEncoder(BaseTransform):
         settings = replace(self.settings, backend='auto')  # Another machine may lack the back end.
         options = {'settings': settings, 'fusion': self.fusion}
         learned = {'task': self.task, 'sources': self._fitted, 'needs': self.needs}
-        return copy.deepcopy(files.plain({'version': files.VERSION, **options, **learned}))
+        of_training = {'profiles': self.profiles, 'trained': self.trained}
+        state = {'version': files.VERSION, **options, **learned, **of_training}
+        return copy.deepcopy(files.plain(state))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         r"""Takes the options and all that was learned from the result of :meth:`state_dict`."""
@@ -224,7 +237,11 @@ class GridEncoder(BaseTransform):
                 raise ValueError(f'Its scaling is not {width} finite numbers')
         self.given = self.settings = replace(saved['settings'], backend=self.given.backend)
         self.fusion, self.task, self.sources = saved['fusion'], saved['task'], saved['sources']
-        self.needs = saved['needs']
+        self.needs, self.profiles, self.trained = (
+            saved['needs'],
+            saved['profiles'],
+            saved['trained'],
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns plain values only, so that a pickle outlives changes of the code."""
@@ -295,6 +312,8 @@ class GridEncoder(BaseTransform):
         training = grids[: request.num_training]
         self.sources = [source.measured(request, training) for source in sources]
         self.needs = reduce(or_, (source.needs(graph) for source in sources))
+        learned_from = replace(request, nodes=nodes[: request.num_training])
+        self.profiles = list(map(Profile.of, self._tables(learned_from)))
         self.settings, self.task = settings, task
         return grids
 
@@ -304,6 +323,25 @@ class GridEncoder(BaseTransform):
         request = self.request(graph, nodes, **fields)
         self.needs.check(graph, request.table is not None)
         return _encode(self._fitted, request)
+
+    def _tables(self, request: Request) -> list[Table]:
+        return [table for source in self._fitted for table in source.tables(request)]
+
+    def compare(self, graph: Graph, nodes: Tensor, check: bool, has_table: bool = False) -> None:
+        """Refuses a later graph that is not as training was, unless `check` is off.
+
+        One error names each table and column that has changed where `nodes` read it.
+        """
+        if not check_bool('check', check) or len(nodes) == 0:
+            return
+        self.needs.check(graph, has_table)
+        request = self.request(graph, nodes)
+        changes = [change for source in self._fitted for change in source.changes(request)]
+        for table, profile in zip_longest(self._tables(request), self.profiles):
+            changes += changed_columns(table, profile)
+        if changes:
+            lines = ['The data differs from that of training:', *dict.fromkeys(changes)]
+            raise ValueError('\n- '.join(lines) + '\nIf that is meant, pass check=False')
 
     def known(self, graph: Graph) -> dict[str, Tensor]:
         """Returns the attribute `grid_known`, the mask of the nodes whose labels the grids hold.

@@ -8,8 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch_geometric.data import HeteroData
 
 from ..features import Columns
+from ..features.comparison import Table
 from ..graph import Graph, Split
 from ..tasks import Task
 from ..typing import Metric, Stored
@@ -23,6 +25,10 @@ from .request import EncoderSettings, Request
 OutputLayer = Callable[[Tensor, Block, Channels], Tensor]
 # These settings act only on slots that hold the nodes of a `Data`.
 SLOT_SETTINGS = ('rank', 'second_hop', 'neighbor_dropout', 'node_dropout')
+NO_FORECAST = (
+    "'forecast' needs a model that release 0.5.0 or later has trained on a 'Forecast'. With this "
+    "one, make the graph yourself, as with 'from_tables', and call 'predict_frame'"
+)
 
 
 class BlockLayer(Module, ABC):
@@ -123,7 +129,26 @@ class Source(ABC):
         """The values of a `ScaleCheck`, for a net that users may call on a graph's own `x`."""
         return None
 
+    # Serving.
+
+    def tables(self, request: Request) -> list[Table]:
+        """Returns the tables whose columns the source reads, always in the same order."""
+        reads_center = self.has_slots or 'center' in self.channels
+        return [Table(request.graph.raw, self.columns.schema)] if reads_center else []
+
+    def changes(self, request: Request) -> Iterator[str]:
+        """Yields a sentence for each way in which a later graph's rows differ from training's."""
+        yield from ()
+
+    def latest_examples(self, source: Any, at: Any, entities: Any, check: bool) -> HeteroData:
+        """Returns the graph of a later database, for `forecast`, which explains the arguments."""
+        raise ValueError(NO_FORECAST)
+
     # Explaining.
+
+    def named_values(self, request: Request) -> dict[str, Any] | None:
+        """Returns the `[n]` values of each named column, if that is quicker without effects."""
+        return None
 
     def neutral(self, name: str, columns: Tensor) -> Tensor:
         """Returns the baseline of `explain` for the `[1, rows, d]` columns of one of its blocks."""

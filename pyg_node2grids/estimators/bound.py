@@ -94,7 +94,10 @@ class Bound:
                 nodes = nodes.astype(np.int64)
             if nodes.dtype == bool:
                 raise ValueError("'X' must be [n, 1] node ids, and not a mask")
-            nodes = torch.from_numpy(nodes) if isinstance(X, Tensor) else nodes
+            are_rows = isinstance(X, Tensor) or self._samples.has('forecast')
+            nodes = (
+                torch.from_numpy(nodes.copy()) if are_rows and nodes.dtype.kind == 'i' else nodes
+            )
         return self._samples.select(nodes, 0, 'X')
 
     def _fit(
@@ -136,7 +139,7 @@ class Bound:
         check_is_fitted(self)
         nodes, at = self._nodes(X).unique(return_inverse=True)
         self._check_order(nodes)
-        return getattr(self.estimator_, method)(self.graph_, nodes).cpu()[at].numpy()
+        return getattr(self.estimator_, method)(self.graph_, nodes, check=False).cpu()[at].numpy()
 
     def _check_order(self, nodes: Tensor) -> None:
         """Refuses new nodes that lie in the past of the training nodes.

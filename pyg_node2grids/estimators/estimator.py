@@ -14,7 +14,7 @@ from torch_geometric.explain import Explanation
 from tqdm.auto import tqdm
 
 from .. import devices, files
-from ..checks import check_bool, check_int
+from ..checks import check_bool, check_choice, check_int
 from ..compat.calls import upgrade_state
 from ..compat.formats import upgrade
 from ..devices import CPU
@@ -32,7 +32,7 @@ from .fit import Plan, prepare, read_training
 from .holdout import learned, with_held_out
 from .model import Checkpoint, Model, read_model
 from .params import Params
-from .reasons import reasons
+from .reasons import feature_frame, reasons
 from .report import report
 from .run import Run
 
@@ -206,11 +206,13 @@ class Estimator(Params, ABC):
         return run
 
     def _read(
-        self, data: Graphs, nodes: NodeSet | None, table: NeighborTable | None
+        self, data: Graphs, nodes: NodeSet | None, table: NeighborTable | None, check: bool
     ) -> tuple[Graph, Tensor]:
         """Returns the user's graph as the encoder reads it, and `nodes` as ids."""
         graph = self.encoder.read(data, table)
-        return graph, graph.target.select(nodes, self._fitted.settings.split)
+        ids = graph.target.select(nodes, self._fitted.settings.split)
+        self.encoder.compare(graph, ids, check, table is not None)
+        return graph, ids
 
     def _infer(
         self, graph: Graph, nodes: Tensor, table: NeighborTable | None, embeds: bool = False
@@ -223,7 +225,12 @@ class Estimator(Params, ABC):
         return out if table is None else out.clone()
 
     def predict(
-        self, data: Graphs, nodes: NodeSet | None = None, *, table: NeighborTable | None = None
+        self,
+        data: Graphs,
+        nodes: NodeSet | None = None,
+        *,
+        table: NeighborTable | None = None,
+        check: bool = True,
     ) -> Tensor:
         r"""Returns class ids :obj:`[n]`, zeros and ones :obj:`[n, c]`, or a regression's values.
 
@@ -233,29 +240,83 @@ class Estimator(Params, ABC):
             nodes: Ids, a mask, or a mask's name, in the concatenation of the graphs.
                 The result follows their order. (default: all)
             table: Supplies the edges, so that only those near :obj:`nodes` are read.
+            check: Whether to compare tables with those of training, and to refuse a feed that has
+                stopped, a history that is too short, or a column that is empty or in another unit.
         """
-        return self._fitted.task.predict(self._infer(*self._read(data, nodes, table), table))
+        return self._fitted.task.predict(self._infer(*self._read(data, nodes, table, check), table))
 
     def embed(
-        self, data: Graphs, nodes: NodeSet | None = None, *, table: NeighborTable | None = None
+        self,
+        data: Graphs,
+        nodes: NodeSet | None = None,
+        *,
+        table: NeighborTable | None = None,
+        check: bool = True,
     ) -> Tensor:
         r"""Returns the input of the last layer, of shape :obj:`[n, hidden_channels]`."""
-        return self._infer(*self._read(data, nodes, table), table, embeds=True)
+        return self._infer(*self._read(data, nodes, table, check), table, embeds=True)
 
     def predict_frame(
-        self, data: Graphs, nodes: NodeSet | None = None, *, table: NeighborTable | None = None
+        self,
+        data: Graphs,
+        nodes: NodeSet | None = None,
+        *,
+        table: NeighborTable | None = None,
+        check: bool = True,
     ) -> Any:
         r"""Returns the predictions as a :class:`pandas.DataFrame`, indexed by the nodes' names."""
         import pandas
 
-        graph, ids = self._read(data, nodes, table)
+        graph, ids = self._read(data, nodes, table, check)
         logits = self._infer(graph, ids, table).cpu()
         return pandas.DataFrame(self._columns(logits), graph.target.names(ids))
 
+    def forecast(
+        self, source: Any, *, at: Any = None, entities: Any = None, check: bool = True
+    ) -> Any:
+        r"""Asks the :class:`Forecast` of training of a later database.
+
+        The model reads the tables that it needs, by the keys, links and times that it has stored.
+
+        Args:
+            source: The database, in any form that :func:`read_tables` takes.
+            at: The time to ask at. (default: just after the last event in :obj:`source`)
+            entities: The ids to score, with or without an earlier event. (default: those that the
+                :class:`Forecast` would ask about)
+            check: As in :meth:`predict`.
+
+        Returns:
+            The frame of :meth:`predict_frame`, indexed by the entities' ids. Its
+            :obj:`attrs['at']` is the time that was asked at.
+        """
+        check = check_bool('check', check)
+        data = self.encoder.sources[0].latest_examples(source, at, entities, check)
+        frame = self.predict_frame(data, 'latest_mask', check=check)
+        frame.attrs['at'] = frame.index[0][-1]
+        return frame.droplevel(-1)
+
+    def feature_frame(
+        self, data: Graphs, nodes: NodeSet | None = None, *, check: bool = True
+    ) -> Any:
+        r"""Returns the named columns of :meth:`reasons` in your units, as a :class:`DataFrame`.
+
+        It has a row for each of :obj:`nodes`, and NaN where a column has no value. The names hold
+        only letters, digits and underscores, so that other learners take them.
+        """
+        return feature_frame(self._fitted, *self._read(data, nodes, None, check), self.device)
+
     def score(
-        self, data: Graphs, nodes: NodeSet | None = None, metric: Metric | None = None
+        self,
+        data: Graphs,
+        nodes: NodeSet | None = None,
+        metric: Metric | None = None,
+        *,
+        check: bool = True,
     ) -> float:
         r"""Scores those of :obj:`nodes` that have a label. Higher is better.
+
+        With times, it skips the rows that the model was trained on, and those whose labels overlap
+        theirs, unless :obj:`nodes` is :obj:`'train_mask'`.
 
         Args:
             nodes: The nodes, in any form that :meth:`predict` takes.
@@ -264,12 +325,14 @@ class Estimator(Params, ABC):
                 (default: the estimator's :obj:`metric`, negated if it is a loss)
         """
         metric = check_metric('metric', 'auto' if metric is None else metric)
-        _, _, logits, y = self._scored(data, nodes)
+        _, _, logits, y = self._scored(data, nodes, check)
         if metric == 'auto':
             return self._fitted.score(logits, y)
         return evaluate(metric, self._fitted.task, logits, y)
 
-    def _scored(self, data: Graphs, nodes: NodeSet | None) -> tuple[Graph, Tensor, Tensor, Tensor]:
+    def _scored(
+        self, data: Graphs, nodes: NodeSet | None, check: bool
+    ) -> tuple[Graph, Tensor, Tensor, Tensor]:
         """Returns the graph, and the ids, logits and labels of the `nodes` that have a label."""
         task, graph = self._fitted.task, self.encoder.read(data)
         if nodes is None and graph.target.has('test_mask'):
@@ -281,21 +344,49 @@ class Estimator(Params, ABC):
             )
         ids = graph.target.select(nodes, self._fitted.settings.split).sort().values
         y = task.encode(graph.target.labels(ids))
-        if not (known := task.is_known(y)).any():
+        if not (counts := task.is_known(y)).any():
             raise ValueError("None of 'nodes' has a label to score")
-        return graph, ids[known], self._infer(graph, ids[known], None), y[known]
+        trained = self.encoder.trained
+        if trained is not None and not (isinstance(nodes, str) and nodes == 'train_mask'):
+            counts &= ~trained.has_seen(graph, ids, self._fitted.settings.split)
+        if not counts.any():
+            raise ValueError(
+                "The model was trained on all of these 'nodes', or on labels that overlap theirs, "
+                "so they would score too high. Score later ones, or ask for 'train_mask'"
+            )
+        self.encoder.compare(graph, ids[counts], check)
+        return graph, ids[counts], self._infer(graph, ids[counts], None), y[counts]
 
-    def report(self, data: Graphs, nodes: NodeSet | None = 'test_mask') -> Any:
+    def report(
+        self,
+        data: Graphs,
+        nodes: NodeSet | None = 'test_mask',
+        *,
+        by: str | None = None,
+        check: bool = True,
+    ) -> Any:
         r"""Returns the usual scores of the model and of simple rules, as a :class:`DataFrame`.
 
         The rules are the training labels' mean, or under a robust loss their median, and with
         times the last and the mean label of each node's entity. Those read the labels that are
         :obj:`label_delay` old, or else the split's gap. Errors and losses are positive.
+        For two classes, the header and :obj:`attrs['positive']` name the one that the average
+        precision is of. Trained rows are skipped as in :meth:`score`.
+
+        Args:
+            by: With :obj:`'time'`, each date has rows of its own, and a column :obj:`count`.
         """
-        return report(self._fitted, *self._scored(data, nodes))
+        is_by_time = check_choice('by', by, (None, 'time')) is not None
+        return report(self._fitted, *self._scored(data, nodes, check), is_by_time)
 
     def reasons(
-        self, data: Graphs, nodes: NodeSet | None = None, *, top: int | None = 3, target: Any = None
+        self,
+        data: Graphs,
+        nodes: NodeSet | None = None,
+        *,
+        top: int | None = 3,
+        target: Any = None,
+        check: bool = True,
     ) -> Any:
         r"""Returns the columns that moved each prediction the most, as a :class:`DataFrame`.
 
@@ -305,14 +396,19 @@ class Estimator(Params, ABC):
         nodes, or else all, and for zeros and ones the mean.
 
         Args:
-            top: The number of columns for each node, or :obj:`None` for all.
+            top: The number of columns for each node, or :obj:`None` for all but the words and the
+                categories that it lacks.
             target: The class, label or column of :obj:`y` to explain.
                 (default: each node's own most likely class or label, or the first column)
         """
         top = None if top is None else check_int('top', top, 1)
-        return reasons(self._fitted, *self._read(data, nodes, None), top, target, self.device)
+        return reasons(
+            self._fitted, *self._read(data, nodes, None, check), top, target, self.device
+        )
 
-    def explain(self, data: Data | HeteroData, node: Any, *, target: Any = None) -> Explanation:
+    def explain(
+        self, data: Data | HeteroData, node: Any, *, target: Any = None, check: bool = True
+    ) -> Explanation:
         r"""Returns which nodes and features moved the prediction for :obj:`node`.
 
         :obj:`node_mask`, of shape :obj:`[N, f]`, has the signed effect of each feature of each
@@ -326,7 +422,9 @@ class Estimator(Params, ABC):
                 (default: the most likely class or label, or the first column)
         """
         is_one = isinstance(node, (str, tuple)) or not hasattr(node, '__len__')
-        graph, ids = self._read(check_graph(data, typed=True), [node] if is_one else node, None)
+        graph, ids = self._read(
+            check_graph(data, typed=True), [node] if is_one else node, None, check
+        )
         if len(ids) != 1:
             raise ValueError(f"'node' must be one node (got {len(ids)})")
         return explain(self._fitted, graph, ids, target, self.device)
@@ -338,6 +436,7 @@ class Estimator(Params, ABC):
         materialize: bool = True,
         nodes: NodeSet | None = None,
         table: NeighborTable | None = None,
+        check: bool = True,
     ) -> Data:
         r"""Returns a copy of the graph as :attr:`model` expects it: scaled, and with grids.
 
@@ -346,7 +445,7 @@ class Estimator(Params, ABC):
         :obj:`HeteroData` or of times, whose :obj:`grid` is a dict of tensors by block.
         """
         materialize = check_bool('materialize', materialize)
-        graph, ids = self._read(check_graph(data, typed=True), nodes, table)
+        graph, ids = self._read(check_graph(data, typed=True), nodes, table, check)
         grids = self.encoder.encode(graph, ids, table=table)
         grids = grids.moved(grids.x.device)
         if grids.shape[1] == 0:  # Without slots of features, one tensor would be mostly padding.

@@ -15,6 +15,7 @@ from ..encoding import GridEncoder
 from ..encoding.registry import choose_sources
 from ..graph import Graph, Split, read_graph, read_split
 from ..graph.graph import read_later_graph
+from ..graph.trained import Trained
 from ..tasks import Labels, Task
 from ..training.group import Group
 from ..training.linear import fit_linear, rules
@@ -77,8 +78,12 @@ def prepare(
             encoder.settings, node_type=kept.node_type, time_attr=kept.time_attr
         )
         encoder.sources, encoder.task = fitted.encoder.sources, split.task
-        encoder.needs = fitted.encoder.needs
+        encoder.needs, encoder.profiles = fitted.encoder.needs, fitted.encoder.profiles
     train, val, fingerprint = _encode(split, recipes, encoder, needs_fingerprint, progress)
+    if split.train.graph.times is not None:
+        earlier = None if fitted is None else fitted.encoder.trained
+        delay = encoder.settings.label_delay if fitted is None else None
+        encoder.trained = Trained.of(split.train, delay).after(earlier)
 
     # Add the other members.
     linear = {}

@@ -118,10 +118,15 @@ class Node2GridsClassifier(Estimator):
         return np.array(task.names, None if len(set(map(type, task.names))) == 1 else object)
 
     def predict_proba(
-        self, data: Graphs, nodes: NodeSet | None = None, *, table: NeighborTable | None = None
+        self,
+        data: Graphs,
+        nodes: NodeSet | None = None,
+        *,
+        table: NeighborTable | None = None,
+        check: bool = True,
     ) -> Tensor:
         r"""Returns probabilities of shape :obj:`[n, c]`. The arguments are :meth:`predict`'s."""
-        return self._fitted.task.outputs(self._infer(*self._read(data, nodes, table), table))
+        return self._fitted.task.outputs(self._infer(*self._read(data, nodes, table, check), table))
 
     def _columns(self, logits: Tensor) -> dict[Any, Any]:
         task, classes = self._fitted.task, self.classes_

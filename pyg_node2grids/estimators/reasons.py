@@ -5,6 +5,8 @@ is known as expected gradients (Erion et al., "Improving performance of deep lea
 axiomatic attribution priors and expected gradients", 2021).
 """
 
+import math
+import re
 from typing import Any
 
 import numpy as np
@@ -31,33 +33,71 @@ def reasons(
     """Does the work of `Estimator.reasons`, and returns its frame."""
     import pandas as pd
 
+    sample = _typical_nodes(graph, model.settings.split)
+    baselines = _baselines(model, graph, sample, device)
+    names, usual = _values(model, graph, sample, device)
+    typical = _typical(usual)
+    del usual
+
+    rows = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros(0))]
+    for part in _parts(model, nodes) if len(nodes) > 0 else ():
+        _, values, effects = _columns(model, graph, part, target, device, baselines)
+        order = np.argsort(-np.abs(effects), axis=1, kind='stable')[:, :top]
+        values, effects = (np.take_along_axis(array, order, 1) for array in (values, effects))
+        is_kept = (np.nan_to_num(values) != 0) | (effects != 0) | (top is not None)
+        if len(rows) == 1:
+            count = math.ceil(is_kept.sum(1).mean())
+            what = f'A table of {count:,} reasons for each of {len(nodes):,} nodes'
+            check_memory(
+                what, BYTES_PER_ROW * count * len(nodes), CPU, "Pass 'top', or fewer 'nodes'."
+            )
+        owners = part.numpy().repeat(is_kept.sum(1))
+        rows.append((owners, order[is_kept], values[is_kept], effects[is_kept]))
+    owners, order, values, effects = map(np.concatenate, zip(*rows, strict=True))
+    frame = {'column': names[order], 'value': values, 'typical': typical[order], 'effect': effects}
+    return pd.DataFrame(frame, graph.target.names(torch.from_numpy(owners)))
+
+
+def feature_frame(model: Model, graph: Graph, nodes: Tensor, device: torch.device) -> Any:
+    """Does the work of `Estimator.feature_frame`."""
+    import pandas as pd
+
+    columns = model.encoder.sources[-1].named_values(model.encoder.request(graph, nodes))
+    if columns is None:
+        names, values = _values(model, graph, nodes, device)
+        columns = dict(zip(names, values.T, strict=True))
+    identifiers: dict[str, Any] = {}
+    for name, column in columns.items():
+        identifier = re.sub(
+            r'\W+', '_', name.replace(' - ', ' minus ').replace(' / ', ' over ')
+        ).strip('_')
+        while identifier in identifiers or not identifier:
+            identifier += '_'
+        identifiers[identifier] = column
+    return pd.DataFrame(identifiers, graph.target.names(nodes))
+
+
+def _parts(model: Model, nodes: Tensor) -> tuple[Tensor, ...]:
+    """Splits `nodes` into parts that are small enough to be explained at once."""
     encoder = model.encoder
     blocks = [block for source in encoder.sources for block in source.channels.values()]
     width = sum(block.rows * block.width for block in blocks)
     num_rows = 1 + encoder.settings.k if encoder.sources[0].has_slots else 1
     width += num_rows * len(encoder.columns.names())
-    size = min(max(MAX_ELEMENTS // width, 1), MAX_NODES)
+    return nodes.split(min(max(MAX_ELEMENTS // width, 1), MAX_NODES))
 
-    sample = _typical_nodes(graph, model.settings.split)
-    baselines = _baselines(model, graph, sample, device)
-    no_steps = {key: rows[:0] for key, rows in baselines.items()}  # The sample needs no effects.
-    parts = [_columns(model, graph, part, target, device, no_steps) for part in sample.split(size)]
-    names = parts[0][0]
-    typical = _typical(np.concatenate([values for _, values, _ in parts]))
-    top = len(names) if top is None else min(top, len(names))
-    what = f'A table of {top:,} reasons for each of {len(nodes):,} nodes'
-    check_memory(what, BYTES_PER_ROW * top * len(nodes), CPU, "Pass 'top', or fewer 'nodes'.")
 
-    strongest = [(np.zeros(0, int), np.zeros(0), np.zeros(0))]
-    for first in range(0, len(nodes), size):
-        part = nodes[first : first + size]
-        _, values, effects = _columns(model, graph, part, target, device, baselines)
-        order = np.argsort(-np.abs(effects), axis=1, kind='stable')[:, :top]
-        values, effects = (np.take_along_axis(array, order, 1) for array in (values, effects))
-        strongest.append((order.reshape(-1), values.reshape(-1), effects.reshape(-1)))
-    order, values, effects = map(np.concatenate, zip(*strongest, strict=True))
-    frame = {'column': names[order], 'value': values, 'typical': typical[order], 'effect': effects}
-    return pd.DataFrame(frame, graph.target.names(nodes.repeat_interleave(top)))
+def _values(
+    model: Model, graph: Graph, nodes: Tensor, device: torch.device
+) -> tuple[ndarray, ndarray]:
+    """Returns the names of the columns, and their values as `[n, names]`."""
+    parts = []
+    for part in _parts(model, nodes):
+        names, values, _ = _columns(model, graph, part, None, device, None)
+        what = f'A table of {len(names):,} columns for {len(nodes):,} nodes'
+        check_memory(what, 16 * len(names) * len(nodes), CPU, "Pass fewer 'nodes'.")
+        parts.append(values)
+    return names, np.concatenate(parts)
 
 
 def _typical_nodes(graph: Graph, split: int) -> Tensor:
@@ -84,22 +124,34 @@ def _baselines(model: Model, graph: Graph, sample: Tensor, device: torch.device)
 
 def _typical(values: ndarray) -> ndarray:
     """Returns each column's median, or its mean if it has only zeros and ones."""
-    import pandas as pd
-
-    frame = pd.DataFrame(values).dropna(axis=1, how='all')
-    typical = frame.median().where(~(frame.isin([0, 1]) | frame.isna()).all(), frame.mean())
-    return typical.reindex(range(values.shape[1])).to_numpy()
+    typical = np.full(values.shape[1], np.nan)
+    is_missing = np.isnan(values)
+    are_flags = ((values == 0) | (values == 1) | is_missing).all(0)
+    counts = len(values) - is_missing.sum(0)
+    np.divide((values == 1).sum(0), counts, out=typical, where=counts > 0)
+    typical[~are_flags] = np.nanmedian(values[:, ~are_flags], axis=0)
+    return typical
 
 
 def _columns(
-    model: Model, graph: Graph, nodes: Tensor, target: Any, device: torch.device, baselines: Inputs
+    model: Model,
+    graph: Graph,
+    nodes: Tensor,
+    target: Any,
+    device: torch.device,
+    baselines: Inputs | None,
 ) -> tuple[ndarray, ndarray, ndarray]:
-    """Returns the distinct names of the columns, and their values and effects as `[n, names]`."""
+    """Returns the distinct names of the columns, and their values and effects as `[n, names]`.
+
+    Without `baselines`, all effects are 0.
+    """
     encoder, task = model.encoder, model.task
     grids = encoder.encode(graph, nodes)
     logits = model.infer(grids, device).cpu()
     outputs = explained_outputs(task, logits, target)
-    gradients = integrate(model, grids.moved(grids.x.device).batch(), outputs, baselines)
+    batch = grids.moved(grids.x.device).batch()
+    baselines = baselines or {key: rows[:0] for key, rows in inputs_of(batch).items()}
+    gradients = integrate(model, batch, outputs, baselines)
     request = encoder.request(graph, nodes)
     left = {name: gradients.effects(name) for name in gradients.blocks}
     parts: list[Named] = []

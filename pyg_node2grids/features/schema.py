@@ -22,7 +22,6 @@ from .tokens import MIXED, TOKEN_KINDS, Strings, Tokens, Vocabulary, kind_of
 EXACT_INTEGERS = 2**24  # float32 holds all integers up to this one exactly.
 MISSING = '{} is missing'  # This names the missing-value indicator of a column.
 LEFT_OUT, DECLARED, COMMA = 'left out', 'declared', 'decimal comma'  # A column may have one note.
-MIN_ROWS = 20  # In a smaller table, all categories may happen to be new.
 
 
 class Part(NamedTuple):
@@ -254,6 +253,19 @@ class Schema:
         return map_rows(x, partial(_gather_columns, indices), len(source))
 
 
+def known_categories(schema: Schema) -> dict[str, tuple[Sequence[str], bool]]:
+    """Returns the categories of each column that has any, and whether the rarest are among them."""
+    one_hot: dict[str, list[str]] = {}
+    for name, column in (schema.names or {}).items():
+        if name not in (column, MISSING.format(column)):
+            one_hot.setdefault(column, []).append(name.removeprefix(f'{column}='))
+    tokenized = [
+        each for each in schema.vocabularies if each.kind in ('category', 'large category')
+    ]
+    known: dict[str, Any] = {each.column: (each.tokens, False) for each in tokenized}
+    return known | {column: (names, True) for column, names in one_hot.items()}
+
+
 def _forms(names: Iterable[tuple[str, str]]) -> dict[str, str]:
     """Returns whether each column is in `x` as 'numbers' or as 'categories'.
 
@@ -279,8 +291,6 @@ def _completed(part: Part, schema: Schema) -> tuple[Features, list[str]]:
     for column, form in _forms(wanted.items()).items():
         names = [name for name, origin in wanted.items() if origin == column]
         known = [name.removeprefix(f'{column}=') for name in names]
-        if form == 'categories' and column in part.kinds:
-            _check_categories(part, column, known)
         mark = ',' if column in schema.commas and column in part.strings else None
         if column in present and given_forms.get(column, form) == form and mark is None:
             continue
@@ -314,8 +324,6 @@ def _tokens(vocabulary: Vocabulary, parts: Sequence[Part]) -> Tokens:
     for part in parts:
         if vocabulary.kind != MIXED:
             _check_not_numbers(part, column, vocabulary.kind, vocabulary.tokens)
-        if vocabulary.kind in ('category', 'large category'):
-            _check_categories(part, column, known)
     return Tokens(vocabulary, Strings.joined([part.as_strings(column, known) for part in parts]))
 
 
@@ -325,31 +333,6 @@ def _check_not_numbers(part: Part, column: str, before: str, known: Sequence[str
         return
     if part.kinds[column] == 'date' or np.isnan(parse_numerals(np.array(known, object))[0]).all():
         raise _changed(column, before, 'numbers')
-
-
-def _check_categories(part: Part, column: str, known: Sequence[str]) -> None:
-    """Raises if a column's categories have changed since training.
-
-    A new category is fine. It is an error if all are new, or if a known one is spelt differently.
-    """
-    if column not in part.strings:
-        return
-    codes, distinct = part.as_strings(column, known)
-    new = set(distinct).difference(known)
-    if not new:
-        return
-    gone = {_plain_spelling(name): name for name in set(known).difference(distinct)}
-    if gone and (respelt := [name for name in new if _plain_spelling(name) in gone]):
-        before = gone[_plain_spelling(min(respelt))]
-        raise _changed(column, repr(before), f'{min(respelt)!r} in its place. Spell it as before')
-    if len(new) == len(distinct) and (codes >= 0).sum() >= MIN_ROWS:
-        now = f'only others, such as {sorted(new)[:3]}. If that is right, set them to None'
-        raise _changed(column, f'categories such as {list(known[:3])}', now)
-
-
-def _plain_spelling(text: str) -> str | float:
-    """Returns a key that is equal for spellings such as '1' and '1.0', or 'Red' and ' red'."""
-    return float(text) if _is_numeral(text) else text.strip().casefold()
 
 
 def _words_of(text: str) -> tuple[str, ...]:
@@ -377,15 +360,6 @@ def _as_numbers(part: Part, column: str, mark: str | None, may_have_words: bool)
     if not may_have_words and (strays := [*filter(str.strip, distinct[np.isnan(numbers)])]):
         raise _changed(column, 'numbers', f'{strays[:5]}')
     return np.append(np.where(np.isinf(numbers), np.nan, numbers), np.nan)[codes]
-
-
-def _is_numeral(text: str) -> bool:
-    """Returns whether `text` spells a number."""
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True
 
 
 def _missing(columns: list[str]) -> ValueError:

@@ -159,6 +159,13 @@ def _as_rows(name: str, nodes: Any, store: Store, num_nodes: int, split: int) ->
     import pandas
 
     names = store['node_names']
+    is_plain = not isinstance(nodes, Tensor) and as_array(nodes).dtype.kind != 'b'
+    if is_plain and 'forecast' in store and names.levels[0].dtype.kind in 'iuf' and np.size(nodes):
+        raise ValueError(
+            f"The integers in '{name}' may be ids of entities, or rows of examples. For an entity, "
+            "call 'forecast(..., entities=...)', or pass pairs of its id and a time. For rows, "
+            'pass a tensor or a mask'
+        )
     if getattr(names, 'categories', names).inferred_type not in ('integer', 'floating'):
         return as_node_ids(name, nodes, num_nodes, split)
     cure = "For ids, pass a 'pandas.Index' of them"
@@ -166,7 +173,7 @@ def _as_rows(name: str, nodes: Any, store: Store, num_nodes: int, split: int) ->
         rows = as_node_ids(name, nodes, num_nodes, split)
     except ValueError as error:
         raise ValueError(f'{error}. Plain integers are rows. {cure}') from None
-    if isinstance(nodes, Tensor) or as_array(nodes).dtype.kind == 'b' or not names.is_unique:
+    if not is_plain or not names.is_unique:
         return rows
 
     asked = rows.cpu().numpy()

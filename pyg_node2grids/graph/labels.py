@@ -113,7 +113,7 @@ def _encoded(graph: Graph, masked: Tensor, labels: Labels, weights: Tensor, task
         _check_negative_classes(labels.values, y)
     if isinstance(task, Classes) and (is_new := y >= task.out_channels).any():
         raise ValueError(
-            f'Node {int(labels.nodes[is_new][0])} has a class that the fitted model does not know. '
+            f'The fitted model does not know the class of {labels.name_of(labels.nodes[is_new])}. '
             "Train anew, without 'warm_start'"
         )
     known = task.is_known(y)

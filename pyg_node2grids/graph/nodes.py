@@ -128,7 +128,17 @@ class Nodes:
             if len(ids) > 0:
                 parts.append(read_labels(store, size, ids - start)._replace(nodes=ids))
         # Without any nodes, the first graph still tells the form of the labels.
-        return join_labels(parts) if parts else read_labels(self.stores[0], self.sizes[0], nodes)
+        labels = join_labels(parts) if parts else read_labels(self.stores[0], self.sizes[0], nodes)
+        return labels._replace(name_of=self._name_of) if self.has_ids else labels
+
+    def _name_of(self, nodes: Tensor) -> str:
+        """Returns the id of the first of `nodes`. That of an example is an entity and a time."""
+        (name,) = self.names(nodes[:1]).tolist()
+        return (
+            f'the node {name!r}'
+            if not isinstance(name, tuple)
+            else f'({", ".join(map(str, name))})'
+        )
 
     def are_training(self, nodes: Tensor, split: int) -> Tensor:
         """Returns a mask `[n]` of the `nodes` under the `train_mask` of a graph with labels."""

@@ -126,7 +126,7 @@ def gap_of(graph: Graph) -> CheckedDuration:
     return check_duration('gap', graph.target.stores[0].get('split_gap', graph.label_delay))
 
 
-def _longest_gap(graph: Graph, delay: CheckedDuration) -> CheckedDuration:
+def longest_gap(graph: Graph, delay: CheckedDuration) -> CheckedDuration:
     """Returns how far labels look ahead: by the graph's split or forecast, or by `delay`."""
     times = graph.times
     assert times is not None
@@ -154,7 +154,7 @@ def check_order(
             "seen their future scores too high. Split by time, with 'split_nodes' or "
             "'TimeSeriesSplit'. If a random split is meant, call split_nodes(data, by='class')"
         )
-    gap = _longest_gap(graph, delay)
+    gap = longest_gap(graph, delay)
     clear = last.item() + graph.times.length('gap', gap or 0)
     if count := int((times[others].numpy() < clear).sum()):
         raise ValueError(
@@ -186,7 +186,7 @@ def validation_part(
     """
     is_random = graph.target.stores[0].get('split_by') == 'class'
     if not is_random and _times_differ(graph, nodes):
-        return by_time(graph, nodes, [VALIDATION_SHARE], _longest_gap(graph, delay))
+        return by_time(graph, nodes, [VALIDATION_SHARE], longest_gap(graph, delay))
     (is_held,) = held_out(strata, [VALIDATION_SHARE], seed)
     return [~is_held, is_held]
 

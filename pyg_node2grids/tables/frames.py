@@ -381,6 +381,8 @@ def _store_beside_x(data: Data, columns: list[ParsedColumn]) -> None:
 
 def _needs_float64(numbers: np.ndarray) -> bool:
     """Whether float32 would round `numbers` too much. A 0 may stand for a missing one."""
+    if (numbers.astype(np.float32) == numbers).all():
+        return False
     values = torch.from_numpy(numbers)
     return bool((values.abs() > EXACT_INTEGERS).any()) or is_coarse(values[values != 0])
 

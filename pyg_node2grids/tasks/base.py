@@ -1,7 +1,7 @@
 """The labels as the user gave them, and the `Task` that says how a net learns from them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,6 +14,10 @@ from ..typing import ClassWeight, Name
 UNKNOWN = -1
 
 
+def first_node(nodes: Tensor) -> str:
+    return f'node {int(nodes[0])}'
+
+
 class Labels(NamedTuple):
     """The labels of some nodes, before a task has encoded them.
 
@@ -23,12 +27,14 @@ class Labels(NamedTuple):
             and else numbers in the user's own type.
         classes: The names of the classes, if the labels are names.
         columns: The names of the `c` columns, if they have any.
+        name_of: Returns what an error calls the first of some nodes.
     """
 
     nodes: Tensor
     values: Tensor
     classes: tuple[Name, ...] | None = None
     columns: tuple[Name, ...] | None = None
+    name_of: Callable[[Tensor], str] = first_node
 
     def renumbered(self, classes: Sequence[Name]) -> Tensor:
         """Returns each label's position in other `classes`, or `len(classes)` if it is absent.
@@ -138,6 +144,16 @@ class Task(ABC):
     def _input_values(self, targets: Tensor) -> Tensor:
         """Maps `targets` to the values that a net reads."""
         return targets
+
+    def positive(self, first: int = 0, second: int = 1) -> int:
+        """Returns which of two classes a metric such as the average precision is of.
+
+        That is 1 or `True`, or else the second. The order of two strings means nothing, so there
+        it is the rarer one.
+        """
+        name = first if self.names is None else self.names[first]
+        is_rarer = len(self.prior) > second and self.prior[first] < self.prior[second]
+        return first if (is_rarer if isinstance(name, str) else name == 1) else second
 
     def with_prior(self, y: Tensor, weight: Tensor | None = None) -> 'Task':
         """Returns the task with the weighted mean of the targets of `y` as its `prior`."""

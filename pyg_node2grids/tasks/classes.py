@@ -29,7 +29,7 @@ class Classes(Task):
             raise ValueError(f"'y' must be one column of classes (got {num_columns(labels)})")
         if self.names is not None and all(type(name) in (int, float) for name in self.names):
             return _by_value(labels.values.reshape(-1), self.names)
-        return _whole_numbers(labels.values.reshape(-1), labels.nodes, math.inf)
+        return _whole_numbers(labels.values.reshape(-1), labels, math.inf)
 
     def loss(
         self, logits: Tensor, y: Tensor, smoothing: float = 0.0, weight: Tensor | None = None
@@ -63,12 +63,12 @@ class OneHot(Classes):
     """Multi-class classification whose labels and predictions are one-hot rows for the user."""
 
     def encode(self, labels: Labels) -> Tensor:
-        rows = _whole_numbers(self._columns(labels), labels.nodes, 1)
+        rows = _whole_numbers(self._columns(labels), labels, 1)
         count = (rows == 1).sum(1)
         if (bad := (count != 1) & (rows >= 0).any(1)).any():
             raise ValueError(
-                f"Each row of 'y' had one 1 in training, but node {int(labels.nodes[bad][0])} has "
-                f'{int(count[bad][0])}. Use -1 or NaN in all columns of an unknown label'
+                f"Each row of 'y' had one 1 in training, but {labels.name_of(labels.nodes[bad])} "
+                f'has {int(count[bad][0])}. Use -1 or NaN in all columns of an unknown label'
             )
         return rows.argmax(1).masked_fill(count == 0, UNKNOWN)
 
@@ -86,7 +86,7 @@ class MultiLabel(Task):
     metric = 'f1_micro'
 
     def encode(self, labels: Labels) -> Tensor:
-        return _whole_numbers(self._columns(labels), labels.nodes, 1).to(torch.int8)
+        return _whole_numbers(self._columns(labels), labels, 1).to(torch.int8)
 
     def loss(
         self, logits: Tensor, y: Tensor, smoothing: float = 0.0, weight: Tensor | None = None
@@ -177,16 +177,16 @@ def _by_value(values: Tensor, names: Sequence[Name]) -> Tensor:
     return torch.tensor(ids, dtype=torch.long)[at]
 
 
-def _whole_numbers(y: Tensor, nodes: Tensor, largest: float) -> Tensor:
+def _whole_numbers(y: Tensor, labels: Labels, largest: float) -> Tensor:
     """Checks that `y` holds integers up to `largest`, and returns them as int64.
 
-    NaN and negative numbers become `UNKNOWN`. `nodes` is for the error.
+    NaN and negative numbers become `UNKNOWN`. `labels` is for the error.
     """
     y = y.masked_fill(y.isnan(), UNKNOWN) if y.is_floating_point() else y.long()
     if (bad := (y != y.long()) | (y > largest)).any():
         raise ValueError(
             "'y' must hold class ids, or columns of 0 and 1, with NaN or -1 where unknown "
-            f'(got {y[bad][0].item()} for node {int(nodes[bad.nonzero()[0, 0]])}). '
+            f'(got {y[bad][0].item()} for {labels.name_of(labels.nodes[bad.nonzero()[:, 0]])}). '
             "For a quantity, use 'Node2GridsRegressor'"
         )
     return y.long().clamp(min=UNKNOWN)

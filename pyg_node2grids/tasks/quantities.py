@@ -69,8 +69,8 @@ class Regression(Task):
         """Checks the labels, and returns them as float64 `[n, t]` in the user's units."""
         values = self._columns(labels).double()
         if (bad := values.isinf().any(1)).any():
-            node = int(labels.nodes[bad][0])
-            raise ValueError(f"'y' is infinite for node {node}. Use NaN where it is unknown")
+            node = labels.name_of(labels.nodes[bad])
+            raise ValueError(f"'y' is infinite for {node}. Use NaN where it is unknown")
         return values
 
     def encode(self, labels: Labels) -> Tensor:
@@ -126,9 +126,9 @@ class Counts(Regression):
 
     def encode(self, labels: Labels) -> Tensor:
         if (bad := (self.values(labels) < 0).any(1)).any():
-            node = int(labels.nodes[bad][0])
+            node = labels.name_of(labels.nodes[bad])
             raise ValueError(
-                f"loss='poisson' needs a 'y' of at least 0, but that of node {node} is negative"
+                f"loss='poisson' needs a 'y' of at least 0, but that of {node} is negative"
             )
         return super().encode(labels)
 

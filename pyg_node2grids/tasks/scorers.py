@@ -155,10 +155,7 @@ def _labels(metric: Metric, scorer: Scorer, task: Task, classes: np.ndarray) -> 
     if isinstance(metric, str):
         if not is_binary:
             return positions
-        # The order of two strings means nothing, so the rarer one is the positive class.
-        is_rarer = len(task.prior) > classes[1] and task.prior[classes[0]] < task.prior[classes[1]]
-        is_first_positive = is_rarer if isinstance(names[0], str) else names[0] == 1
-        return positions[::-1] if is_first_positive else positions
+        return positions[::-1] if task.positive(*classes) == classes[0] else positions
 
     if len(set(map(type, names))) > 1 or any(type(name) is float and name % 1 for name in names):
         return positions  # scikit-learn takes no such labels.

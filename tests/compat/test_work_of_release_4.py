@@ -43,7 +43,8 @@ def test_an_estimator_makes_the_same_blocks_answers_and_reasons(name):
         assert estimator.history == run['history']
         assert_close(estimator.transform(data, nodes=NODES).grid, run['grid'], **CLOSE)
         assert_close(answers(estimator, data), run['answers'], **CLOSE)
-    assert_close(old.explain(data, NODES[1:2]).block_effects, run['effects'], **CLOSE)
+    by_name = old.explain(data, NODES[1:2]).block_effects  # The names of columns are shorter now.
+    assert_close([*by_name.values()], [*run['effects'].values()], **CLOSE)
     effects = torch.tensor(old.reasons(data, NODES, top=2).effect.tolist())
     assert_close(effects, run['reasons']['effect'], **CLOSE)
 

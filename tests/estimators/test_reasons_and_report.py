@@ -66,7 +66,7 @@ def linked(cause, noise=3):
         values = orders['product'].map(products.income).groupby(orders.user).mean()
     if cause == 'timed':
         users['day'], orders['day'] = 100 + np.arange(SIZE), rng.integers(100, size=len(orders))
-        name, time = 'of orders.price with user=this', {'orders': 'day'}
+        name, time = 'of orders.price', {'orders': 'day'}
     tables = {
         'users': users.assign(y=2.0 * values).drop(columns='day', errors='ignore'),
         'orders': orders,
@@ -237,5 +237,5 @@ def test_the_rules_read_the_labels_that_are_known(aggregate):
 
     if aggregate == 'sum':  # A net reads past labels scaled and clipped.
         reasons = model.reasons(data, 'test_mask', top=None)
-        past = reasons[reasons.column.str.match('[a-z ]+ of examples.label')]
+        past = reasons[reasons.column.str.match('[a-z ]+ of earlier label')]
         assert past.value.min() >= -1e-3 and past.value.max() > 1000

@@ -282,7 +282,7 @@ def test_a_later_graph_in_another_unit_or_with_a_stale_table():
     with pytest.raises(ValueError, match='were numbers in training, but are dates'):
         clf.predict(linked(tables))
     clf, events = fitted(linked(tables)), tables['events']
-    with pytest.warns(UserWarning, match="'events' was current in training"):
+    with pytest.raises(ValueError, match="'events' seem to have stopped"):
         clf.predict(linked(tables | {'events': events[events['at'] < START + 200 * DAY]}))
 
 

@@ -107,7 +107,7 @@ def test_a_share_of_a_large_amount_is_followed_too(tmp_path):
     reg = Node2GridsRegressor.load(tmp_path / 'model.pt', device='cpu')
 
     tables['asked']['last_sales'] = 800.0  # More than any of training.
-    predicted = reg.predict(linked(tables, examples=True)).numpy()
+    predicted = reg.predict(linked(tables, examples=True), check=False).numpy()
     assert predicted[is_mild].mean() - predicted[~is_mild].mean() == pytest.approx(320, rel=0.4)
 
 

@@ -59,7 +59,7 @@ def check(shop, expected):
         values = [
             function(row) for row in tables['asked'].rename(columns={'at': 'now'}).itertuples()
         ]
-        np.testing.assert_allclose(found[column], values, atol=2e-3, err_msg=column.name('', False))
+        np.testing.assert_allclose(found[column], values, atol=2e-3, err_msg=str(column))
 
 
 def test_each_statistic_in_each_window(shop):
@@ -131,13 +131,3 @@ def test_keys_labels_and_second_hops(shop, lookup, monkeypatch):
         Window(Stream('asked', (USER,), label), 'mean', label): labels,
     }
     check(shop, expected)
-
-
-def test_names():
-    delay = Field('number', (), 'dep_delay')
-    stream = Stream('departures', (Key(('origin',), ('flight', 'origin')),))
-    name = Window(stream, 'mean', delay, span=4 * 3600).name('', True)
-    assert name == 'mean of departures.dep_delay with the same origin through flight, last 4 hours'
-    name = Window(ORDERS, 'age', latest=1).name('', True)
-    assert name == 'days since the latest of orders with the same user'
-    assert Field('tokens', ('user',), 'plan', ('free',)).name('', True) == 'user.plan=free'

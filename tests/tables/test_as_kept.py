@@ -76,8 +76,8 @@ def test_words_of_any_script():
 @pytest.mark.parametrize(
     ('before', 'now', 'message'),
     [
-        (['free', 'plus'], ['free', 'Plus'], "held 'plus' in training, but now holds 'Plus'"),
-        (['101', '102'], ['101.0', '102.0'], "held '101' in training"),
+        (['free', 'plus'], ['free', 'Plus'], "'Plus' in place of 'plus'"),
+        (['101', '102'], ['101.0', '102.0'], "'101.0' in place of '101'"),
         (['free', 'plus'], ['F', 'P'], 'only others'),
     ],
 )

@@ -174,7 +174,7 @@ def test_tables_in_other_forms_give_the_same_labels(form):
         ({'horizon': '80D'}, 'history is too short'),
         ({'at': '2024-01-01'}, 'history is too short'),
         ({'where': {'status': 'Paid'}}, "matches no event.*'status'.*'paid'"),
-        ({'where': {'colour': 'red'}}, "'colour' must be one column.*None has it"),
+        ({'where': {'colour': 'red'}}, "'colour' must be one column.*add a column"),
         ({'at': '2026-06-01', 'active': None}, "has the label 'none', and one class"),
         ({'entities': 'products'}, 'No chain'),
         ({'link': 'buyer'}, r"chains .* are \['user'\]"),

@@ -214,7 +214,7 @@ def test_gaps_are_filled_with_the_mean_of_training(tables):
         split_nodes(from_pandas(nodes, edges, y='kind'))
     )
     later = nodes.assign(a=nodes['a'] + 100, b=np.nan, plan='paid')
-    x = clf.transform(from_pandas(later, edges, y='kind')).x
+    x = clf.transform(from_pandas(later, edges, y='kind'), check=False).x
     expected = [nodes['a'].mean(), nodes['b'].mean(), *nodes.iloc[0, 2:4], 0, 1, 0, 1]
     assert x[0].tolist() == pytest.approx(expected) and x[1, -1] == 0
 

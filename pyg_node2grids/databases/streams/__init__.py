@@ -9,7 +9,8 @@
 Stacking joins and aggregates in this way goes back to Kanter and Veeramachaneni, "Deep Feature
 Synthesis: Towards Automating Data Science Endeavors" (2015).
 
-`layout` and `database` see a graph as tables, `expressions` says what a column is, and `history`
-computes columns. `candidates`, `probes`, `pool` and `screening` choose the columns to keep, and
-`ranks`, `level` and `layers` hand them to the net. Start with `source`.
+`layout` and `database` see a graph as tables. `expressions` says what a column is, `names` names
+it, and `history` computes it. `candidates`, `probes`, `pool` and `screening` choose the columns to
+keep, and `ranks`, `level` and `layers` hand them to the net. `feeds` compares a later database with
+that of training. Start with `source`.
 """

@@ -6,17 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import ndarray
 
-from ...checks import warn
 from ...files import stored_as
 from ...graph.splitting import gap_of
-from ...graph.times import ALWAYS, NEVER, are_units_apart, lies_among
+from ...graph.times import NEVER, are_units_apart, lies_among
 from .database import Database
-from .expressions import Column, Field, Stream, parts_of
+from .expressions import Column, Stream, fields_of
 from .history import RowsAsOf
 
 SAMPLE_ROWS = 2**12
 MIN_TIES = 5  # Up to this many rows may share an example's time by chance.
-LABELS = None  # This stands for the labels, in place of a table's name.
 
 
 def check_columns(db: Database) -> None:
@@ -105,38 +103,20 @@ class Extent:
     Attributes:
         until: The time of the last training example.
         timed: The tables that the columns read, and that had times of their own.
-        first: The first time of the labelled table and of `LABELS`, if a column reads them.
-        quiet: The longest time without a row, in each table that had rows until near the end.
     """
 
     are_dates: bool
     is_zoned: bool
     until: float
     timed: tuple[str, ...]
-    first: dict[str | None, float]
-    quiet: dict[str, float]
 
     @classmethod
     def of(cls, db: Database, columns: Sequence[Column], until: float) -> 'Extent':
         """Returns the extent of the training database, as far as the kept `columns` read it."""
-        parts = [pair for column in columns for pair in parts_of(column, db.target)]
-        fields = [(table, part) for table, part in parts if isinstance(part, Field)]
-        streamed = {part.table for _, part in parts if isinstance(part, Stream)}
-        first: dict[str | None, float] = {}
-        if db.target in streamed and db.is_timed(db.target):
-            first[db.target] = _first_time(db, db.target)
-        if any(field.kind == 'label' for _, field in fields):
-            first[LABELS] = _first_time(db, LABELS)
-        quiet = {}
-        for table in sorted(streamed - {db.target}):
-            times = np.append(np.sort(_times_until(db, table, until)), until)
-            gaps = np.diff(times)
-            duration = until - times[0]
-            if np.count_nonzero(gaps[:-1]) >= 9 and gaps[-1] < 0.1 * duration:
-                quiet[table] = float(max(gaps.max(), 0.02 * duration) / db.per_unit)
+        fields = fields_of(columns, db.target)
         read = {table for start, field in fields for table in db.tables_along(start, field.path)}
         timed = tuple(table for table in sorted(read) if db.own_stamps(table) is not None)
-        return cls(db.has_dates, db.times.is_zoned, float(until / db.per_unit), timed, first, quiet)
+        return cls(db.has_dates, db.times.is_zoned, float(until / db.per_unit), timed)
 
     def check(self, db: Database, nodes: ndarray) -> None:
         """Refuses a later database that does not match, in which `nodes` are asked about."""
@@ -156,54 +136,15 @@ class Extent:
                 f'The times reached {self.until:.3g} in training, and {last:.3g} here, so they '
                 'seem to be in another unit. Give them as in training'
             )
-        if db.rules.asks_by_day and db.rules.daily and not db.is_daily(db.times.asked, nodes):
+        daily = db.rules.tables_by_day(db.target if db.graph.has_examples else None)
+        if daily and not db.is_daily(db.times.asked, nodes):
             raise ValueError(
-                f'In training, the examples and {db.rules.daily[0][0]!r} were dated by day. Here '
+                f'In training, the examples and {daily[0]!r} were dated by day. Here '
                 "examples have a time of day, at which that day's rows may not be known. Round "
                 "them down, as with '.dt.normalize()'"
             )
-        latest = db.asked[nodes].max()
-        for table, first in self.first.items():
-            self._check_history(db, table, first, latest)
-        for table, quiet in self.quiet.items():
-            times = _times_until(db, table, latest)
-            if len(times) > 0 and (latest - times.max()) / db.per_unit > 3 * quiet:
-                warn(
-                    f'{table!r} was current in training, but here it ends long before the '
-                    'examples. If it is an old export, they seem less active than they are'
-                )
-
-    def _check_history(self, db: Database, table: str | None, first: float, latest: float) -> None:
-        """Refuses a history that starts later than in training, and is less than half as long."""
-        start = min(_first_time(db, table), latest / db.per_unit)
-        if table is LABELS and not db.graph.target.has('y'):
-            start = np.inf
-        if start <= first or db.asked.max() / db.per_unit - start >= (self.until - first) / 2:
-            return
-        if table is LABELS:
-            raise ValueError(
-                f'The model reads the earlier labels of {db.target!r}, but this graph has few or '
-                "none. Keep the labelled rows beside the new ones, and pass their labels as 'y'"
-            )
-        raise ValueError(
-            f'The model reads the earlier rows of {db.target!r}, but this graph has few or none. '
-            "Keep them beside the new ones. If they are no events, train with 'examples=True'"
-        )
 
 
 def _form(are_dates: bool, is_zoned: bool) -> str:
     """Returns what an error calls the form of some times."""
     return 'dates with a time zone' if is_zoned else 'dates' if are_dates else 'numbers'
-
-
-def _times_until(db: Database, table: str, until: float) -> ndarray:
-    """Returns the times of those rows of `table` that have one, and are no later than `until`."""
-    times = db.timing(table).time
-    return times[(times > ALWAYS) & (times <= until)]
-
-
-def _first_time(db: Database, table: str | None) -> float:
-    """Returns the first time of a table, or for `LABELS` the first at which a label is known."""
-    if table is LABELS:
-        return float(db.label_times().min() / db.per_unit)
-    return float(_times_until(db, table, NEVER).min() / db.per_unit)

@@ -63,6 +63,11 @@ class Rules:
     time_links: tuple[EdgeType, ...] | None = None
     zone: str = 'UTC'
 
+    def tables_by_day(self, examples: str | None) -> list[str]:
+        """Returns the tables whose days make the model ask at midnight, but for its `examples`."""
+        pairs = self.daily if self.asks_by_day else ()
+        return [table for table, column in pairs if (table, column) != (examples, '')]
+
 
 class Timing(NamedTuple):
     """A timing says when each row of a table happened, and from when on it may be read.
@@ -283,6 +288,14 @@ class Database:
         """Returns when the dates in `column` are known."""
         return self._timing_of(self.date_stamps(table, column), table, column)
 
+    def history(self, table: str, until: float) -> ndarray | None:
+        """Returns the rows of `raw` up to `until` in order of time, or `None` without times."""
+        if not self.is_timed(table):
+            return None
+        times = self.timing(table).time[:-1]
+        rows = times.argsort()[: np.count_nonzero(times <= until)]
+        return self.edge_rows(table)[rows] if table in self.rules.edge_tables else rows
+
     def rows_until(self, table: str, until: float) -> ndarray:
         """Returns the rows of `table` that are no later than `until`, and that can be read."""
         time, known = self.timing(table)
@@ -428,6 +441,10 @@ class Database:
 
 class DatabaseInUnits(Database):
     """This database has its labels in the user's units, not scaled and clipped as for a net."""
+
+    def __init__(self, db: Database) -> None:
+        vars(self).update(vars(db))
+        self.memo = {key: value for key, value in db.memo.items() if key != ('labels',)}
 
     @memoized
     def labels(self) -> ndarray:

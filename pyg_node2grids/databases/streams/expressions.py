@@ -1,4 +1,4 @@
-"""Says what a column of an example is made from, and gives it a name that a user can read.
+"""Says what a column of an example is made from.
 
 A column is a `Field`, a `Window` or a `Pair`. Each is an immutable expression, which models store
 and `history` computes. A path is a chain of links from one row to another, by their names. The
@@ -9,14 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...files import stored_as
-from ...graph.dates import SECONDS_PER_DAY as DAY
 
 JoinPath = tuple[str, ...]
 
-UNITS = {'year': 365 * DAY, 'week': 7 * DAY, 'day': DAY, 'hour': 3600, 'minute': 60, 'second': 1}
 CATEGORIES = ('tokens', 'codes', 'ids')  # These kinds of `Field` count some `values`.
 DERIVED = ('gap', 'new day', 'new')  # Only the rows of a stream have these kinds of `Field`.
-MOST_NAMED = 3  # A name lists at most this many values of a category.
 
 
 @stored_as('field')
@@ -49,27 +46,6 @@ class Field:
     def output(self) -> int:
         """Returns the position of the output that a 'label' reads."""
         return int(self.values[0]) if self.values else 0
-
-    def name(self, table: str, are_dates: bool) -> str:
-        """Returns the field's name at a row of `table`, which is '' for the example itself."""
-        row = _dotted(table, *self.path)
-        column = _dotted(row, self.column)
-        values = [f'{value:g}' if isinstance(value, float) else str(value) for value in self.values]
-        if len(values) > MOST_NAMED:
-            values[MOST_NAMED:] = [f'{len(values) - MOST_NAMED} more']
-        if self.kind in CATEGORIES:
-            return f'{column}{" scored by " if self.weights else "="}{", ".join(values)}'
-        return {
-            'number': column,
-            'missing': f'{column} is missing',
-            'age': f'{"days" if are_dates else "time"} since {column or "the row"}',
-            'label': _dotted(row, 'label') + (f'={values[1]}' if values[1:] else ''),
-            'gap': f'the gap between {row}',
-            'new day': f'days with {row}',
-            'new': f'new {row}',
-            'hour': 'hour of the day',
-            'weekday': 'weekday',
-        }[self.kind]
 
 
 @stored_as('key')
@@ -115,18 +91,6 @@ class Stream:
         steps = sum(len(key.own) + len(key.theirs) + 2 * bool(key.column) for key in self.keys)
         return steps + (0 if self.event is None else len(self.event.path))
 
-    def where(self) -> str:
-        """Returns the words that tell the stream's rows, such as ' with the same customer'."""
-        parts = []
-        for key in self.keys:
-            own, theirs = _dotted(*key.own, key.column), _dotted(*key.theirs, key.column)
-            is_same = f'.{theirs}'.endswith(f'.{own}') and own != ''
-            chain = '' if own == theirs else f' through {theirs.removesuffix(f".{own}")}'
-            parts.append(f'the same {own}{chain}' if is_same else f'{theirs}={own or "this"}')
-        if (event := self.event) is not None:
-            parts.append(f'a known {_dotted(*event.path, event.column or "label")}')
-        return f' with {" and ".join(parts)}' if parts else ''
-
 
 @stored_as('window')
 @dataclass(frozen=True)
@@ -151,24 +115,6 @@ class Window:
     span: float | None = None
     latest: int | None = None
 
-    def name(self, table: str, are_dates: bool) -> str:
-        """Returns the window's name, such as 'mean of orders.price with the same customer'."""
-        stream = self.stream
-        unit = 'days' if are_dates else 'time'
-        what = stream.table if self.value is None else self.value.name(stream.table, are_dates)
-        what = f'({what})' if isinstance(self.value, Window) else what
-        lead = {
-            'count': 'number of',
-            'age': f'{unit} since the {"latest" if self.latest == 1 else "first"} of',
-            'since': f'{unit} since the latest',
-            'first': f'{unit} since the first',
-        }.get(self.statistic, f'{self.statistic} of')
-        is_said = self.latest is None or (self.statistic, self.latest) == ('age', 1)
-        extent = '' if is_said else f', latest {self.latest}'
-        if self.span is not None:
-            extent = f', last {_duration(self.span) if are_dates else f"{self.span:g}"}'
-        return f'{lead} {what}{stream.where()}{extent}'
-
 
 @stored_as('pair')
 @dataclass(frozen=True)
@@ -179,26 +125,12 @@ class Pair:
     second: 'Column'
     sign: str
 
-    def name(self, table: str, are_dates: bool) -> str:
-        first, second = (part.name(table, are_dates) for part in (self.first, self.second))
-        return f'({first}) {self.sign} ({second})'
-
 
 Column = Field | Window | Pair
 
 
-def _dotted(*names: str) -> str:
-    return '.'.join(filter(None, names))
-
-
-def _duration(seconds: float) -> str:
-    """Returns `seconds` in the largest unit that divides them, such as 'week' or '4 hours'."""
-    unit = next((unit for unit, size in UNITS.items() if seconds % size == 0), 'second')
-    return unit if seconds == UNITS[unit] else f'{seconds / UNITS[unit]:g} {unit}s'
-
-
-def parts_of(column: Column, table: str) -> Iterator[tuple[str, Field | Stream]]:
-    """Yields each field and stream that `column` reads, with the table at which its paths start."""
+def parts_of(column: Column, table: str) -> Iterator[tuple[str, Field | Window]]:
+    """Yields each field and window that `column` reads, with the table at which its paths start."""
     if isinstance(column, Field):
         yield table, column
     elif isinstance(column, Pair):
@@ -206,7 +138,7 @@ def parts_of(column: Column, table: str) -> Iterator[tuple[str, Field | Stream]]
         yield from parts_of(column.second, table)
     else:
         stream = column.stream
-        yield table, stream
+        yield table, column
         for key in stream.keys:
             yield table, Field('codes', key.own, key.column)
             yield stream.table, Field('codes', key.theirs, key.column)
@@ -218,3 +150,9 @@ def fields_of(columns: Sequence[Column], table: str) -> list[tuple[str, Field]]:
     """Returns each field that `columns` read, with the table at which its path starts."""
     parts = (pair for column in columns for pair in parts_of(column, table))
     return [(start, part) for start, part in parts if isinstance(part, Field)]
+
+
+def windows_of(columns: Sequence[Column], table: str) -> list[tuple[str, Window]]:
+    """Returns each window that `columns` read, with the table whose rows ask for it."""
+    parts = (pair for column in columns for pair in parts_of(column, table))
+    return [(start, part) for start, part in parts if isinstance(part, Window)]

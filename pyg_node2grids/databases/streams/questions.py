@@ -13,9 +13,15 @@ def question_of(graph: Graph) -> str | None:
 
 def check_question(graph: Graph, trained: str | None) -> None:
     """Refuses a graph that asks another question than the one that a model was `trained` on."""
-    if (asked := question_of(graph)) not in (None, trained):
+    asked = question_of(graph)
+    if asked is not None and _plain(asked) != _plain(trained or ''):
         before = "no 'Forecast'" if trained is None else f'Forecast({trained})'
         raise ValueError(
             f'The model was trained with {before}, but this graph was made with '
             f"Forecast({asked}). Only 'at' may differ"
         )
+
+
+def _plain(question: str) -> str:
+    """Returns `question` with booleans as numbers, which is how SQLite gives them."""
+    return question.replace("'False'", "'0'").replace("'True'", "'1'")

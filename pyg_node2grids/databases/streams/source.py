@@ -9,13 +9,15 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy import ndarray
 from torch import Tensor
+from torch_geometric.data import HeteroData
 
 from ...encoding.blocks import LOGITS, Block
 from ...encoding.effects import Gradients, Named
 from ...encoding.grids import Grids
 from ...encoding.needs import Needs, sample_links
 from ...encoding.request import EncoderSettings, Request
-from ...encoding.source import SLOT_SETTINGS, Source, bare_center, with_center
+from ...encoding.source import NO_FORECAST, SLOT_SETTINGS, Source, bare_center, with_center
+from ...features.comparison import Table
 from ...features.scaling import digest
 from ...files import stored_as
 from ...graph import Graph, Split
@@ -26,9 +28,11 @@ from . import checks, fitting
 from .baselines import baseline_logits, past_labels
 from .database import Database, DatabaseInUnits, Rules
 from .expressions import Column, fields_of
+from .feeds import Feeds, changed_feeds, fit_feeds
 from .history import RowsAsOf
 from .layers import PiecewiseLinear, add_level
 from .level import Level, errors_widen
+from .names import Namer
 from .questions import check_question, question_of
 from .ranks import Ranks
 
@@ -49,9 +53,10 @@ class Streams(Source):
         ranks: The map from their values to the normal scores that the net reads.
         level: The linear model from which the net predicts the distance, if one fits well.
         extent: The times of training, against which a later graph is checked.
+        feeds: How the rows of each table arrived then.
         question: The question of the `Forecast` that made the examples, if one did.
         has_baselines: Whether the rules of `report` are a block too, for a blend to weigh.
-        declarations: What `from_tables` was told of the training tables, if it made the graph.
+        declarations: What `from_tables` was told, as the text of `Declarations`, if it had one.
     """
 
     rules: Rules
@@ -59,6 +64,7 @@ class Streams(Source):
     ranks: Ranks
     level: Level | None
     extent: checks.Extent
+    feeds: Feeds
     question: str | None
     has_baselines: bool = False
     declarations: str | None = None
@@ -136,10 +142,12 @@ class Streams(Source):
         center = fitting.fit_center(request, db, until)
         ranks = Ranks.fit(values)
         extent = checks.Extent.of(db, kept, until)
-        source = cls(center, {}, rules, tuple(kept), ranks, level, extent, question_of(graph))
+        feeds, question = fit_feeds(db, kept, until), question_of(graph)
+        source = cls(center, {}, rules, tuple(kept), ranks, level, extent, feeds, question)
         source = replace(source, declarations=graph.about.get('declarations'))
         # Where no kept column reads labels, a later graph need not have any.
-        may_read = checks.LABELS in extent.first and graph.origin is None
+        reads_labels = any(field.kind == 'label' for _, field in fields_of(kept, db.target))
+        may_read = reads_labels and graph.origin is None
         if may_read and rules.links[db.target] and request.task is not None:
             return replace(source, has_baselines=request.task.out_channels <= MAX_BASELINE_OUTPUTS)
         return source
@@ -158,9 +166,9 @@ class Streams(Source):
             channels[BASELINES] = replace(block.channels(block.columns.mean(0)), kind=LOGITS)
         return replace(self, channels=channels)
 
-    def names(self) -> list[str]:
-        """Returns the names of the kept columns."""
-        return [column.name('', self.extent.are_dates) for column in self.kept]
+    def names(self, target: str) -> list[str]:
+        """Returns the names of the kept columns, for examples of the table `target`."""
+        return Namer(self.rules.links, target, self.extent.are_dates).names(self.kept)
 
     def _examples(self, request: Request) -> RowsAsOf:
         """Returns the requested examples, in a database that has passed the checks."""
@@ -170,6 +178,33 @@ class Streams(Source):
         nodes = graph.in_whole(request.nodes).numpy()
         self.extent.check(db, nodes)
         return RowsAsOf.examples(db, nodes)
+
+    def tables(self, request: Request) -> list[Table]:
+        asking = self._examples(request)
+        db, latest = asking.db, asking.now.max()
+        dates: dict[str, dict[str, None]] = {table: {} for table in self.rules.schemas}
+        for table, field in fields_of(self.kept, db.target):
+            if field.kind == 'age' and field.column:
+                dates[db.end(table, field.path)][field.column] = None
+        tables = []
+        for name, schema in [(db.target, self.columns.schema), *self.rules.schemas.items()]:
+            is_read = schema.names or schema.vocabularies or dates[name]
+            history = db.history(name, latest) if is_read else None
+            tables.append(
+                Table(db.raw(name) if is_read else None, schema, history, (*dates[name],))
+            )
+        return tables
+
+    def changes(self, request: Request) -> Iterator[str]:
+        asking = self._examples(request)
+        return changed_feeds(asking.db, self.feeds, asking.rows)
+
+    def latest_examples(self, source: Any, at: Any, entities: Any, check: bool) -> HeteroData:
+        from ..serving import latest_examples  # That module needs the loops of this package.
+
+        if self.question is None or self.declarations is None:
+            raise ValueError(NO_FORECAST)
+        return latest_examples(self, source, at, entities, check)
 
     def blocks(self, request: Request, grids: Grids) -> Grids:
         asking = self._examples(request)
@@ -196,7 +231,7 @@ class Streams(Source):
     def block_effects(self, request: Request, gradients: Gradients) -> list[tuple[str, float]]:
         """Returns the effect of each kept column on one prediction, in place of each block's."""
         effects = self._column_effects(request, gradients)[0].tolist() if self.kept else []
-        names = self.names()
+        names = self.names(request.graph.target_type)
         if self.has_baselines:
             names += self.baselines(request)
             effects += gradients.effects(BASELINES)[0].sum(1).tolist()
@@ -210,17 +245,42 @@ class Streams(Source):
             return
         del left[STREAMS]
         left.pop(LEVEL, None)
-        key = 'in units', id(self.rules)
-        db = request.graph.once(key, lambda: DatabaseInUnits(request, self.rules))
-        made = dict(RowsAsOf.examples(db, request.nodes.numpy()).make(self.kept))
-        values = np.stack([made[column] for column in self.kept], axis=1)
-        yield Named(self.names(), values, self._column_effects(request, gradients))
-        if self.has_baselines and (task := request.task) is not None:
-            outputs = task.names or range(task.out_channels)
-            effects = left.pop(BASELINES).unbind(1)
-            for (rule, means), effect in zip(self.baselines(request).items(), effects, strict=True):
-                names = [f'{rule}={each}' for each in outputs] if len(outputs) > 1 else [rule]
-                yield Named(names, task.decode(means), effect)
+        values = self._in_units(request)
+        yield Named(
+            list(values), np.stack([*values.values()], 1), self._column_effects(request, gradients)
+        )
+        if self.has_baselines:
+            values = self._rules_in_units(request)
+            yield Named(
+                list(values), np.stack([*values.values()], 1), left.pop(BASELINES).flatten(1)
+            )
+
+    def named_values(self, request: Request) -> dict[str, Any]:
+        schema = self.columns.schema
+        own = request.graph.raw.read(schema)[0].take(request.nodes).dense().detach().cpu().numpy()
+        values = dict(zip(schema.values(), own.T, strict=False)) | self._in_units(request)
+        return values | (self._rules_in_units(request) if self.has_baselines else {})
+
+    def _in_units(self, request: Request) -> dict[str, ndarray]:
+        """Returns the `[n]` values of each kept column by its name, in the user's units."""
+        asking = self._examples(request)
+        db = request.graph.once(('in units', id(self.rules)), lambda: DatabaseInUnits(asking.db))
+        made = dict(RowsAsOf.examples(db, asking.rows).make(self.kept))
+        return {
+            name: made[column]
+            for name, column in zip(self.names(db.target), self.kept, strict=True)
+        }
+
+    def _rules_in_units(self, request: Request) -> dict[str, ndarray]:
+        """Returns the `[n]` values of each output of each rule of `baselines`, by their names."""
+        task = request.task
+        assert task is not None
+        outputs = task.names or range(task.out_channels)
+        values: dict[str, ndarray] = {}
+        for rule, means in self.baselines(request).items():
+            names = [f'{rule}={each}' for each in outputs] if len(outputs) > 1 else [rule]
+            values |= dict(zip(names, task.decode(means).numpy().T, strict=True))
+        return values
 
     def baselines(self, request: Request) -> dict[str, Tensor]:
         asking = self._examples(request)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_geometric.typing import EdgeType
 
 from ...features import Columns
+from ...features.comparison import Table
 from ...features.scaling import digest
 from ...files import stored_as
 from ...graph import Graph, Relation
@@ -104,6 +105,17 @@ class Relations(Source):
             if store is not None and by_row & {*store[::2]}:
                 known_links[store] = sample_links(graph, store)
         return Needs(attributes, edge_types, known_links)
+
+    def tables(self, request: Request) -> list[Table]:
+        graph, tables = request.graph, []
+        for name, columns in self.nodes.items():
+            nodes = graph.of_type(name)
+            raw = graph.raw if name == graph.target_type else nodes.raw
+            tables.append(Table(raw if len(nodes) > 0 else None, columns.schema))
+        for store, keys in self.edge_keys.items():
+            if (schema := self.edges[store].schema).names is not None:
+                tables.append(Table(edge_features(graph, store, keys), schema))
+        return super().tables(request) + tables
 
     def blocks(self, request: Request, grids: Grids) -> Grids:
         reader = Reader(self, request.graph, request.settings)
