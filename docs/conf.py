@@ -14,7 +14,8 @@ autodoc_inherit_docstrings = False
 html_theme = 'furo'
 html_show_copyright = False
 
-PAGES = 'choosing tables types-and-time production pyg serving large-graphs method results speed api reference'
+PAGES = 'choosing tables types-and-time production pyg serving large-graphs method results speed'
+PAGES += ' api reference'
 
 
 def add_contents(app, name, source):

@@ -55,6 +55,15 @@ def test_events_that_stopped_while_other_tables_went_on():
     assert len(clf.forecast(later, at=END - 30 * DAY)) == 199
 
 
+def test_a_table_that_had_stopped_in_the_training_graph_can_be_tested_but_not_served():
+    tables = shop()
+    data = graph(tables | {'visits': until(tables, END - 80 * DAY)['visits']})
+    clf = classifier(epochs=1).fit(data)
+    assert 0 < clf.score(data) < 1
+    with pytest.raises(ValueError, match="'visits' seem to have stopped"):
+        clf.predict(data, 'latest_mask')
+
+
 def test_one_error_names_all_changes_and_every_method_can_go_on(tmp_path):
     tables, _, clf = served()
     clf.save(tmp_path / 'model.pt')

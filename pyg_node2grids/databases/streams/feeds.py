@@ -36,6 +36,8 @@ class Feed:
         first: The time of its first row.
         reach: How long a history the model's windows need.
         pause: The longest time without a row that is still usual, if rows came until the end.
+        tested: The time of the last held-out example, if the table had stopped before it. Scores up
+            to then are those of the training graph, and so are no change.
         lead: How much later it ended than another such table, as a schedule does.
         recent: A period, and how many rows it had then, if entities read each other's rows.
     """
@@ -43,6 +45,7 @@ class Feed:
     first: float = math.inf
     reach: float = 0.0
     pause: float = math.inf
+    tested: float = -math.inf
     lead: float = 0.0
     recent: tuple[float, float, int] = (0.0, 0.0, 0)
 
@@ -64,6 +67,9 @@ def fit_feeds(db: Database, columns: Sequence[Column], until: float) -> Feeds:
     all_times = {table: _times(db, table) for table in spans}
     pauses = {table: _usual_pause(db, table, times, until) for table, times in all_times.items()}
     ends = [all_times[table][-1] for table in spans if pauses[table] < math.inf]
+    masks = [key for key in ('val_mask', 'test_mask') if db.graph.target.has(key)]
+    held_out = [db.graph.target.under(key, db.settings.split).numpy() for key in masks]
+    last = max([until, *(db.asked[rows].max() / db.per_unit for rows in held_out if len(rows))])
     feeds = {}
     for table, times in all_times.items():
         if len(times) == 0 or times[0] > until:
@@ -75,7 +81,8 @@ def fit_feeds(db: Database, columns: Sequence[Column], until: float) -> Feeds:
         start = until - RECENT * length
         are_asked = table is LABELS or (table == db.target and db.graph.has_examples)
         count = _count(times, start, until) if is_shared and not are_asked else 0
-        feeds[table] = Feed(times[0], reach, pauses[table], lead, (start, until, count))
+        tested = last if last - times[-1] > pauses[table] else -math.inf
+        feeds[table] = Feed(times[0], reach, pauses[table], tested, lead, (start, until, count))
     return feeds
 
 
@@ -96,7 +103,7 @@ def changed_feeds(db: Database, feeds: Feeds, nodes: ndarray) -> Iterator[str]:
         latest = times[: times.searchsorted(now, 'right')].max(initial=-math.inf)
         if (len(times) == 0 or first > feed.first + feed.reach / 10) and last - first < feed.reach:
             yield _too_short(db, table, last - first, feed.reach)
-        elif feed.pause < now - latest < math.inf:
+        elif feed.pause < now - latest < math.inf and now > feed.tested:
             yield (
                 f'The rows of {table!r} seem to have stopped: there is none in the '
                 f'{_length(db, now - latest)} before {_moment(db, now)}'
