@@ -49,5 +49,5 @@ $(SPARSE)/.ready: setup.cfg constraints.txt Makefile
 		python=3.11 'pytorch=2.8.*=cpu*' pytorch_sparse pip
 	$(SPARSE)/bin/pip install --quiet $$(grep -E '^(torch-geometric|numba|polars|pytest)==' constraints.txt) \
 		'triton==3.4.*' 'pandas==2.2.*' 'scikit-learn==1.6.*' \
-		'sqlalchemy==2.0.*' 'duckdb==1.2.*' 'pyarrow==23.*' -e .
+		'psycopg[binary]' 'sqlalchemy==2.0.*' 'duckdb==1.2.*' 'pyarrow==23.*' -e .
 	touch $@

@@ -210,7 +210,7 @@ def test_the_keys_of_the_format(path):
         (saved['members'][0], 'settings weights history score'),
         (saved['training'], 'call recipes num_finished seed weights data step'),
         (saved['training']['step'], 'model averaged moments class_shares'),
-        (parts, 'version settings fusion task sources needs'),
+        (parts, 'version settings fusion task sources needs profiles trained'),
         (source, f'class columns channels is_weighted {degrees} counts_words is_directed'),
         (source['columns'], 'class schema gaps tails center scaler basis offset'),
         (source['columns']['gaps'], 'class mean flagged'),
