@@ -205,9 +205,9 @@ def recipes_of(preset: str = 'default', **overrides: Any) -> list[dict[str, Any]
 def prepared_run(data: Data | HeteroData, device: str, **settings: Any) -> Run:
     """All that `fit` does before it trains."""
     classifier = make_classifier(device, **settings)
-    group = Group(classifier.device, False)
+    group, work_dir = Group(classifier.device, False), settings.get('work_dir')
     split = read_training(classifier._call.lead, data, None, None, None, classification)
-    return prepare(classifier._call, split, classifier.device, group)
+    return prepare(classifier._call, split, classifier.device, group, work_dir=work_dir)
 
 
 class Loop:

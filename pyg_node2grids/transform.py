@@ -13,11 +13,14 @@ from .encoding import Fusion, Grids
 from .encoding.grids import FILLS, check_grid_memory
 from .encoding.storage import store_grid, store_table
 from .features import as_features
+from .files import PathLike
 from .graph import check_graph, read_graph
 from .graph.edges import FLOWS, check_for_weights
 from .selection import Selection, select_slots
 from .selection.select import BACKENDS, RANKS, selection_device
+from .selection.topology import in_files
 from .typing import Matrix, NodeSet, Stored
+from .workspace import check_work_dir
 
 
 @functional_transform('node2grids')
@@ -48,6 +51,8 @@ class Node2GridsTransform(BaseTransform):
             (default: the GPU, if there is one and the graph is large)
         backend: The back end of :func:`select_neighbors`.
         rank: :obj:`'degree'`, or :obj:`'walk'`, which reads :obj:`data.edge_weight`.
+        work_dir: A folder in which the edges of a large graph are sorted, and kept for later calls.
+            (default: memory, if they fit)
 
     Example:
         >>> from pyg_node2grids import Node2GridsTransform
@@ -68,6 +73,7 @@ class Node2GridsTransform(BaseTransform):
         device: torch.device | str | None = None,
         backend: str = 'auto',
         rank: str = 'degree',
+        work_dir: PathLike | None = None,
     ) -> None:
         self.k = checks.check_int('k', k, 1)
         self.theta = checks.check_float('theta', theta, 1)
@@ -78,6 +84,7 @@ class Node2GridsTransform(BaseTransform):
         self.device = None if device is None else torch.device(device)
         self.backend = checks.check_choice('backend', backend, BACKENDS)
         self.rank = checks.check_choice('rank', rank, RANKS)
+        self.work_dir = check_work_dir(work_dir)
 
     def forward(self, data: Data) -> Data:
         graph = read_graph(check_graph(data))
@@ -85,18 +92,20 @@ class Node2GridsTransform(BaseTransform):
         edges = graph.edges(self.flow)
         if self.rank == 'walk':
             check_for_weights(graph.stores(None)[0], edges)
-        edges = edges.ranked_by(self.rank)
         if self.materialize:
             check_grid_memory((x.num_rows, self.k, x.width), x.dtype, x.device)
-
         selection = Selection(self.k, self.second_hop, self.flow, self.backend, self.rank)
-        device = self.device or selection_device(edges)
-        slots = select_slots(edges, selection, device=device)
-
-        if self.materialize:
-            store_grid(data, to_grid(x, slots.ids, self.theta, fill=self.fill))
+        if (stored := in_files(graph, selection, self.work_dir, 0, progress=True)) is None:
+            edges = edges.ranked_by(self.rank)
+            slots = select_slots(
+                edges, selection, device=self.device or selection_device(edges)
+            ).ids
         else:
-            store_table(data, slots.ids.to(x.device), Fusion(self.theta, self.fill))
+            slots = stored.table()
+        if self.materialize:
+            store_grid(data, to_grid(x, slots, self.theta, fill=self.fill))
+        else:
+            store_table(data, slots.to(x.device), Fusion(self.theta, self.fill))
         return data
 
     def __setstate__(self, state: Stored) -> None:

@@ -14,7 +14,6 @@ from torch.testing import assert_close
 from pyg_node2grids import GridEncoder, GridLoader, Node2GridsClassifier, Node2GridsNet, compiled
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.encoding.grids import Grids
-from pyg_node2grids.encoding.neighborhood import hops
 from pyg_node2grids.features import as_features, weighted_sums
 from pyg_node2grids.features.scaling import column_statistics
 from pyg_node2grids.graph.edges import as_edges
@@ -234,9 +233,20 @@ def test_the_encoded_grids(both, case, monkeypatch):
 
     plain, fast = both(grids, 'gather_cards', *[] if case == 'weights' else ['read_keys'])
     assert_close(fast, plain)
-    for module in (adjacency, hops):  # Now the rows are read in several parts.
-        monkeypatch.setattr(module, 'CHUNK_SIZE', 512)
+    monkeypatch.setattr(adjacency, 'CHUNK_SIZE', 512)  # Now the rows are read in several parts.
     assert_close(grids(), plain)
+
+
+def test_finding_entries_and_the_sum_of_hashes(both):
+    edges = as_edges(graph_with_a_hub().edge_index, 300)
+    rows, wanted = adjacency.Adjacency(edges).whole, torch.randint(-1, 300, (2, 5000)).abs_()
+    wanted[0, :9] = -1
+    plain, fast = both(lambda: rows.find(*wanted), 'find_entries')
+    assert torch.equal(plain, fast) and torch.equal(
+        rows.col[fast[fast >= 0]], wanted[1, fast >= 0].int()
+    )
+    assert (fast[:9] < 0).all() and (fast >= 0).any()
+    assert len(set(both(edges.hash_sum, 'sum_hashes'))) == 1
 
 
 def test_a_nodes_own_label_leaves_no_trace_on_its_cards(always):

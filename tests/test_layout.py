@@ -31,6 +31,7 @@ ORDER = [
     'checks',
     'devices',
     'files',
+    'workspace',
     'compiled',
     'features',
     'tasks',

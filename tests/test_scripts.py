@@ -98,6 +98,11 @@ def test_the_shop_examples(tmp_path, monkeypatch):
     assert len(scores) == found['data']['examples'].latest_mask.sum()
 
 
+def test_large_graph_example(tmp_path):
+    assert run_script('examples/large_graph.py', str(tmp_path), '--nodes=12000')['test_score'] > 0.8
+    assert (tmp_path / 'predictions.npy').exists() and list((tmp_path / 'work').glob('means-*'))
+
+
 def test_fraud_example():
     pytest.importorskip('pandas')
     assert run_script('examples/fraud.py', '--payments=6000')['report'].roc_auc['model'] > 0.85

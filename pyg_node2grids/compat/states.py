@@ -24,7 +24,7 @@ def upgrade_table(state: Stored) -> Stored:
 
 def upgrade_transform(state: Stored) -> Stored:
     """Returns the current state of a pickled `Node2GridsTransform`."""
-    return {'rank': 'degree'} | state
+    return {'rank': 'degree', 'work_dir': None} | state
 
 
 def upgrade_bound(state: Stored) -> Stored:

@@ -48,40 +48,27 @@ def read_keys(keys: ndarray, unmix: int, cap: int, degree: ndarray, col: ndarray
 
 
 @jit
-def find_centers(
-    ptr: ndarray, col: ndarray, centers: ndarray, slots: ndarray, out: ndarray
-) -> None:
-    """Writes to `out`, `[n, k]`, whether the CSR row of each slot holds its grid's centre."""
-    for i in range(len(centers)):
-        center = np.int32(centers[i])
-        for j in range(slots.shape[1]):
-            is_found = False
-            if slots[i, j] >= 0:
-                for e in range(np.uint64(ptr[slots[i, j]]), np.uint64(ptr[slots[i, j] + 1])):
-                    is_found |= col[e] == center
-            out[i, j] = is_found
+def find_entries(ptr: ndarray, col: ndarray, rows: ndarray, cols: ndarray, out: ndarray) -> None:
+    """Writes to `out` the position of each entry that a CSR matrix has, as `Csr.find` does."""
+    for i in range(len(rows)):
+        if rows[i] >= 0:
+            found = -1
+            for e in range(ptr[rows[i]], ptr[rows[i] + 1]):
+                found = max(found, e if col[np.uint64(e)] == cols[i] else -1)
+            out[i] = found
 
 
 @jit
-def write_pairs(begin: int, end: int, ptr: ndarray, col: ndarray, pairs: ndarray) -> None:
-    """Writes each entry of the CSR rows from `begin` to `end` as `lower id << 32 | higher id`."""
-    for row in range(begin, end):
-        for e in range(np.uint64(ptr[row]), np.uint64(ptr[row + 1])):
-            pairs[e] = min(row, col[e]) << 32 | max(row, col[e])
-
-
-@jit
-def add_twice(pairs: ndarray, unit: ndarray, out: ndarray) -> None:
-    """Adds the `unit` of each end to the other end's `out`, for each pair that stands twice.
-
-    `pairs` is sorted, and a pair that stands twice is an edge in both directions.
-    """
-    for e in range(1, len(pairs)):
-        if pairs[e] == pairs[e - 1]:
-            low = np.uint64(pairs[e] >> 32)
-            high = np.uint64(pairs[e] & LOW_BITS)
-            out[low] += unit[high]
-            out[high] += unit[low]
+def sum_hashes(source: ndarray, target: ndarray, mix: int) -> Any:
+    """Returns the sum of the hashes of some edges, as `Edges.hash_sum` does."""
+    total = np.int64(0)
+    for e in range(len(source)):
+        key = np.int64(source[e]) << 32 | np.int64(target[e])
+        for _ in range(2):
+            key *= mix
+            key ^= key >> 29
+        total += key
+    return total
 
 
 @jit

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import zip_longest
@@ -35,6 +36,7 @@ from .source import Source
 from .storage import storable_features, store_encoded
 
 MAX_LABEL_OUTPUTS = 256  # Labels are input up to this many outputs. Each takes four numbers a node.
+PART_NODES = 2**18  # A graph in files is predicted this many nodes at a time.
 FIT_NODES = 2**16  # The most training nodes that `GridEncoder.fit` encodes.
 
 
@@ -45,8 +47,8 @@ def decided(
     chosen: dict[str, Any] = {'label_delay': settings.label_delay}
     for kind in sources:
         chosen |= kind.decide(graph, settings)
-    flow = chosen['flow'] = graph.suitable_flow() if settings.flow == 'auto' else settings.flow
-    rank = graph.suitable_rank(flow) if settings.rank == 'auto' else settings.rank
+    chosen['flow'] = graph.suitable_flow() if settings.flow == 'auto' else settings.flow
+    rank = graph.suitable_rank() if settings.rank == 'auto' else settings.rank
     are_few = task is not None and task.out_channels <= MAX_LABEL_OUTPUTS
     has_delay = chosen['label_delay'] is not None
     are_known = has_delay if graph.time_attr else graph.target.has('train_mask')
@@ -154,6 +156,7 @@ class GridEncoder(BaseTransform):
         )
         self.settings = self.given  # `fit` replaces those that the graph decides.
         self.fusion: Fusion | None = None  # An estimator sets one, for the paper's grid.
+        self.work_dir: files.PathLike | None = None  # An estimator may set this too.
         self.task: Task | None = None
         self.sources: list[Source] = []
         self.needs = Needs()
@@ -289,7 +292,7 @@ class GridEncoder(BaseTransform):
 
     def request(self, graph: Graph, nodes: Tensor, **fields: Any) -> Request:
         """Returns the request for the grids of `nodes`. `fields` are further fields of it."""
-        fields.setdefault('k', self.settings.k)
+        fields = {'k': self.settings.k, 'work_dir': self.work_dir} | fields
         return Request(graph, nodes, self.settings, self.fusion, self.task, self.device, **fields)
 
     @devices.retrying
@@ -323,6 +326,13 @@ class GridEncoder(BaseTransform):
         request = self.request(graph, nodes, **fields)
         self.needs.check(graph, request.table is not None)
         return _encode(self._fitted, request)
+
+    def parts(self, graph: Graph, nodes: Tensor, progress: bool) -> Sequence[Tensor]:
+        """Returns `nodes` in the parts to encode one by one. Only a graph in files has several."""
+        self.needs.check(graph, has_table=False)
+        request = self.request(graph, nodes, progress=progress)
+        is_on_disk = self._fitted[0].has_slots and request.topology().workspace.is_on_disk
+        return nodes.split(PART_NODES) if is_on_disk else [nodes]
 
     def _tables(self, request: Request) -> list[Table]:
         return [table for source in self._fitted for table in source.tables(request)]

@@ -9,18 +9,19 @@ from tqdm.auto import tqdm
 
 from ..checks import Checked, check_bool, check_choice, check_int, setting
 from ..features.scaling import SCALINGS
-from ..files import stored_as
+from ..files import PathLike, stored_as
 from ..graph import Graph
 from ..graph.dates import check_duration
 from ..graph.edges import FLOWS
 from ..graph.relations import varies
 from ..selection import NeighborTable, Selection
 from ..selection.select import BACKENDS, RANKS
-from ..selection.topology import OfEdges, OfTable, Topology
+from ..selection.topology import OfEdges, OfTable, Topology, in_files
 from ..tasks import Task
+from ..workspace import PROGRESS_DELAY
 from .grids import Fusion
 
-PROGRESS_DELAY = 1  # Work that takes fewer seconds than this shows no progress bar.
+MEANS_BYTES = 512  # A node's 64 columns and their means take this much.
 
 
 def _check_name(name: str, value: object) -> str:
@@ -89,6 +90,7 @@ class Request:
         y: The labels of those nodes.
         may_tie: Whether a source may know the nodes of this graph by their identity, which makes
             the model transductive.
+        work_dir: The folder for what is as large as the graph, if the user has named one.
     """
 
     graph: Graph
@@ -104,6 +106,7 @@ class Request:
     num_training: int = 0
     y: Tensor | None = None
     may_tie: bool = True
+    work_dir: PathLike | None = None
 
     def bar(self, work: str, total: int | None, unit: str) -> tqdm:
         """Returns a progress bar named `work`, which shows only if `progress` is set."""
@@ -119,4 +122,10 @@ class Request:
         graph, rule = self.graph, self.settings.selection
         if self.table is not None:
             return OfTable(self.table, rule, graph.num_nodes, expects_weights)
-        return graph.once(rule, lambda: OfEdges(graph.edges(rule.flow), rule, self.device))
+
+        def of_graph() -> Topology:
+            per_node = MEANS_BYTES if self.fusion is None and self.settings.summaries else 0
+            stored = in_files(graph, rule, self.work_dir, per_node, self.progress)
+            return stored or OfEdges(graph.edges(rule.flow), rule, self.device)
+
+        return graph.once(rule, of_graph)

@@ -67,7 +67,7 @@ class Estimator(Params, ABC):
     def encoder(self) -> GridEncoder:
         """The fitted :class:`GridEncoder`, which maps a graph to the input of :attr:`model`."""
         encoder = self._fitted.encoder
-        encoder.device = self.device
+        encoder.device, encoder.work_dir = self.device, self._params['work_dir']
         return encoder
 
     @property
@@ -141,7 +141,9 @@ class Estimator(Params, ABC):
                 needs_fingerprint = checkpoint is not None or group.size > 1
                 progress = self.progress and group.rank == 0
                 arguments = split, self.device, group, start, resumed, needs_fingerprint, progress
-                run = group.on_all(partial(prepare, self._call, *arguments, plan))
+                run = group.on_all(
+                    partial(prepare, self._call, *arguments, plan, self._params['work_dir'])
+                )
                 if group.size > 1:
                     group.check_same(run.signature())
                 run.seed = seed
@@ -218,11 +220,13 @@ class Estimator(Params, ABC):
         self, graph: Graph, nodes: Tensor, table: NeighborTable | None, embeds: bool = False
     ) -> Tensor:
         """Returns the logits of `nodes`, or with `embeds` their embeddings."""
-        model = self._fitted.on(self.device)
+        model, encoder = self._fitted.on(self.device), self.encoder
+        parts = encoder.parts(graph, nodes, self.progress) if table is None else [nodes]
         # A table serves a few nodes at a time, where inference mode saves a tenth of the latency.
         with nullcontext() if table is None else torch.inference_mode():
-            out = model.infer(self.encoder.encode(graph, nodes, table=table), self.device, embeds)
-        return out if table is None else out.clone()
+            grids = (encoder.encode(graph, part, table=table) for part in parts)
+            out = list(map(partial(model.infer, device=self.device, embeds=embeds), grids))
+        return out[0] if table is None and len(out) == 1 else torch.cat(out)
 
     def predict(
         self,
@@ -478,7 +482,11 @@ class Estimator(Params, ABC):
 
     @classmethod
     def load(
-        cls: type[Self], path: files.PathLike, *, device: torch.device | str | None = None
+        cls: type[Self],
+        path: files.PathLike,
+        *,
+        device: torch.device | str | None = None,
+        work_dir: files.PathLike | None = None,
     ) -> Self:
         r"""Opens a saved model, or the best weights of a checkpoint. No code in it is run."""
         fitted, saved = read_model(path, devices.resolve(device))
@@ -486,6 +494,7 @@ class Estimator(Params, ABC):
             other = 'Classifier' if cls._is_regressor else 'Regressor'
             raise ValueError(f"'{path}' holds a 'Node2Grids{other}', not a '{cls.__name__}'")
         params = {key: value for key, value in saved['params'].items() if key != 'backend'}
+        params |= {} if work_dir is None else {'work_dir': work_dir}
         estimator = cls(seed=saved['seed'], device=device, **params)  # type: ignore[call-arg]
         estimator._keep(fitted)
         return estimator

@@ -44,6 +44,7 @@ def prepare(
     needs_fingerprint: bool = False,
     progress: bool = False,
     plan: Plan | None = None,
+    work_dir: files.PathLike | None = None,
 ) -> Run:
     """Chooses the settings, fits the encoder, and returns a run with the encoded examples.
 
@@ -71,7 +72,11 @@ def prepare(
     class_weight = lead.class_weights(split.task)  # This raises its error before any long work.
 
     # Fit the encoder, unless there is one, and encode.
+    graph = split.train.graph
+    if work_dir is not None and (graph.node_type, graph.time_attr) != (None, None):
+        raise ValueError("Graphs with types or times stay in memory, so leave out 'work_dir'")
     encoder = lead.new_encoder(device)
+    encoder.work_dir = work_dir
     if fitted is not None:
         kept = fitted.encoder.settings
         encoder.settings = replace(
@@ -80,7 +85,7 @@ def prepare(
         encoder.sources, encoder.task = fitted.encoder.sources, split.task
         encoder.needs, encoder.profiles = fitted.encoder.needs, fitted.encoder.profiles
     train, val, fingerprint = _encode(split, recipes, encoder, needs_fingerprint, progress)
-    if split.train.graph.times is not None:
+    if graph.times is not None:
         earlier = None if fitted is None else fitted.encoder.trained
         delay = encoder.settings.label_delay if fitted is None else None
         encoder.trained = Trained.of(split.train, delay).after(earlier)

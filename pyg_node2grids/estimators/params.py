@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import devices
 from ..checks import check_bool, check_int
+from ..workspace import check_work_dir
 from .presets import read_call
 from .settings import Settings
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 Self = TypeVar('Self', bound='Params')
 
-OWN = ('preset', 'seed', 'device', 'progress')  # The arguments that are no settings of a net.
+OWN = ('preset', 'seed', 'device', 'progress', 'work_dir')  # These are no settings of a net.
 
 
 def named_arguments(variables: dict[str, Any]) -> dict[str, Any]:
@@ -40,6 +41,7 @@ class Params:
         if params['seed'] is not None:
             check_int('seed', params['seed'], 0)
         check_bool('progress', params['progress'] or False)
+        check_work_dir(params['work_dir'])
         device = devices.resolve(params['device'])
         given = {key: value for key, value in self._changed(params).items() if key not in OWN}
         call = read_call(params['preset'], given)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..files import PathLike
 from ..graph.dates import Duration
 from ..selection import NeighborTable
 from ..tasks import MultiLabel
@@ -25,6 +26,8 @@ class Node2GridsClassifier(Estimator):
             (default: drawn from torch's generator)
         device: Where to train and predict. (default: the GPU, if there is one)
         progress: Whether to show a progress bar.
+        work_dir: A folder for the sorted edges and the means of a large :obj:`Data`. They are kept
+            there for later calls, and shared among processes. (default: memory, if they fit)
         net: :obj:`'context'`, :obj:`'mean'` or :obj:`'paper'`. Here and in the settings down to
             :obj:`lr`, :obj:`'auto'` leaves the choice to the preset.
         k: The number of slots.
@@ -79,6 +82,7 @@ class Node2GridsClassifier(Estimator):
         seed: int | None = None,
         device: torch.device | str | None = None,
         progress: bool = True,
+        work_dir: PathLike | None = None,
         net: str = 'auto',
         k: int | str = 'auto',
         theta: float | str = 'auto',
@@ -166,6 +170,7 @@ class Node2GridsRegressor(Estimator):
         seed: int | None = None,
         device: torch.device | str | None = None,
         progress: bool = True,
+        work_dir: PathLike | None = None,
         net: str = 'auto',
         k: int | str = 'auto',
         theta: float | str = 'auto',

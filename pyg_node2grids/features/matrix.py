@@ -61,17 +61,22 @@ class Features(ABC):
         """Returns the rows from `start` to `end`, as a view if possible."""
         return self.take(torch.arange(start, end, device=self.device))
 
-    def chunks(self, device: torch.device | None = None) -> Iterator[tuple[slice, 'Features']]:
-        """Yields all rows as `split` does, in parts small enough to copy, moved to `device`."""
+    def chunks(
+        self, device: torch.device | None = None, within: slice = slice(None)
+    ) -> Iterator[tuple[slice, 'Features']]:
+        """Yields rows as `split` does, in parts small enough to copy, moved to `device`."""
         device = device or self.device
         per_row = self.num_bytes // (12 * max(self.num_rows, 1)) if self.is_sparse else self.width
-        for rows, part in self.split(max(CHUNK_ELEMENTS[device.type] // max(per_row, 1), 1)):
+        for rows, part in self.split(
+            max(CHUNK_ELEMENTS[device.type] // max(per_row, 1), 1), within
+        ):
             yield rows, part if device == self.device else part.apply(lambda t: t.to(device))
 
-    def split(self, size: int) -> Iterator[tuple[slice, 'Features']]:
-        """Yields parts of `size` rows in order, each after the slice that it covers."""
-        for start in range(0, self.num_rows, size):
-            end = min(start + size, self.num_rows)
+    def split(self, size: int, within: slice = slice(None)) -> Iterator[tuple[slice, 'Features']]:
+        """Yields the rows `within` in parts of `size`, each after the slice that it covers."""
+        first, last, _ = within.indices(self.num_rows)
+        for start in range(first, last, size):
+            end = min(start + size, last)
             yield slice(start, end), self.narrow(start, end)
 
     @abstractmethod

@@ -93,6 +93,8 @@ def _moments(part: Features, elements_in_all: int) -> _Moments:
     if isinstance(part, SparseFeatures):
         return _of_sparse(part)
     rows = part.dense()
+    if rows.dtype in (torch.half, torch.bfloat16):
+        rows = rows.float()
     loops = compiled.load(elements_in_all // STATISTICS_SAVING, rows)
     if loops is None or not rows.is_floating_point():
         return _of_dense(rows)

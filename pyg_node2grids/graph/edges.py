@@ -1,6 +1,7 @@
 """Reads every form of connectivity that PyG has into two vectors of node ids."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,15 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.index import ptr2index
 from torch_geometric.typing import SparseTensor
 
-from .. import checks
+from .. import checks, compiled
 from ..checks import MAX_NODES
 from ..typing import Matrix, Store
 
 FLOWS = ('source_to_target', 'target_to_source')
 OTHER_WEIGHT_KEYS = ('weight', 'weights', 'edge_weights')  # `from_networkx` gives the first.
 LOW = 2**32 - 1  # This masks the second of two ids that are packed into one int64.
+MIX = 0x2545F4914F6CDD1D  # This is the factor of a multiplicative hash.
+PART_EDGES = 2**22  # Edges may lie in a file, so they are read this many at a time.
 
 
 class Edges(NamedTuple):
@@ -49,6 +52,11 @@ class Edges(NamedTuple):
         """Returns the edges at the positions `at`, or under the mask `at`."""
         return self.apply(lambda t: t[at])
 
+    def split(self, size: int = PART_EDGES) -> list['Edges']:
+        """Returns views of `size` edges each, or of none if there are none."""
+        starts = range(0, max(len(self.source), 1), size)
+        return [self.apply(itemgetter(slice(start, start + size))) for start in starts]
+
     def flipped(self) -> 'Edges':
         return self._replace(source=self.target, target=self.source)
 
@@ -73,25 +81,38 @@ class Edges(NamedTuple):
         """Returns each edge as one int64, `source << 32 | target`."""
         return self.source.long() << 32 | self.target
 
+    def hash_sum(self) -> int:
+        """Returns the sum of a hash of each edge, which does not depend on their order."""
+        loops, total = compiled.load(len(self.source) // compiled.ONCE, self.source), 0
+        for part in self.split():
+            if loops is None:
+                total += int(_hashes(part.pairs()).sum())
+            else:
+                total += loops.sum_hashes(*compiled.arrays(part.source, part.target), MIX)
+        return total % 2**64
+
     def is_symmetric(self) -> bool:
         """Whether each edge is there in reverse too, however often and with whatever weight.
 
-        Equal sums of hashes show that in one pass. Only edges whose sums differ are sorted.
+        Equal sums of hashes show that. Otherwise the edges are compared, in groups that each hold
+        the reverses of their edges. The first group mostly decides.
         """
-        difference = 0
-        for source, target in zip(self.source.split(2**20), self.target.split(2**20), strict=True):
-            part = Edges(source, target, self.num_nodes)
-            difference += int((_hashes(part.pairs()) - _hashes(part.flipped().pairs())).sum())
-        if difference % 2**64 == 0:
+        if self.hash_sum() == self.flipped().hash_sum():
             return True
-        return torch.equal(self.pairs().unique(), self.flipped().pairs().unique())
+        parts = self._replace(weight=None).split()
+        for group in range(len(parts)):
+            some = [p.take((p.source ^ p.target) % len(parts) == group) for p in parts]
+            pairs = torch.cat([part.pairs() for part in some]).unique()
+            if not torch.equal(pairs, (pairs << 32 | pairs >> 32).sort().values):
+                return False
+        return True
 
     def has_weights(self) -> bool:
         """Returns whether each edge has a weight, and these are not all one positive number."""
         weight = self.weight
         if weight is None or weight.shape != self.source.shape or len(weight) == 0:
             return False
-        return not (weight[0] > 0 and (weight == weight[0]).all())
+        return not (weight[0] > 0 and all((t == weight[0]).all() for t in weight.split(PART_EDGES)))
 
     def check_weights(self) -> None:
         """Raises unless the weights, if any, are one finite number of at least 0 for each edge."""
@@ -99,9 +120,11 @@ class Edges(NamedTuple):
             return
         if weight.shape != self.source.shape:
             raise _bad_weights(f'have shape [{len(self.source)}] (got {list(weight.shape)})')
-        if (bad := ~(weight.isfinite() & (weight >= 0))).any():
-            at = int(bad.nonzero()[0])
-            raise _bad_weights(f'be finite and at least 0 (got {weight[at].item()} for edge {at})')
+        for i, part in enumerate(weight.split(PART_EDGES)):
+            if (bad := ~(part.isfinite() & (part >= 0))).any():
+                at = i * PART_EDGES + int(bad.nonzero()[0])
+                got = f'{weight[at].item()} for edge {at}'
+                raise _bad_weights(f'be finite and at least 0 (got {got})')
 
     def suitable_rank(self) -> str:
         """Returns what `rank='auto'` means: a walk if there are weights for it to follow."""
@@ -128,7 +151,7 @@ def _bad_weights(requirement: str) -> ValueError:
 def _hashes(keys: Tensor) -> Tensor:
     """Mixes the bits of int64 `keys` in place, by rounds of a multiplication and a shift."""
     for _ in range(2):
-        keys *= 0x2545F4914F6CDD1D
+        keys *= MIX
         keys ^= keys >> 29
     return keys
 

@@ -206,9 +206,9 @@ class Graph:
         is_directed = None in self.links and not self.stored_edges(None).is_symmetric()
         return 'both' if is_directed else 'source_to_target'
 
-    def suitable_rank(self, flow: str) -> str:
+    def suitable_rank(self) -> str:
         """Returns what `rank='auto'` means for this graph."""
-        return self.edges(flow).suitable_rank() if None in self.links else 'degree'
+        return self.edges('source_to_target').suitable_rank() if None in self.links else 'degree'
 
 
 def read_graph(

@@ -297,14 +297,38 @@ def known_labels(target: Nodes, nodes: Tensor, task: Task, split: int | None) ->
     The rows are those of `Task.as_input`, on the device of `nodes`. A node outside column `split`
     of `train_mask` gets zeros. If `split` is `None`, all labels count, whatever the masks.
     """
-    known = torch.zeros(len(nodes), task.out_channels + 1, device=nodes.device)
-    nodes = nodes.cpu()
+    table, row_of = label_table(target, nodes, task, split)
+    return table.index_select(0, row_of)
+
+
+def label_table(
+    target: Nodes, nodes: Tensor, task: Task, split: int | None
+) -> tuple[Tensor, Tensor]:
+    """Returns `known_labels` as a table `[t, c + 1]`, and the int32 `[n]` row of each node in it.
+
+    The last row is zeros, and stands for no label. The nodes of one class share a row.
+    """
+    at, y = _known(target, nodes.cpu(), task, split)
+    rows = torch.arange(len(y))
+    if isinstance(task, Classes):
+        y, rows = y.unique(return_inverse=True)
+    table = torch.zeros(len(y) + 1, task.out_channels + 1, device=nodes.device)
+    size = max(2**22 // task.out_channels, 1)
+    for start in range(0, len(y), size):
+        part = y[start : start + size].to(nodes.device)
+        table[start : start + len(part)] = task.as_input(part)
+    row_of = torch.full((len(nodes),), len(y), dtype=torch.int32)
+    return table, row_of.index_put_((at,), rows.int()).to(nodes.device)
+
+
+def _known(target: Nodes, nodes: Tensor, task: Task, split: int | None) -> tuple[Tensor, Tensor]:
+    """Returns the positions of those `nodes` whose labels are input, and their encoded labels."""
     try:
         at = torch.arange(len(nodes) if target.has('y') else 0)
         if split is not None:
             at = target.are_training(nodes, split).nonzero().view(-1)
         if len(at) == 0:
-            return known
+            return at, at
         y = task.encode(target.labels(nodes[at]))
     except (ValueError, TypeError) as error:
         raise type(error)(
@@ -318,11 +342,9 @@ def known_labels(target: Nodes, nodes: Tensor, task: Task, split: int | None) ->
         y = y.masked_fill(is_new, task.unknown)
     is_one_class = isinstance(task, Classes) and len(y[y >= 0].unique()) == 1
     if is_one_class and split is not None and _reports_one_class(target, task, split):
-        return known
-    size = max(2**22 // task.out_channels, 1)
-    for rows, part in zip(at.split(size), y.split(size), strict=True):
-        known[rows.to(known.device)] = task.as_input(part.to(known.device))
-    return known
+        return at[:0], y[:0]
+    is_known = task.is_known(y)
+    return at[is_known], y[is_known]
 
 
 def _reports_one_class(target: Nodes, task: Task, split: int) -> bool:

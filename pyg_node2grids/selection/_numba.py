@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..compiled import in_threads, over_rows
 from ..graph import Edges
+from ..workspace import Workspace
 from . import _kernels as kernels
 from .adjacency import Csr, Slots
 
@@ -18,29 +19,40 @@ ROWS_PER_TASK = 2**14
 
 def select(edges: Edges, k: int, nodes: Tensor, second_hop: bool, rank: Tensor | None) -> Slots:
     """Returns the slots of `nodes`. The arguments are those of `select.Select`."""
-    adjacency = _adjacency(edges)
+    return select_in(_adjacency(edges), k, nodes, second_hop, rank, Workspace())
+
+
+def select_in(
+    adjacency: kernels.Arrays,
+    k: int,
+    nodes: Tensor,
+    second_hop: bool,
+    rank: Tensor | None,
+    workspace: Workspace,
+) -> Slots:
+    """Does the work of `select` on the `adjacency` that `_kernels` describes."""
     _, degree, _ = adjacency
     priority = degree if rank is None else (len(rank) - rank).int().numpy()
     centers = nodes.numpy()
+
+    def rows(kernel: Callable[..., None], ids: np.ndarray, *inputs: object) -> np.ndarray:
+        """Returns the `[len(ids), k]` slots that `kernel(ids, *inputs, out)` writes, in threads."""
+        out = workspace.empty((len(ids), k), torch.int32).numpy()
+        over_rows(len(ids), ROWS_PER_TASK, lambda part: kernel(ids[part], *inputs, out[part]))
+        return out
+
     if second_hop:
         # First-hop rows are made for the centres and, if those are short, their neighbours.
-        needed = np.zeros(edges.num_nodes, np.bool_)
+        needed = np.zeros(len(degree), np.bool_)
         needed[centers] = True
         if not needed.all():
             kernels.mark_neighbors(centers[degree[centers] < k], adjacency, needed)
-        first = _rows(kernels.first_hop, np.flatnonzero(needed), k, adjacency, priority)
+        first = rows(kernels.first_hop, np.flatnonzero(needed), adjacency, priority)
         row_of = np.cumsum(needed, dtype=np.int32) - 1
-        table = _rows(kernels.fill_rows, centers, k, first, row_of, priority)
+        table = rows(kernels.fill_rows, centers, first, row_of, priority)
     else:
-        table = _rows(kernels.first_hop, centers, k, adjacency, priority)
+        table = rows(kernels.first_hop, centers, adjacency, priority)
     return Slots(torch.from_numpy(table), torch.from_numpy(degree[centers]).clamp_(max=k))
-
-
-def _rows(kernel: Callable[..., None], nodes: np.ndarray, k: int, *inputs: object) -> np.ndarray:
-    """Returns the `[len(nodes), k]` ids that `kernel(nodes, *inputs, out)` writes, in threads."""
-    out = np.empty((len(nodes), k), np.int32)
-    over_rows(len(nodes), ROWS_PER_TASK, lambda part: kernel(nodes[part], *inputs, out[part]))
-    return out
 
 
 def walk(rows: Csr, degree: Tensor, centers: Tensor, width: int, steps: int) -> Tensor:

@@ -5,7 +5,7 @@ neighbours are a fair sample however the nodes were numbered.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from types import ModuleType
@@ -26,6 +26,8 @@ ONE = 2**30  # Shares are fixed-point numbers, so that every device and every or
 MIX = 0x9E3779B1  # The factor of a multiplicative hash. It is odd, so it has an inverse.
 UNMIX = pow(MIX, -1, 2**32)
 CHUNK_SIZE = 2**22
+PART_ROWS = 2**17  # A part of a matrix has at most this many rows, however short they are.
+FINDING_COST = 8  # Plain torch finds this many entries in the time of one element of other work.
 
 
 def scramble(source: Any, target: Any) -> Any:
@@ -81,6 +83,37 @@ class Csr(NamedTuple):
                 torch.index_select(old, 0, index, out=new[ptr[part.start] : ptr[part.stop]])
         return Csr(ptr, *out)
 
+    def parts(self, most_rows: int = PART_ROWS) -> Iterator[tuple[slice, 'Csr']]:
+        """Yields slices of the rows with views of them, each with about `CHUNK_SIZE` entries."""
+        if len(self.col) <= CHUNK_SIZE and len(self.ptr) <= most_rows:
+            yield slice(None), self
+            return
+        for chunk in chunks(self.ptr):
+            for start in range(chunk.start, chunk.stop, most_rows):
+                part = slice(start, min(start + most_rows, chunk.stop))
+                ptr = self.ptr[part.start : part.stop + 1]
+                entries = slice(int(ptr[0]), int(ptr[-1]))
+                share = None if self.share is None else self.share[entries]
+                yield part, Csr(ptr - ptr[0], self.col[entries], share)
+
+    def find(self, rows: Tensor, cols: Tensor) -> Tensor:
+        """Returns the position of each entry (`rows[i]`, `cols[i]`), or -1. Row -1 is empty."""
+        out = torch.full_like(rows, -1, dtype=torch.long)
+        if len(self.col) == 0:
+            return out
+        if loops := compiled.load((len(self.col) + len(rows)) // FINDING_COST, self.col):
+            ptr, col, *wanted = compiled.arrays(self.ptr, self.col, rows.int(), cols.int(), out)
+            compiled.over_rows(
+                len(rows),
+                2**17,
+                lambda at: loops.find_entries(ptr, col, *(each[at] for each in wanted)),
+            )
+            return out
+        keys, order = (ptr2index(self.ptr) << 32 | self.col).sort()
+        pairs = rows.long() << 32 | cols
+        at = torch.searchsorted(keys, pairs).clamp_(max=len(keys) - 1)
+        return order[at].where(keys[at] == pairs, out)
+
 
 def chunks(ptr: Tensor) -> list[slice]:
     """Returns slices of the rows of a CSR matrix, with about `CHUNK_SIZE` entries each."""
@@ -106,6 +139,11 @@ class Neighbors(ABC):
     degree: Tensor
     whole: Csr | None = None
 
+    @property
+    def max_around(self) -> int:
+        """The most entries of a subgraph of `around`. With more, `whole` is cheaper."""
+        return len(self.degree)
+
     @abstractmethod
     def rows(self, nodes: Tensor, limit: int = CAP) -> Csr:
         """Returns the first `limit` neighbours of each of `nodes`, with one row for each."""
@@ -125,7 +163,7 @@ class Neighbors(ABC):
         if with_rows is not None:  # A hub's row may not reach all of its first-hop slots.
             inner = torch.cat([inner, with_rows])
         inner, _ = distinct(inner, len(self.degree))
-        if self.whole is not None and self.degree[inner].clamp(max=CAP).sum() > len(self.degree):
+        if self.whole is not None and self.degree[inner].clamp(max=CAP).sum() > self.max_around:
             return None, self.whole
         ptr, col, share = self.rows(inner)
         ids, at = distinct(torch.cat([inner, col, slots[slots >= 0]]), len(self.degree))
@@ -137,14 +175,17 @@ class Adjacency(Neighbors):
     """The neighbours of all nodes of a graph, in CSR form.
 
     Self-loops and edges of weight 0 are dropped, and the weights of duplicates add up.
+
+    Args:
+        limit: The most entries of a row.
     """
 
     whole: Csr
 
-    def __init__(self, edges: Edges) -> None:
+    def __init__(self, edges: Edges, limit: int = CAP) -> None:
         loops = compiled.load(len(edges.source) // compiled.ONCE, edges.source)
         if loops is not None and edges.weight is None:
-            self.degree, self.whole = _compiled_rows(loops, edges)
+            self.degree, self.whole = _compiled_rows(loops, edges, limit)
             return
 
         keys, share = _sorted_keys(edges) if edges.weight is None else _weighted_keys(edges)
@@ -157,15 +198,15 @@ class Adjacency(Neighbors):
             source[entries] = unscramble(keys[entries], target)
         self.whole = Csr(ptr, source, share)
         del keys
-        if (self.degree > CAP).any():
-            self.whole = self.rows(torch.arange(edges.num_nodes, device=source.device))
+        if (self.degree > limit).any():
+            self.whole = self.rows(torch.arange(edges.num_nodes, device=source.device), limit)
 
     def rows(self, nodes: Tensor, limit: int = CAP) -> Csr:
         return self.whole.take(nodes.long(), limit)
 
 
-def _compiled_rows(loops: ModuleType, edges: Edges) -> tuple[Tensor, Csr]:
-    """Returns the degrees, and the rows up to `CAP`, of edges without weights."""
+def _compiled_rows(loops: ModuleType, edges: Edges, limit: int) -> tuple[Tensor, Csr]:
+    """Returns the degrees, and the rows up to `limit`, of edges without weights."""
     source, target = compiled.arrays(edges.source, edges.target)
     keys = np.empty(len(source), np.int64)
     compiled.over_rows(
@@ -174,8 +215,8 @@ def _compiled_rows(loops: ModuleType, edges: Edges) -> tuple[Tensor, Csr]:
     sort(torch.from_numpy(keys))
     degree = torch.zeros(edges.num_nodes, dtype=torch.int32, device='cpu')
     col = np.empty(len(keys), np.int32)
-    size = loops.read_keys(keys, UNMIX, CAP, degree.numpy(), col)
-    return degree, Csr(cumsum(degree.clamp(max=CAP).long()), torch.from_numpy(col[:size]))
+    size = loops.read_keys(keys, UNMIX, limit, degree.numpy(), col)
+    return degree, Csr(cumsum(degree.clamp(max=limit).long()), torch.from_numpy(col[:size]))
 
 
 def _keys(edges: Edges) -> Tensor:

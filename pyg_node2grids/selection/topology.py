@@ -10,14 +10,20 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from .. import compiled
 from ..devices import CPU
+from ..files import PathLike
 from ..graph import LOW, Edges, Graph
 from ..graph.edges import connectivity, connectivity_key, warn_of_unread_weights
-from .adjacency import CAP, Adjacency, Csr, Neighbors, Slots, by_share, unscramble
+from ..workspace import Workspace, choose_workspace
+from .adjacency import CAP, PART_ROWS, Adjacency, Csr, Neighbors, Slots, by_share, unscramble
 from .live_graph import LiveGraph
 from .select import Selection, select_slots, selection_device
+from .stored import StoredAdjacency
 from .table import NeighborTable
-from .walk import walk_slots
+from .walk import import_numba_backend, walk_slots
+
+BYTES_PER_EDGE = 16  # Sorting edges without weights takes this much memory.
 
 # Comparing a table with a graph reads all edges, so each table's last match is remembered: weak
 # references to the graph's tensors, and the versions of both sides.
@@ -31,6 +37,7 @@ class Topology(ABC):
     selection: Selection
     device = CPU  # The edges are read on this device.
     is_weighted = False
+    workspace = Workspace()  # What is as large as the graph lies here.
 
     @property
     @abstractmethod
@@ -67,6 +74,61 @@ class OfEdges(Topology):
 
     def _by_degree(self, nodes: Tensor, k: int) -> Slots:
         return select_slots(self.edges, self.selection._replace(k=k), nodes)
+
+
+class OfFiles(Topology):
+    """The topology of a graph's own edges, which are sorted into a file and never copied whole.
+
+    Args:
+        edges: The edges in the direction of the flow. For the flow 'both', they go one way.
+        bytes_per_node: The room that the blocks will need on the disk.
+    """
+
+    def __init__(
+        self, edges: Edges, selection: Selection, workspace: Workspace, bytes_per_node: int
+    ) -> None:
+        self.edges = edges.ranked_by(selection.rank).to(CPU)
+        self.is_weighted = self.edges.weight is not None
+        self.selection, self.workspace, self.bytes_per_node = selection, workspace, bytes_per_node
+
+    @cached_property
+    def neighbors(self) -> StoredAdjacency:
+        is_both = self.selection.flow == 'both'
+        return StoredAdjacency(self.edges, is_both, self.workspace, self.bytes_per_node)
+
+    def _by_degree(self, nodes: Tensor, k: int) -> Slots:
+        start, degree, sources = compiled.arrays(*self.neighbors.uncut_rows())
+        adjacency, second_hop = (start, degree, sources.view(np.uint32)), self.selection.second_hop
+        select_in = import_numba_backend().select_in
+        return select_in(adjacency, k, nodes.cpu().contiguous(), second_hop, None, self.workspace)
+
+    def table(self) -> Tensor:
+        """Returns the slots of all nodes, as int32 `[N, k]`. Walks are taken a part at a time."""
+        nodes, k = torch.arange(self.edges.num_nodes), self.selection.k
+        if self.selection.rank != 'walk':
+            return self.slots(nodes, k).ids
+        ids = ([self.slots(part, k).ids.view(-1)] for part in nodes.split(PART_ROWS))
+        return self.workspace.joined(ids)[0].view(-1, k)
+
+
+def in_files(
+    graph: Graph,
+    selection: Selection,
+    work_dir: PathLike | None,
+    bytes_per_node: int,
+    progress: bool,
+) -> OfFiles | None:
+    """Returns the topology of `graph` in files, if there is a `work_dir` or too little memory.
+
+    Args:
+        bytes_per_node: The room that the blocks take, in memory or on the disk.
+    """
+    is_both = selection.flow == 'both'
+    edges = graph.edges('source_to_target' if is_both else selection.flow)
+    per_edge = BYTES_PER_EDGE * (1 + 2 * is_both) * (1 if edges.weight is None else 4)
+    num_bytes = per_edge * len(edges.source) + bytes_per_node * edges.num_nodes
+    workspace = choose_workspace(work_dir, num_bytes, progress)
+    return OfFiles(edges, selection, workspace, bytes_per_node) if workspace.is_on_disk else None
 
 
 class OfTable(Topology):

@@ -1,8 +1,11 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
+from torch_geometric.data import Data
 
-from pyg_node2grids.encoding.neighborhood.hops import Hops
+from pyg_node2grids import GridEncoder
+from pyg_node2grids.encoding.neighborhood.hops import Hops, Subset
 from pyg_node2grids.graph.edges import as_edges
 from pyg_node2grids.selection.adjacency import Adjacency
 
@@ -16,18 +19,20 @@ def test_equal_dense_products(is_weighted, device):
 
     at, values = torch.tensor([7, 0, 7, 19]), torch.randint(-2, 3, (20, 3)).float()
     edges = as_edges(edge_index.to(device), 20, weight=weight if is_weighted else None)
-    hops, close = (
-        Hops(Adjacency(edges).whole, at.to(device)),
-        {'atol': 3e-3, 'rtol': 0, 'check_device': False},
-    )
-    one_hop = hops.first_means(values.to(device))
+    hops = Hops(Adjacency(edges).whole, at.to(device), Subset(None))
+    close = {'atol': 3e-3, 'rtol': 0, 'check_device': False}
+    (one_hop,) = hops.first_means(values.to(device))
     ((_, means),) = hops.means(one_hop)
     assert_close(one_hop, step @ values, **close)
     assert_close(means.unbind(1), ((step @ values)[at], (step @ step @ values)[at]), **close)
 
-    values[:, -1] = 1  # Every label is known.
-    labels = values.to(device)
+    y, is_known = torch.arange(20) % 3, torch.arange(20) % 4 < 3
+    data = Data(edge_index=edge_index, y=y, train_mask=is_known, num_nodes=20)
+    data.edge_weight = weight if is_weighted else None
+    encoder = GridEncoder(k=4, flow='source_to_target', device=device).fit(data)
+    found = encoder.encode(encoder.read(data.to(device)), at).blocks['labels'].labels
+    known = F.pad(F.one_hot(y), (0, 1), value=1).float() * is_known[:, None]
     without_returns = (step @ step).fill_diagonal_(0)
-    expected = (count * step @ values)[at], (count * without_returns @ values)[at]
-    ((_, sums),) = hops.label_sums(labels, hops.returns(labels))
-    assert_close(sums.unbind(1), expected, **close)
+    sums = torch.stack([count * step @ known, count * without_returns @ known], dim=1)[at]
+    shares = (sums[..., :3] / sums[..., 3:] - torch.tensor(encoder.task.prior)).nan_to_num(0)
+    assert_close(found, torch.cat([shares, sums[..., 3:].log1p()], dim=2), **close)

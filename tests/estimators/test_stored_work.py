@@ -211,7 +211,10 @@ def test_the_keys_of_the_format(path):
         (saved['training'], 'call recipes num_finished seed weights data step'),
         (saved['training']['step'], 'model averaged moments class_shares'),
         (parts, 'version settings fusion task sources needs profiles trained'),
-        (source, f'class columns channels is_weighted {degrees} counts_words is_directed'),
+        (
+            source,
+            f'class columns channels is_weighted {degrees} counts_words is_directed picks_cards',
+        ),
         (source['columns'], 'class schema gaps tails center scaler basis offset'),
         (source['columns']['gaps'], 'class mean flagged'),
         (parts['task'], 'class out_channels names prior mean spread is_vector is_double loss_name'),

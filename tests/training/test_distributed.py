@@ -3,15 +3,17 @@
 import os
 import socket
 import sys
+import time
 
 import helpers
 import pytest
 import torch
 from helpers import REPO, classifier, finish, python, small_task
+from test_work_dir import graph, make_pieces_small
 from torch.testing import assert_close
 from typed_helpers import papers
 
-from pyg_node2grids import devices
+from pyg_node2grids import devices, workspace
 from pyg_node2grids.training.group import Group, backend_for
 from pyg_node2grids.training.loop import Trainer
 
@@ -55,6 +57,18 @@ def train(folder, rank):
     torch.save(results, f'{folder}/results_{rank}.pt')
 
 
+def prepare(folder, rank):
+    make_pieces_small()
+    made, piece = [], workspace._piece
+
+    def slow_piece(path, make, dtype):
+        return piece(path, lambda: made.append(path.name) or time.sleep(0.1) or make(), dtype)
+
+    workspace._piece = slow_piece
+    clf = classifier(net='context', work_dir=f'{folder}/work', **QUIET).fit(graph())
+    torch.save((made, clf.model.state_dict()), f'{folder}/prepared_{rank}.pt')
+
+
 def fail(folder, rank):
     data = small_task()
     data.x[3, 0] = torch.nan if rank == 1 else 0
@@ -63,9 +77,9 @@ def fail(folder, rank):
 
     data.x[3, 0] = rank
     cases = [({}, data), ({'lr': 0.1 + rank}, small_task()), ({'theta': rank}, small_task())]
-    for options, graph in cases:
+    for options, given in cases:
         with pytest.raises(ValueError, match='different data or settings'):
-            classifier(**options).fit(graph)
+            classifier(**options).fit(given)
 
     run_epoch = Trainer.run_epoch
     Trainer.run_epoch = lambda t: os._exit(7) if rank and len(t.history) == 2 else run_epoch(t)
@@ -86,6 +100,17 @@ def test_two_processes_equal_one(tmp_path):
         assert_close(first[name], (clf.model.state_dict(), clf.history), atol=1e-3, rtol=1e-3)
     alone = classifier(**QUIET).fit(papers()).model.state_dict()
     assert_close(first['typed'], alone, atol=1e-3, rtol=1e-3)
+
+
+def test_two_ranks_divide_the_preparation(tmp_path):
+    for process in start_ranks('prepare', tmp_path):
+        finish(process)
+    (first, weights), (second, _) = (torch.load(tmp_path / f'prepared_{i}.pt') for i in range(2))
+    assert not set(first) & set(second)
+    for made in (first, second):
+        assert {name.split('-')[0] for name in made} >= {'runs', 'buckets', 'columns', 'means'}
+    alone = classifier(net='context', **QUIET).fit(graph()).model.state_dict()
+    assert_close(weights, alone, atol=1e-3, rtol=1e-3)
 
 
 def test_a_failed_rank(tmp_path):
@@ -124,4 +149,6 @@ def test_in_the_users_own_group_each_rank_takes_its_gpu(monkeypatch):
 
 
 if __name__ == '__main__':
-    {'train': train, 'fail': fail}[sys.argv[1]](sys.argv[2], int(os.environ['RANK']))
+    {'train': train, 'prepare': prepare, 'fail': fail}[sys.argv[1]](
+        sys.argv[2], int(os.environ['RANK'])
+    )

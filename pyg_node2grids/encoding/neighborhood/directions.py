@@ -1,9 +1,11 @@
 """Tells the two directions apart, among the neighbours of a node that reads both."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch_geometric.index import ptr2index
-from torch_geometric.utils import scatter
+from torch_geometric.utils import index_to_mask, scatter
 
 from ...features.sums import row_sums
 from ...graph import Edges
@@ -26,24 +28,35 @@ class Directions:
     def __init__(self, request: Request, around: Around) -> None:
         self.ptr, self.col, share = around.hops.outer
         row, ids, n = ptr2index(self.ptr), around.nodes.to(around.device), len(around.centers)
-        incoming = Edges(ids[self.col], ids[around.centers][row], len(ids))
-        flags = [_are_edges(request, edges) for edges in (incoming, incoming.flipped())]
+        centers = ids[around.centers]
+        incoming = Edges(around.hops.near.rows(ids)[self.col], centers[row], len(ids))
+        contains = _edges_at(request, centers)
+        flags = [contains(edges) for edges in (incoming, incoming.flipped())]
         are_in_part = torch.stack(flags, dim=1).float()
         weights = are_in_part if share is None else are_in_part * share[:, None]
         self.shares = weights / scatter(weights, row, 0, n)[row].clamp(min=1)
         self.counts = scatter(are_in_part, row, 0, n, 'mean') * around.degree[around.centers, None]
 
     def means(self, values: Tensor) -> Tensor:
-        """Returns the `[n, 2, d]` means of the `[m, d]` values over each part."""
+        """Returns the `[n, 2, d]` means over each part, of the values of the `near` nodes."""
         parts = [row_sums(self.ptr, self.col, share, values) for share in self.shares.t()]
         return torch.stack(parts, dim=1)
 
 
-def _are_edges(request: Request, edges: Edges) -> Tensor:
-    """Returns whether the graph, or else the table, has each of `edges` in that direction."""
-    device, graph = edges.source.device, request.graph
-    if request.table is not None:
-        return request.table._contains(edges).to(device)
-    pairs = graph.once('pairs', lambda: sort(graph.edges('source_to_target').pairs().to(device)))
-    wanted = edges.pairs()
-    return pairs[torch.searchsorted(pairs, wanted).clamp_(max=len(pairs) - 1)] == wanted
+def _edges_at(request: Request, centers: Tensor) -> Callable[[Edges], Tensor]:
+    """Returns a test of whether the graph, or else the table, has edges to or from `centers`."""
+    device, graph, table = centers.device, request.graph, request.table
+    if table is not None:
+        return lambda edges: table._contains(edges).to(device)
+    edges = graph.edges('source_to_target')._replace(weight=None)
+    is_center = index_to_mask(centers, graph.num_nodes).to(edges.source.device)
+    found = [
+        part.take(is_center[part.source] | is_center[part.target]).pairs() for part in edges.split()
+    ]
+    pairs = sort(torch.cat(found).to(device))
+
+    def contains(edges: Edges) -> Tensor:
+        wanted = edges.pairs()
+        return pairs[torch.searchsorted(pairs, wanted).clamp_(max=len(pairs) - 1)] == wanted
+
+    return contains

@@ -1,25 +1,23 @@
-"""Means over the first and the second hop, in time linear in the edges.
+"""The two hops around some nodes, and the means over them.
 
-A node's own label is subtracted, in exact arithmetic, from every sum that it would come back in.
+A mean takes at most `CAP` neighbours of a node. Rows are read a part at a time and in order, so the
+edges may lie in a file.
 """
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch_geometric.index import ptr2index
 
-from ... import compiled
+from ...features import distinct
 from ...features.sums import row_sums
-from ...graph import LOW
 from ...selection import Slots
-from ...selection.adjacency import CHUNK_SIZE, Csr, Neighbors, chunks, row_of_entries, sort
-from ..blocks import WEIGHT_BITS
+from ...selection.adjacency import Csr, Neighbors
 
 UNIT = 2**16  # Shares are whole multiples of `1 / UNIT`. 256 sums of them are exact in float32.
-
-Piece = tuple[slice, Tensor]  # A slice of the centres, and their `[rows, 2, d]` values by hop.
+FEW_NODES = 2**16  # Among fewer nodes, it does not pay to pick those that are needed.
 
 
 class Around:
@@ -55,10 +53,8 @@ class Around:
             self.ids = torch.cat([self.centers, self.slots[self.slots >= 0]]).unique()
 
         if self.ids is not None:
-            is_empty = self.slots < 0
-            self.centers = torch.searchsorted(self.ids, self.centers.contiguous())
-            self.slots = torch.searchsorted(self.ids, self.slots.contiguous(), out_int32=True)
-            self.slots.masked_fill_(is_empty, -1)
+            subset = Subset(self.ids)
+            self.centers, self.slots = subset.places(self.centers), subset.places(self.slots)
             self.degree = self.degree[self.ids]
 
     @property
@@ -67,180 +63,99 @@ class Around:
         return torch.arange(len(self.degree)) if self.ids is None else self.ids
 
     @property
-    def edges(self) -> Csr:
-        """The neighbours of the centres and of the first hop. Other rows may be empty."""
-        assert self._edges is not None
-        return self._edges
+    def is_dense(self) -> bool:
+        """Whether so many of the `m` nodes are read that it is best to take them all."""
+        return len(self.degree) <= max(FEW_NODES, 4 * len(self.centers))
+
+    @cached_property
+    def with_cards(self) -> 'Subset':
+        """The nodes that need a card: the centres and their slots."""
+        if self.is_dense:
+            return Subset(None)
+        return Subset(
+            distinct(torch.cat([self.centers, self.slots[self.slots >= 0]]), len(self.degree))[0]
+        )
 
     @cached_property
     def hops(self) -> 'Hops':
         """The two hops around the centres."""
-        return Hops(self.edges, self.centers)
+        assert self._edges is not None
+        return Hops(self._edges, self.centers, self.with_cards)
+
+
+class Subset:
+    """Some nodes, which are numbered anew in the order of their sorted `ids`. `None` takes all."""
+
+    def __init__(self, ids: Tensor | None) -> None:
+        self.ids = ids
+
+    def rows(self, values: Tensor) -> Tensor:
+        """Returns those rows of `values` that belong to the nodes. They are read in order."""
+        return values if self.ids is None else values.index_select(0, self.ids)
+
+    def places(self, nodes: Tensor) -> Tensor:
+        """Returns the new numbers of `nodes`, in their type. A -1 stays."""
+        if self.ids is None:
+            return nodes
+        places = torch.searchsorted(self.ids, nodes.contiguous()).to(nodes.dtype)
+        return places.masked_fill_(nodes < 0, -1)
 
 
 class Hops:
-    """The first and the second hop around the rows `at` of a graph in CSR form.
+    """The first and the second hop around the rows `at` of a `graph` of `m` nodes.
 
     Of the graph's other rows, only those one hop from `at` need to be right. Results come in
-    pieces, so that the caller can store them in less memory.
+    parts, so that the caller can store them in less memory.
+
+    Args:
+        with_cards: Further nodes that count as `near`.
 
     Attributes:
-        count: The number of neighbours of each row.
-        size: What each row's sum is divided by to give its mean.
-        inner: The whole graph, with any weights as whole numbers of `1 / UNIT`.
-        outer: The rows `at` of that graph.
+        near: The nodes at most one hop from `at`.
+        outer: The rows `at`, with the numbers that their entries have among `near`.
+        at: The numbers of those rows among `near`, of shape `[n]`.
     """
 
-    def __init__(self, graph: Csr, at: Tensor) -> None:
-        self.count = graph.ptr.diff()
-        self.at = at
-        self.size = self.count.clamp(min=1)
-        if graph.share is not None:
-            row = torch.repeat_interleave(self.count)
-            total = torch.zeros_like(self.count).index_add_(0, row, graph.share.long())
-            graph = graph._replace(share=graph.share.long() * UNIT // total[row].clamp_(min=1))
-            self.size = torch.full_like(self.count, UNIT)
-        self.inner = graph
-        self.outer = graph.take(at)
+    def __init__(self, graph: Csr, at: Tensor, with_cards: Subset) -> None:
+        self.graph = graph
+        self.outer, self.near = graph.take(at), Subset(None)
+        if with_cards.ids is not None:
+            nodes = torch.cat([self.outer.col, with_cards.ids])
+            ids, places = distinct(nodes, len(graph.ptr) - 1)
+            self.outer = self.outer._replace(col=places[: len(self.outer.col)].int())
+            self.near = Subset(ids)
+        self.at = self.near.places(at)
 
-    def first_means(self, values: Tensor) -> Tensor:
-        """Returns the means of the `[m, d]` values over one hop from each row."""
-        return row_sums(*self.inner, values).div_(self.size[:, None])
+    def first_means(self, values: Tensor) -> Iterator[Tensor]:
+        """Yields the means of the `[m, d]` values over one hop from each of the `m` rows."""
+        return (_means(rows, values) for _, rows in self.graph.parts())
 
-    def means(self, first_means: Tensor) -> Iterator[Piece]:
-        """Yields the means over one hop and over two, from the result of `first_means`."""
-        for part, rows in self._parts():
-            at = self.at[part]
-            second = row_sums(*rows, first_means).div_(self.size[at, None])
-            yield part, torch.stack([first_means[at], second], dim=1)
-
-    def label_sums(
-        self, labels: Tensor, returns: Tensor, plain_sums: Tensor | None = None
-    ) -> Iterator[Piece]:
-        """Yields the mean labels times the degree, without the paths that return to their start.
-
-        The sums are of integers, or of a coarse lattice, so not even a rounding error depends on a
-        node's own label.
+    def means(self, first_means: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Yields slices of `at` with their `[rows, 2, d]` means over one hop and over two.
 
         Args:
-            labels: The known labels, of shape `[m, c + 1]`.
-            returns: The result of the method `returns`.
-            plain_sums: The sums of the labels over one hop, if they are at hand. They are of no use
-                on a weighted graph.
+            first_means: The `first_means` of the `near` nodes.
         """
-        is_weighted = self.inner.share is not None
-        if is_weighted or any(part.frac().any() for part in labels.split(CHUNK_SIZE // 64)):
-            labels = labels.double()
-        if is_weighted or plain_sums is None:
-            one_hop = row_sums(*self.inner, labels)
-        else:
-            one_hop = plain_sums.to(labels.dtype)
-        unit = self._unit_shares().to(labels.dtype)
-
-        for part, rows in self._parts():
-            at = self.at[part]
-            if not is_weighted:
-                rows = rows._replace(share=unit.index_select(0, rows.col))
-            two_hops = row_sums(*rows, one_hop) - returns[at, None] * labels[at]
-            sums = torch.stack([one_hop[at], two_hops / UNIT], dim=1)
-            if is_weighted:
-                sums *= (self.count[at, None, None] / UNIT).double()
-            yield part, sums.float()
-
-    def _parts(self) -> Iterator[tuple[slice, Csr]]:
-        """Yields slices of `at` with their rows, each with about `CHUNK_SIZE` entries at most."""
-        ptr, col, share = self.outer
-        if len(col) <= CHUNK_SIZE:
-            yield slice(None), self.outer
-            return
-        for part in chunks(ptr):
-            bounds = ptr[part.start : part.stop + 1]
-            entries = slice(int(bounds[0]), int(bounds[-1]))
-            shares = None if share is None else share[entries]
-            yield part, Csr(bounds - bounds[0], col[entries], shares)
-
-    def _unit_shares(self) -> Tensor:
-        """Returns the weight of one neighbour in each unweighted row, in units of `1 / UNIT`."""
-        return UNIT // self.count.clamp(min=1)
-
-    def returns(self, labels: Tensor) -> Tensor:
-        """Returns the weight in `label_sums` of the paths `v -> u -> v`, for each node `v`.
-
-        Such a path is an edge in both directions, and so stands twice among the sorted pairs.
-        """
-        ptr, col, share = self.inner
-        out = torch.zeros_like(self.count)
-        if not labels[self.at, -1].any():  # No centre has a label that could come back.
-            return out
-        pairs = torch.empty_like(col, dtype=torch.long)
-        loops = compiled.load(len(col) // compiled.ONCE, col)
-        if loops is not None and share is None:
-            arrays = compiled.arrays(ptr, col, pairs)
-            compiled.in_threads(lambda s: loops.write_pairs(s.start, s.stop, *arrays), chunks(ptr))
-            loops.add_twice(*compiled.arrays(sort(pairs), self._unit_shares().int(), out))
-            return out
-
-        for part in chunks(ptr):
-            entries, row = row_of_entries(ptr, part)
-            pairs[entries] = row.minimum(col[entries]) << 32 | row.maximum(col[entries])
-        if share is not None:
-            pairs, order = pairs.sort()
-            twice = (pairs[1:] == pairs[:-1]).nonzero().view(-1)
-            weight = share[order[twice]] * share[order[twice + 1]]
-            pairs = pairs[twice]
-            return out.index_add_(0, pairs >> 32, weight).index_add_(0, pairs & LOW, weight)
-        pairs = sort(pairs)
-        unit = self._unit_shares()
-        twice = pairs[1:][pairs[1:] == pairs[:-1]]
-        low = twice >> 32
-        high = twice & LOW
-        return out.index_add_(0, low, unit[high]).index_add_(0, high, unit[low])
+        for part, rows in self.outer.parts():
+            yield part, torch.stack([first_means[self.at[part]], _means(rows, first_means)], dim=1)
 
 
-def label_weights(graph: Csr) -> Csr:
-    """Returns the edges with their weights in `Cards.label_sums`, which are 1 on average.
-
-    The weights are rounded to so few bits that taking a label out of a sum leaves no trace of it.
-    """
-    if graph.share is None:
-        return graph
-    count = graph.ptr.diff()
-    row = ptr2index(graph.ptr)
-    total = torch.zeros_like(count).index_add_(0, row, graph.share.long())
-    bits_of_count = torch.frexp((count - 1).float()).exponent.long()
-    unit = 2 ** (WEIGHT_BITS - bits_of_count)
-    whole_units = graph.share.long() * (count * unit)[row] // total[row].clamp_(min=1)
-    return graph._replace(share=whole_units / unit[row])
+def in_units(rows: Csr) -> Csr:
+    """Returns `rows` with any shares as whole numbers of `1 / UNIT` of their row."""
+    if rows.share is None:
+        return rows
+    return rows._replace(share=rows.share.long() * UNIT // row_totals(rows))
 
 
-def center_weights(graph: Csr, centers: Tensor, slots: Tensor, labels: Tensor) -> Tensor:
-    """Returns the weight of each labelled centre among each slot's neighbours, as `[n, k]`."""
-    out = torch.zeros(slots.shape, dtype=torch.float, device=slots.device)
-    labelled = labels[centers, -1].nonzero().view(-1)
-    if len(labelled) == 0 or len(graph.col) == 0:
-        return out
+def row_totals(rows: Csr) -> Tensor:
+    """Returns for each entry the sum of the shares in its row, which is at least 1."""
+    assert rows.share is not None
+    row = ptr2index(rows.ptr)
+    totals = rows.ptr.new_zeros(len(rows.ptr) - 1).index_add_(0, row, rows.share.long())
+    return totals[row].clamp_(min=1)
 
-    loops = compiled.load(len(graph.col) // compiled.ONCE, graph.col)
-    if loops is not None and graph.share is None:
-        ptr, col, ids, rows, hits = compiled.arrays(graph.ptr, graph.col, centers, slots, out)
-        find = partial(loops.find_centers, ptr, col)
-        compiled.over_rows(len(ids), 2**14, lambda part: find(ids[part], rows[part], hits[part]))
-        return out.mul_(labels[centers, -1:])
 
-    edges = torch.empty_like(graph.col, dtype=torch.long)
-    for part in chunks(graph.ptr):
-        entries, row = row_of_entries(graph.ptr, part)
-        edges[entries] = row << 32 | graph.col[entries]
-    weight = None
-    if graph.share is None:
-        edges = sort(edges)
-    else:
-        edges, order = edges.sort()
-        weight = graph.share[order].float()
-
-    for chunk in labelled.split(2**18):
-        wanted = slots[chunk].long() << 32 | centers[chunk, None]
-        at = torch.searchsorted(edges, wanted).clamp_(max=len(edges) - 1)
-        is_edge = (edges[at] == wanted).float()
-        out[chunk] = is_edge if weight is None else is_edge * weight[at]
-    return out
+def _means(rows: Csr, values: Tensor) -> Tensor:
+    """Returns the weighted mean of the `[m, d]` values over each of `rows`."""
+    size = rows.ptr.diff().clamp(min=1).float()[:, None] if rows.share is None else UNIT
+    return row_sums(*in_units(rows), values).div_(size)

@@ -71,12 +71,16 @@ def _weights_in_means(request: Request, count: int) -> tuple[Tensor, Tensor]:
     around = Around(topology.neighbors, node, topology.slots(node, request.k), True, True)
     shape = len(around.degree), count + request.k
     values = torch.zeros(shape, device=around.device, requires_grad=True)
-    one_hop = around.hops.first_means(values)
-    ((_, both_hops),) = around.hops.means(one_hop)
+    hops = around.hops
+    one_hop = torch.cat([*hops.first_means(values)])
+    ((_, both_hops),) = hops.means(hops.near.rows(one_hop))
     of_slots = one_hop[around.slots[0], count:].diagonal() * (around.weights[0, 1:, 0] > 0)
     total = both_hops[0].diagonal().sum() + of_slots.sum()
     if count > HOPS:
-        total = total + Directions(request, around).means(values)[0].diagonal(HOPS).sum()
+        total = (
+            total
+            + Directions(request, around).means(hops.near.rows(values))[0].diagonal(HOPS).sum()
+        )
     weights = torch.autograd.grad(total, values)[0].t().cpu()
     at = weights.any(0).nonzero().view(-1)
     return around.nodes.cpu()[at], weights[:, at]

@@ -10,9 +10,7 @@ from torch import Tensor
 
 from ...devices import check_memory
 from ...features import Features, ScaledFeatures, SparseFeatures, subset
-from ...features.sums import row_sums
 from ...files import stored_as
-from ...graph import known_labels
 from ...tasks import Regression, Task
 from ..blocks import HOPS, Block, Cards, CardSlots, StoredBlock
 from ..dense import Layout
@@ -23,10 +21,11 @@ from ..slots import HopEffects, SlotSource
 from . import fitting
 from .directions import Directions
 from .effects import add_components, add_directions, degrees_and_labels
-from .hops import Around, center_weights, label_weights
+from .hops import Around, Subset
+from .labels import KnownLabels
 from .masks import NodeEffects
+from .means import NodeColumns
 
-GROUP = 32  # This many columns are summed at once.
 HALF_PRECISION_ELEMENTS = 2**26  # Training keeps more means than this in float16.
 
 
@@ -44,12 +43,15 @@ class Neighborhood(SlotSource):
             words one length.
         is_directed: Whether the means over the two hops are followed by two more: over the incoming
             neighbours and over the outgoing ones. Those begin with their number, not their degree.
+        picks_cards: Whether training makes only the cards that it reads. The fingerprint in a
+            checkpoint of an earlier format covers those of all nodes.
     """
 
     degree_mean: float
     degree_spread: float
     counts_words: bool
     is_directed: bool = False
+    picks_cards: bool = False
 
     nets = ('context', 'mean')
 
@@ -72,7 +74,7 @@ class Neighborhood(SlotSource):
         is_weighted = request.topology().is_weighted
         columns, counts_words = fitting.fit_columns(request)
         degrees, is_directed = fitting.fit_degrees(request), request.settings.flow == 'both'
-        return cls(columns, {}, is_weighted, *degrees, counts_words, is_directed)
+        return cls(columns, {}, is_weighted, *degrees, counts_words, is_directed, picks_cards=True)
 
     def measured(self, request: Request, training: Grids) -> 'Neighborhood':
         is_bag = self.columns.scaler.norm > 0
@@ -87,25 +89,30 @@ class Neighborhood(SlotSource):
         num_means = n * HOPS * (1 + self.is_directed) * (num_labels + self.num_summaries)
         is_large = request.is_training and num_means > HALF_PRECISION_ELEMENTS
         dtype = torch.half if is_large and settings.scaling != 'none' else torch.float
-        has_cards = settings.card_channels > 0
+        has_cards, has_means = settings.card_channels > 0, num_labels + self.num_summaries > 0
         on_cards = num_labels + 2 * min(settings.card_channels, self.num_summaries)
         size = num_means * dtype.itemsize + (4 * n * on_cards if has_cards else 0)
-        cure = "Pass 'use_labels=False' or 'summaries=False', or ask for fewer nodes at a time."
-        check_memory(f'The context of {n:,} nodes', size, topology.neighbors.degree.device, cure)
-        has_means = num_labels + self.num_summaries > 0
+        cure = "Pass 'work_dir', 'use_labels=False' or 'summaries=False', or ask for fewer nodes."
+        workspace = topology.workspace
+        if not workspace.is_on_disk:
+            check_memory(
+                f'The context of {n:,} nodes', size, topology.neighbors.degree.device, cure
+            )
         around = Around(topology.neighbors, request.nodes, slots, has_means, has_cards)
+        if request.is_training and not self.picks_cards:
+            around.with_cards = Subset(None)
 
         assert isinstance(grids.x, ScaledFeatures)
         directions = Directions(request, around) if self.is_directed and has_means else None
-        x = grids.x.x
-        cards, summaries = self._summaries(around, directions, x, settings.card_channels, dtype)
-        card_slots = CardSlots(cards, around.centers, around.slots, around.weights[:, 1:])
-        center = Block(cards.columns[around.centers, None], weights=around.weights[:, :1, :1])
+        cards, summaries = self._summaries(request, around, directions, grids.x.x, dtype)
+        centers, of_slots = map(around.with_cards.places, (around.centers, around.slots))
+        card_slots = CardSlots(cards, centers, of_slots, around.weights[:, 1:])
+        center = Block(cards.columns[centers, None], weights=around.weights[:, :1, :1])
         blocks: dict[str, StoredBlock] = {'center': center, 'slots': card_slots}
         if num_labels:
-            blocks['slots'], blocks['labels'] = _with_labels(
-                request, around, directions, card_slots, dtype
-            )
+            known = KnownLabels(request, around, workspace)
+            blocks['slots'] = known.onto(card_slots, around.with_cards, has_cards)
+            blocks['labels'] = known.means(directions, dtype)
         if summaries is not None:
             blocks['summaries'] = Block(summaries)
         return replace(grids, slots=slots.ids, blocks=blocks)
@@ -113,43 +120,46 @@ class Neighborhood(SlotSource):
     @torch.no_grad()
     def _summaries(
         self,
+        request: Request,
         around: Around,
         directions: Directions | None,
         x: Features,
-        card_channels: int,
         dtype: torch.dtype,
     ) -> tuple[Cards, Tensor | None]:
         """Returns the cards without labels, and `[n, rows, summaries]` means. `x` is unscaled."""
-        log_degree = around.degree.float().log1p()[:, None]
-        log_degree = (log_degree - self.degree_mean) / self.degree_spread
+        with_cards = around.with_cards
         if self.columns.basis is None:
-            return Cards(log_degree), None
+            return Cards(self._log_degree(with_cards.rows(around.degree))), None
         x = x if around.ids is None else subset(x, around.ids)
-        shape = len(around.centers), HOPS * (1 + self.is_directed), self.num_summaries
-        means = log_degree.new_empty(shape, dtype=dtype)
-        groups = [log_degree.new_empty(x.num_rows, out.size(2)) for out in means.split(GROUP, 2)]
-        for rows, part in x.chunks(around.device):
-            values = torch.cat([log_degree[rows], *self._of_features(part)], dim=1)
-            for group, piece in zip(groups, values.split(GROUP, dim=1), strict=True):
-                group[rows] = piece
 
+        def values_of(rows: slice, part: Features) -> Tensor:
+            return torch.cat([self._log_degree(around.degree[rows]), *self._of_features(part)], 1)
+
+        fitted = self.columns, self.degree_mean, self.degree_spread, self.counts_words
+        nodes = NodeColumns(request, around, x, self.num_summaries, values_of, fitted)
+        shape = len(around.centers), HOPS * (1 + self.is_directed), self.num_summaries
+        means = request.topology().workspace.empty(shape, dtype, around.device)
         columns, column_means = [], []
-        for i, out in enumerate(means.split(GROUP, dim=2)):
-            values = groups.pop(0)  # Taking it out of the list lets its memory be freed.
-            one_hop = around.hops.first_means(values)
-            for rows, both_hops in around.hops.means(one_hop):
-                out[rows, :HOPS] = both_hops
+        for group, one_hop in nodes.first_means():
+            for rows, both_hops in around.hops.means(around.hops.near.rows(one_hop)):
+                means[rows, :HOPS, group] = both_hops
             if directions is not None:
-                out[:, HOPS:] = directions.means(values)
-            if (width := card_channels - i * GROUP) > 0:
-                columns.append(values[:, :width].clone())
-                column_means.append(one_hop[:, :width].clone())
-            del values, one_hop
+                means[:, HOPS:, group] = directions.means(
+                    around.hops.near.rows(nodes.values(group))
+                )
+            if (width := request.settings.card_channels - group.start) > 0:
+                columns.append(with_cards.rows(nodes.values(group))[:, :width].clone())
+                column_means.append(with_cards.rows(one_hop)[:, :width].clone())
+            del one_hop
         if directions is not None:
-            means[:, HOPS:, 0] = (directions.counts.log1p() - self.degree_mean) / self.degree_spread
+            means[:, HOPS:, :1] = self._log_degree(directions.counts)
         if not columns:
-            return Cards(log_degree), means
+            return Cards(self._log_degree(with_cards.rows(around.degree))), means
         return Cards(torch.cat(columns, dim=1), None, torch.cat(column_means, dim=1)), means
+
+    def _log_degree(self, degree: Tensor) -> Tensor:
+        """Returns the standardised log of each `degree`, with a last dimension of size 1."""
+        return (degree.float().log1p()[..., None] - self.degree_mean) / self.degree_spread
 
     def _of_features(self, x: Features) -> list[Tensor]:
         """Returns the columns that follow the log degree, for some unscaled rows."""
@@ -168,7 +178,7 @@ class Neighborhood(SlotSource):
         labels = cards.columns[:, :0] if cards.labels is None else cards.labels
         inputs = super().exact_inputs(request, grids, later)
         if self.is_directed:
-            inputs.append(request.graph.edges('source_to_target').pairs().unique())
+            inputs.append(request.graph.edges('source_to_target').hash_sum())
         return [*inputs, neighbors.whole, neighbors.degree, labels]
 
     def neutral(self, name: str, columns: Tensor) -> Tensor:
@@ -204,46 +214,6 @@ class Neighborhood(SlotSource):
             add_components(hops, gradients, layout, self.num_counts)
         yield from degrees_and_labels(hops, gradients, layout, request.task, left)
         yield from hops.named()
-
-
-def _with_labels(
-    request: Request,
-    around: Around,
-    directions: Directions | None,
-    slots: CardSlots,
-    dtype: torch.dtype,
-) -> tuple[CardSlots, Block]:
-    """Returns the slots with labels on their cards, and the block of labels, `[n, rows, c + 1]`.
-
-    For each hop and direction, the block has the mean known label less the typical one, and the log
-    count. A centre's own label is left out of both. A hop without labels is zeros.
-    """
-    graph, settings, task = request.graph, request.settings, request.task
-    assert task is not None
-    nodes = graph.in_whole(around.nodes).to(around.device)
-    known = known_labels(graph.target, nodes, task, settings.split)
-    returns = around.hops.returns(known)  # This sorts, so it runs before more memory is taken.
-    label_sums = own_weights = None
-    if settings.card_channels > 0:
-        edges = label_weights(around.edges)
-        label_sums = row_sums(*edges, known)
-        own_weights = center_weights(edges, around.centers, around.slots, known)
-
-    typical = task.typical_input().to(around.device)
-
-    def as_means(sums: Tensor) -> Tensor:
-        count = sums[..., -1:]
-        shares = (sums[..., :-1] / count - typical).masked_fill_(count == 0, 0)
-        return torch.cat([shares, count.log1p()], dim=2).to(dtype)
-
-    means = typical.new_empty(len(around.centers), HOPS, known.size(1), dtype=dtype)
-    for rows, sums in around.hops.label_sums(known, returns, label_sums):
-        means[rows] = as_means(sums)
-    if directions is not None:
-        sums = directions.means(known) * directions.counts[..., None]
-        means = torch.cat([means, as_means(sums)], dim=1)
-    cards = replace(slots.cards, labels=known, label_sums=label_sums)
-    return replace(slots, cards=cards, center_weights=own_weights), Block(labels=means)
 
 
 def _num_words(x: Features) -> Tensor:

@@ -1,0 +1,92 @@
+"""The columns of all nodes, and their means over one hop, made a few columns at a time.
+
+The random reads are then of one narrow array in memory, and all else is read in order. Neither the
+columns nor the means depend on a label, so a `work_dir` keeps them.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...features import Features
+from ...features.scaling import digest
+from ...files import checksum, plain
+from ...selection.stored import StoredAdjacency
+from ...workspace import Workspace, concatenated
+from ..request import Request
+from .hops import Around
+
+# A group has as many columns as `GROUP_ELEMENTS` values hold, but stays within these bounds.
+GROUP_ELEMENTS, MIN_GROUP, MAX_GROUP = 2**26, 8, 32
+PIECE_ROWS, MAX_PIECES = 2**19, 128  # A piece has so many rows, unless that makes too many files.
+
+
+class NodeColumns:
+    """The `width` columns of the `m` nodes of `around`, in groups.
+
+    Args:
+        x: The features of those nodes.
+        values_of: Returns the `[rows, width]` columns of some rows, from their slice and their `x`.
+        fitted: All that `values_of` has learned.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        around: Around,
+        x: Features,
+        width: int,
+        values_of: Callable[[slice, Features], Tensor],
+        fitted: Any,
+    ) -> None:
+        self.around, self.x, self.values_of, self.width = around, x, values_of, width
+        size = 2 ** int(math.log2(GROUP_ELEMENTS / max(x.num_rows, 1)))
+        size = min(max(size, MIN_GROUP), MAX_GROUP)
+        self.groups = [slice(start, min(start + size, width)) for start in range(0, width, size)]
+        self.piece_rows = max(PIECE_ROWS, math.ceil(x.num_rows / MAX_PIECES))
+
+        # Only the columns of the whole graph are large, and are worth keeping.
+        topology, self.workspace, self.key = request.topology(), Workspace(), ''
+        if isinstance(topology.neighbors, StoredAdjacency) and around.ids is None:
+            learned = checksum(plain([topology.neighbors.key, fitted, size, self.piece_rows]))
+            self.key = request.graph.once(learned, lambda: checksum([learned, digest(x)]))
+            self.workspace = topology.workspace
+            if not self.workspace.has(f'means-{self.key}'):
+                self.workspace.check_space(8 * x.num_rows * width, self.key)
+        count = max(math.ceil(x.num_rows / self.piece_rows), 1)
+        self._pieces = list(
+            self.workspace.pieces(f'columns-{self.key}', count, self._piece, torch.float)
+        )
+
+    def _piece(self, i: int) -> list[Tensor]:
+        """Returns each group of columns, for the rows of the piece `i`."""
+        first = i * self.piece_rows
+        size, device = min(self.piece_rows, self.x.num_rows - first), self.around.device
+        shapes = [(size, group.stop - group.start) for group in self.groups]
+        groups = [Workspace().empty(shape, torch.float, device) for shape in shapes]
+        for rows, part in self.x.chunks(device, slice(first, first + size)):
+            values = self.values_of(rows, part)
+            for out, group in zip(groups, self.groups, strict=True):
+                out[rows.start - first : rows.stop - first] = values[:, group]
+        return groups
+
+    def values(self, group: slice) -> Tensor:
+        """Returns one of the `groups` of columns, of shape `[m, d]`."""
+        parts = []
+        for piece in self._pieces:  # A piece has its groups one after another.
+            num_rows = len(piece) // self.width
+            parts.append(piece[num_rows * group.start : num_rows * group.stop])
+        return concatenated(parts).view(-1, group.stop - group.start)
+
+    def first_means(self) -> Iterator[tuple[slice, Tensor]]:
+        """Yields each group, and its `[m, d]` means over each node's neighbours."""
+
+        def make(i: int) -> Iterator[Tensor]:
+            return self.around.hops.first_means(self.values(self.groups[i]))
+
+        pieces = self.workspace.pieces(f'means-{self.key}', len(self.groups), make, torch.float)
+        for group in self.groups:
+            yield group, next(pieces).view(-1, group.stop - group.start)
