@@ -16,7 +16,7 @@ from .transform import Node2GridsTransform, to_grid
 
 pickles.register()
 
-__version__ = '0.4.0'
+__version__ = '0.5.0'
 
 __all__ = [
     'Forecast',
