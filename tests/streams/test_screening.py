@@ -32,6 +32,21 @@ def test_one_column_among_300_of_a_parent():
     assert clf.score(data) > 0.95 and 'user.c211' in strongest(clf, data)
 
 
+def test_no_column_is_a_time_minus_a_count():
+    """Here that very difference is the label, and both have the same spread."""
+    tables, rng = coins(), np.random.default_rng(0)
+    counts, ages = rng.integers(1, 20, size=(2, 600))
+    latest = tables['asked'].as_of - ages * DAY
+    events = pd.DataFrame({'user': tables['asked'].user, 'at': latest})
+    tables['events'] = events.loc[events.index.repeat(counts)].reset_index(drop=True)
+    tables['asked']['y'] = (ages > counts).astype(int)
+    data = linked(tables)
+    names = fitted(data).explain(data, torch.tensor([0])).block_effects
+    differences = [name.split(') - (') for name in names if ') - (' in name]
+    kinds = [{part.lstrip('(').split()[0] for part in parts} for parts in differences]
+    assert 'number of events' in names and {'days', 'number'} not in kinds
+
+
 def test_one_table_among_34_in_any_order():
     signal, rng = with_signal(tables := coins())
     for i in range(34):

@@ -167,12 +167,13 @@ class Screening:
         """Adds pairs of the `best` columns to the pool.
 
         They are differences of columns on a like scale, ratios within one stream, and each window
-        against the same statistic of all rows.
+        against the same statistic of all rows. No one could read a time minus a count.
         """
         best = list(filter(_is_quantity, dict.fromkeys(best)))
         pairs = []
         for first, second in combinations(best, 2):
-            pairs.append(Pair(first, second, '-'))
+            if {_unit(first), _unit(second)} != {'count', 'time'}:
+                pairs.append(Pair(first, second, '-'))
             if getattr(first, 'stream', None) == getattr(second, 'stream', None):
                 pairs.append(Pair(first, second, '/'))
         for column in best:
@@ -195,6 +196,16 @@ def _is_quantity(column: Column) -> bool:
     """Whether a difference or a ratio with `column` may mean something."""
     value = column.value if isinstance(column, Window) else column
     return getattr(value, 'kind', None) not in (*CATEGORIES, 'missing', 'hour', 'weekday')
+
+
+def _unit(column: Column) -> str | None:
+    """Returns 'count' or 'time' if `column` is known to be one of those, and else `None`."""
+    if isinstance(column, Window):
+        if column.value is None or column.statistic in ('since', 'first'):
+            return 'count' if column.statistic == 'count' else 'time'
+        return _unit(column.value)
+    units = {'age': 'time', 'gap': 'time', 'new day': 'count', 'new': 'count'}
+    return units.get(column.kind) if isinstance(column, Field) else None
 
 
 def _have_like_scales(first: ndarray, second: ndarray) -> bool:
