@@ -66,7 +66,7 @@ class GridEncoder(BaseTransform):
     * :obj:`'labels'`: the means of the known labels one hop away and two;
     * :obj:`'summaries'`: the same means of the degrees and of the features' components.
 
-    With edge features, edge types or :obj:`flow='both'`, each relation adds blocks of its own.
+    With edge features or edge types, each relation adds blocks of its own.
     A :obj:`HeteroData` has only those, beside the centre. A graph with times has the centre and
     :obj:`'streams'`: about a hundred columns of each node's past, which :meth:`fit` chooses.
 
@@ -77,6 +77,7 @@ class GridEncoder(BaseTransform):
         rank: :obj:`'degree'` or :obj:`'walk'`. :obj:`'auto'` walks if the edges have weights.
         second_hop: Whether neighbours' neighbours fill the free slots.
         flow: :obj:`'source_to_target'`, :obj:`'target_to_source'` or :obj:`'both'`.
+            :obj:`'auto'` takes both if the edges are directed.
         backend: The back end of :func:`select_neighbors`.
         scaling: :obj:`'auto'`, :obj:`'none'`, :obj:`'l1'`, :obj:`'l2'` or :obj:`'standard'`.
         missing: :obj:`'mean'` fills NaN in :obj:`x`, and :obj:`'error'` refuses it.

@@ -27,11 +27,13 @@ from ..tasks import Regression, classification, evaluate, regression
 from ..tasks.metrics import check_metric
 from ..training.group import Group, current_rank
 from ..typing import Graphs, Metric, NodeSet
+from .direction import with_best_flow
 from .explanation import explain
 from .fit import Plan, prepare, read_training
 from .holdout import learned, with_held_out
 from .model import Checkpoint, Model, read_model
 from .params import Params
+from .presets import Call
 from .reasons import feature_frame, reasons
 from .report import report
 from .run import Run
@@ -137,23 +139,27 @@ class Estimator(Params, ABC):
                 split.train.graph.tell_left_out()
             seed = resumed.training['seed'] if resumed else group.from_first(self._draw_seed)
 
-            def prepare_run(split: Split, plan: Plan | None) -> Run:
+            def prepare_run(call: Call, split: Split, plan: Plan | None = None) -> Run:
                 needs_fingerprint = checkpoint is not None or group.size > 1
                 progress = self.progress and group.rank == 0
                 arguments = split, self.device, group, start, resumed, needs_fingerprint, progress
-                run = group.on_all(
-                    partial(prepare, self._call, *arguments, plan, self._params['work_dir'])
-                )
+                work_dir = self._params['work_dir']
+                run = group.on_all(partial(prepare, call, *arguments, plan, work_dir))
                 if group.size > 1:
                     group.check_same(run.signature())
                 run.seed = seed
                 return run
 
-            # Without validation, a first run on held-out labels finds how long to train.
-            plan = None
-            if fitted is None and (trial := with_held_out(split, self._call, seed)) is not None:
-                plan = learned(self._train(prepare_run(trial, None), None, None))
-            run = prepare_run(split, plan)
+            call, plan = self._call, None
+            if fitted is None:
+                # Without validation, a first run on held-out labels finds how long to train.
+                held_out = with_held_out(split, call, seed)
+                judged = held_out or split
+                try_out = partial(self._train, path=None, callback=None)
+                call = with_best_flow(call, judged, partial(prepare_run, split=judged), try_out)
+                if held_out is not None:
+                    plan = learned(try_out(prepare_run(call, held_out)))
+            run = prepare_run(call, split, plan)
             if start is not None and run.is_done:
                 raise ValueError(
                     f"The checkpoint '{checkpoint}' is of a finished run. For a new warm start, "
@@ -205,6 +211,7 @@ class Estimator(Params, ABC):
                 bar.update()
                 if run.group.from_first(partial(stops, entry)):
                     break
+            bar.total = bar.n  # Stopping early is the usual end, so the bar should look complete.
         return run
 
     def _read(

@@ -34,7 +34,8 @@ class Node2GridsClassifier(Estimator):
         theta: The weight of the centre in each slot.
         rank: How slots are chosen: by :obj:`'degree'`, or by a random :obj:`'walk'`.
         flow: The edges that a node reads: :obj:`'source_to_target'`, :obj:`'target_to_source'`
-            or :obj:`'both'`.
+            or :obj:`'both'`. On directed edges, :obj:`'auto'` takes both, unless one direction
+            is clearly better on validation.
         epochs: The most epochs.
         patience: Training stops after so many epochs without progress, or with :obj:`None` never.
         batch_size: The labelled nodes in a step.

@@ -50,6 +50,40 @@ def test_a_label_that_one_direction_tells(is_incoming):
     assert classifier(epochs=10).fit(data).score(data) > 0.93
 
 
+def told_by_the_largest(is_incoming):
+    """Means over one direction, which is all that both directions give, do not tell this label."""
+    data = directed(2000)
+    source, target = data.edge_index if is_incoming else data.edge_index.flip(0)
+    largest = scatter(data.x[source, 0], target, dim_size=2000, reduce='max')
+    return data.update({'y': (largest > largest.median()).long()})
+
+
+@pytest.mark.parametrize('flow', ['source_to_target', 'target_to_source'])
+def test_validation_takes_one_direction_where_that_is_better(flow, device, tmp_path):
+    data, path = told_by_the_largest(flow == 'source_to_target'), tmp_path / 'run.pt'
+    clf = classifier(epochs=25, device=device).fit(data, checkpoint=path)
+    assert clf.settings['flow'] == flow
+    assert clf.history == classifier(epochs=25, device=device, flow=flow).fit(data).history
+    assert clf.score(data) > classifier(epochs=25, flow='both').fit(data).score(data) + 0.03
+
+    resumed = classifier(epochs=25, device=device).fit(data, checkpoint=path)
+    assert resumed.settings['flow'] == flow
+    assert_close(resumed.predict_proba(data), clf.predict_proba(data))
+
+
+def test_both_directions_stay_where_one_leads_but_the_other_matters_too():
+    data = directed(2000)
+    incoming, outgoing = (mean_along(data.x[:, 0], data.edge_index[at]) for at in ([0, 1], [1, 0]))
+    data.y = incoming + 0.6 * outgoing
+    assert regressor(epochs=5).fit(data).settings['flow'] == 'both'
+
+
+def test_held_out_labels_choose_the_direction():
+    data = split_nodes(told_by_the_largest(is_incoming=False), val=0, seed=0)
+    clf = Node2GridsClassifier(seed=0, progress=False).fit(data)
+    assert clf.settings['flow'] == 'target_to_source'
+
+
 def test_a_graph_that_lists_each_edge_once():
     data = small_task(homophily=0.9)
     once = copy.copy(data)

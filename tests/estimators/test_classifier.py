@@ -191,6 +191,8 @@ def test_progress_bar(capsys):
     assert capsys.readouterr() == ('', '')
     classifier(progress=True).fit(small_task())
     assert 'val_score' in capsys.readouterr().err
+    classifier(progress=True, epochs=500, patience=1).fit(small_task())
+    assert '100%' in capsys.readouterr().err.split('\r')[-1]  # It has stopped early.
 
 
 @pytest.mark.parametrize(

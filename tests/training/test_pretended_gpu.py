@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from helpers import classifier, regressor, small_task
 from pretended_gpu import pretended_gpu
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
+from torch_geometric.data import Data
 from typed_helpers import papers, shop, shop_graph
 
 from pyg_node2grids import (
@@ -25,6 +27,7 @@ from pyg_node2grids import (
     split_nodes,
     to_grid,
 )
+from pyg_node2grids.estimators import direction
 
 pytest.importorskip('pandas')
 pytestmark = pytest.mark.skipif(
@@ -70,6 +73,17 @@ places = pytest.mark.parametrize('place', ['cpu', 'cuda'])
 def test_it_refuses_to_mix_devices(size):
     with pretended_gpu(), pytest.raises(AssertionError, match='mixes devices'):
         torch.ones(size) + torch.ones(size, device='cuda')
+
+
+@places
+def test_the_choice_of_a_direction(place):
+    edge_index, x = torch.randint(600, (2, 1800)), torch.randn(600, 2)
+    y = (torch.zeros(600).index_add(0, edge_index[1], x[edge_index[0], 0]) > 0).long()
+    data = split_nodes(Data(x, edge_index, y=y), seed=0)
+    with pretended_gpu(), mock.patch.object(direction, '_leads', wraps=direction._leads) as leads:
+        classifier(device='cuda').fit(data.to(place))
+    sizes = [len(call.args[0]) for call in leads.call_args_list]
+    assert sizes == [120, 120]  # The linear members were compared, and then the nets.
 
 
 def answers(estimator, data):
