@@ -1,4 +1,4 @@
-"""Files of releases 0.3.0 and 0.4.0, with the calls that wrote them. Never write them again."""
+"""Files of releases 0.3.0 to 0.5.0, with the calls that wrote them. Never write them again."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ from pyg_node2grids import (
     Node2GridsNet,
 )
 
-FORMATS = (3, 4)
+FORMATS = (3, 4, 5)
 CLOSE = {'atol': 1e-3, 'rtol': 1e-3}  # Typed blocks are in float16.
 
 
@@ -60,6 +60,32 @@ def test_a_checkpoint_resumes_under_the_call_that_wrote_it(version, name, tmp_pa
     assert history[:-2] == run['history']
 
 
+@pytest.mark.filterwarnings('ignore:The model never predicts')
+@pytest.mark.parametrize('name', EXPECTED[5]['unfinished'])
+def test_an_unfinished_blend_ends_as_it_did(name, tmp_path):
+    run, path = EXPECTED[5]['runs'][name], tmp_path / 'run.pt'
+    path.write_bytes(path_of(5, f'{name}_unfinished').read_bytes())
+    kind, data = getattr(pyg_node2grids, run['class']), graph(5, run['graph'])
+    assert_close(answers(kind.load(path), data), EXPECTED[5]['unfinished'][name], **CLOSE)
+    resumed = kind(**run['call']).fit(data, checkpoint=path)
+    assert_close(answers(resumed, data), run['answers'], atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ('name', 'table', 'column'), [('churn', 'visits', 'minutes'), ('spending', 'orders', 'amount')]
+)
+def test_a_saved_forecast_reads_tables_and_remembers_those_of_training(name, table, column):
+    pd, run = pytest.importorskip('pandas'), EXPECTED[5]['runs'][name]
+    tables = {key: pd.DataFrame(**plain) for key, plain in unpickle(5, 'tables').items()}
+    estimator = getattr(pyg_node2grids, run['class']).load(path_of(5, f'{name}_model'))
+    scores = estimator.forecast(tables).iloc[:, -1]
+    assert scores.index.tolist() == EXPECTED[5]['forecasts'][name]['ids']
+    assert_close(scores.tolist(), EXPECTED[5]['forecasts'][name]['scores'], **CLOSE)
+    tables[table][column] *= 100
+    with pytest.raises(ValueError, match=column):
+        estimator.forecast(tables)
+
+
 @pytest.mark.parametrize('version', FORMATS)
 def test_a_table_with_weights(version):
     clf, expected = Node2GridsClassifier.load(path_of(version, 'weighted_model')), EXPECTED[version]
@@ -84,7 +110,8 @@ def test_the_state_dicts_of_an_own_loop(version, name):
 
 @pytest.mark.parametrize(
     ('version', 'name', 'run'),
-    [(3, 'plain', 'context'), (3, 'shop', 'shop'), (4, 'plain', 'context'), (4, 'churn', 'churn')],
+    [(3, 'shop', 'shop'), (4, 'churn', 'churn'), (5, 'churn', 'churn'), (5, 'directed', 'directed')]
+    + [(version, 'plain', 'context') for version in FORMATS],
 )
 def test_pickles(version, name, run):
     data, expected = graph(version, name), EXPECTED[version]
@@ -94,8 +121,9 @@ def test_pickles(version, name, run):
     assert_close(answers(saved['estimator'], data), expected['runs'][run]['answers'], **CLOSE)
 
 
-def test_the_papers_net_and_its_transformed_graphs():
-    saved, expected = unpickle(4, 'paper_pickles'), EXPECTED[4]['paper']
+@pytest.mark.parametrize('version', [4, 5])
+def test_the_papers_net_and_its_transformed_graphs(version):
+    saved, expected = unpickle(version, 'paper_pickles'), EXPECTED[version]['paper']
     loaded = Node2GridsNet(saved['table'].num_features, 8, 3, k=4).eval()
     loaded.load_state_dict(expected['net'])
     for net in (saved['net'], loaded):
