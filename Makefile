@@ -4,7 +4,7 @@ SPARSE := .venv-sparse
 # Each version of Python gets its own, so that none is ever mixed with another.
 DEMO := .venv-demo-$(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
 
-.PHONY: demo test lint docs test-resolve test-sparse test-wheel
+.PHONY: demo test lint docs guides test-resolve test-sparse test-wheel
 
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/python -m pyg_node2grids
@@ -21,6 +21,10 @@ lint: .venv/.ready
 docs: .venv/.ready
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/docs
 	cp build/docs/README.html build/docs/index.html
+
+# Writes the output and the pictures of the snippets into the manual. Needs NODE2GRIDS_DATA.
+guides: .venv/.ready
+	$(BIN)/python docs/run_guides.py docs/*.md
 
 # The tests again, with the real torch_sparse and the oldest releases that setup.cfg allows,
 # but no real graphs. Needs micromamba.

@@ -7,7 +7,6 @@ JOBS = {
     'large_database': 'four linked tables with times',
     'large_graph': "a random graph of papers100M's shape, in files",
     'large_tables': 'tables of nodes and edges with string ids',
-    'memory_mapped': 'features in a file',
     'serving': 'the scores of a fitted forecast, for all customers and for ten',
 }
 

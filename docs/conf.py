@@ -1,5 +1,7 @@
 """Sphinx's settings. `make docs` reads the pages where they are, with the README as the first."""
 
+import posixpath
+
 import pyg_node2grids
 
 project = 'pyg_node2grids'
@@ -14,15 +16,22 @@ autodoc_inherit_docstrings = False
 html_theme = 'furo'
 html_show_copyright = False
 
-PAGES = 'choosing tables types-and-time production pyg serving large-graphs method results speed'
-PAGES += ' api reference'
+PARTS = {
+    "The paper's method": 'paper pyg paper-details',
+    'Estimators on graphs': (
+        'graphs tables typed-graphs choosing explaining large-graphs serving method'
+    ),
+    'Databases': 'databases reading questions production time',
+    'Reference': 'api reference results speed ../CHANGELOG contributing',
+}
 
 
 def add_contents(app, name, source):
     """The README is also read outside the site, so it cannot hold Sphinx's table of contents."""
-    if name == root_doc:
-        pages = [*(f'docs/{page}' for page in PAGES.split()), 'CHANGELOG', 'docs/contributing']
-        source[0] += '\n'.join(['', '```{toctree}', ':hidden:', *pages, '```'])
+    for caption, pages in PARTS.items() if name == root_doc else ():
+        paths = [posixpath.normpath(f'docs/{page}') for page in pages.split()]
+        lines = ['', '```{toctree}', ':hidden:', f':caption: {caption}', *paths, '```']
+        source[0] += '\n'.join(lines)
 
 
 def setup(app):

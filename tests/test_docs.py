@@ -1,8 +1,10 @@
-"""The snippets of each page run in order, in one namespace."""
+"""The snippets of each page run in order, in one namespace, and print what the page shows."""
 
 import doctest
 import re
+import runpy
 import sys
+from types import SimpleNamespace
 
 import pytest
 from helpers import REPO, run_script
@@ -11,25 +13,42 @@ import pyg_node2grids
 from pyg_node2grids import Node2GridsClassifier
 
 PAGES = [REPO / 'README.md', *sorted((REPO / 'docs').glob('*.md'))]
+NEEDS = {
+    'pandas': 'pandas',
+    'onnxruntime': 'import onnxruntime',
+    'optuna': 'import optuna',
+    'matplotlib': 'pyg_node2grids.plot',
+    'sqlalchemy': "read_tables('",
+}
+GUIDES = ('paper.md', 'graphs.md', 'databases.md')
+runner = SimpleNamespace(**runpy.run_path(str(REPO / 'docs/run_guides.py')))
 
 
-def snippets(page):
-    return '\n'.join(re.findall(r'```python\n(.*?)```', page.read_text(), re.DOTALL))
+def first_words(output):
+    """The first line without its numbers, which differ a little from machine to machine."""
+    return re.sub(r'\d+', '0', output.partition('\n')[0]).split()
 
 
-@pytest.mark.parametrize('page', [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    'page', [page for page in PAGES if '```python' in page.read_text()], ids=lambda page: page.name
+)
 def test_snippets(page, tmp_path, monkeypatch, request):
-    code = snippets(page)
-    for package in ('pandas', 'onnxruntime', 'optuna'):
-        if f'import {package}' in code:
+    text = page.read_text()
+    for package, sign in NEEDS.items():
+        if sign in text:
             pytest.importorskip(package)
-    if 'Planetoid(' in code:
+    if 'Planetoid(' in text:
         (tmp_path / 'data').symlink_to(request.getfixturevalue('root'))
     monkeypatch.chdir(tmp_path)
-    if 'shop.sqlite' in code:
-        pytest.importorskip('sqlalchemy')
+    if page.name == 'README.md':
         run_script('examples/make_shop.py', '--customers=200')
-    exec(compile(code, page.name, 'exec'), {})
+    else:
+        runner.write_shop(text)
+
+    for snippet, printed in runner.outputs(text):
+        if page.name != 'README.md':
+            assert first_words(printed) == first_words(snippet['shown'] or '')
+    assert page.name not in GUIDES or any(tmp_path.glob('*.png'))
 
 
 @pytest.mark.parametrize('name', pyg_node2grids.__all__)
@@ -50,7 +69,8 @@ def anchors(page):
 
 def test_links():
     pattern = r'\]\((?!http)([^)#]*)#?([^)]*)\)'
-    links = [(page, *link) for page in PAGES for link in re.findall(pattern, page.read_text())]
+    pages = [*PAGES, REPO / 'CHANGELOG.md']
+    links = [(page, *link) for page in pages for link in re.findall(pattern, page.read_text())]
     assert links
     for page, file, anchor in links:
         target = page.parent / file if file else page

@@ -40,7 +40,7 @@ def options_of(name: str, method: str) -> dict[str, Any]:
 
 
 def own_loop(data: Data, device: str, seed: int) -> Row:
-    """That of the README: default arguments, PyG's usual Adam, and the best validation epoch."""
+    """That of docs/paper.md: default arguments, PyG's usual Adam, and the best validation epoch."""
     start = time.perf_counter()
     torch.manual_seed(seed)
     table = Node2GridsTransform(materialize=False)(data)
