@@ -19,18 +19,18 @@ def draw(points: dict[str, tuple[float, float]], ours: list[str], title: str, pa
         color = OURS if is_ours else PEER
         ax.scatter(seconds, score, color=color, marker='o' if is_ours else 's')
         weight = 'bold' if name == 'default' else 'normal'
-        options = {'textcoords': 'offset points', 'ha': 'center', 'fontsize': 9}
         is_crowded = any(
-            1 < other / seconds < 2 and abs(level - score) < 0.5 for other, level in points.values()
+            1 < other / seconds < 2 and abs(level - score) < 1 for other, level in points.values()
         )
-        offset = (-38, -3) if is_crowded else (0, 6)  # To its left, or above it.
+        offset, side = ((-6, -3), 'right') if is_crowded else ((6, -3), 'left')
+        options = {'textcoords': 'offset points', 'ha': side, 'fontsize': 9}
         ax.annotate(name, (seconds, score), offset, color=color, weight=weight, **options)
     ax.set(xscale='log', title=title, ylabel='mean test score, in percent')
     ax.set_xlabel('seconds to fit and predict all graphs, preparation included')
     ax.set_xticks([t for t in (1, 3, 10, 30, 100, 300, 1000, 3000) if t > ax.get_xlim()[0] / 2])
     ax.xaxis.set_major_formatter(ScalarFormatter())
     ax.xaxis.set_minor_formatter(NullFormatter())
-    ax.margins(0.12)
+    ax.margins(0.18, 0.12)
     ax.grid(alpha=0.3)
     figure.savefig(path, dpi=110)
 

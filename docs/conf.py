@@ -14,6 +14,9 @@ autodoc_member_order = 'bysource'
 autodoc_typehints = 'none'
 autodoc_inherit_docstrings = False
 html_theme = 'furo'
+html_static_path = ['static']
+html_css_files = ['manual.css']
+toc_object_entries_show_parents = 'hide'
 html_show_copyright = False
 
 PARTS = {
