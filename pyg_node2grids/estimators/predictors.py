@@ -19,7 +19,7 @@ class Node2GridsClassifier(Estimator):
     r"""Trains on untransformed graphs, and predicts classes or several labels a node.
 
     Args:
-        preset: :obj:`'default'`, :obj:`'best'` or :obj:`'paper'`. For the paper's experiments, it is
+        preset: :obj:`'default'`, :obj:`'best'` or :obj:`'paper'`. To repeat experiments, it is
             :obj:`'paper/NAME'` or :obj:`'tuned/NAME'` for :obj:`cora`,
             :obj:`citeseer`, :obj:`pubmed` and :obj:`ppi`, or :obj:`'paper/amazon2m'`.
         seed: On the CPU, the same seed gives the same result.
