@@ -91,6 +91,7 @@ class HopEffects:
     Attributes:
         own: The place in which each of the `n` nodes reads itself.
         step: The place in which each node of the graph reads its neighbours.
+        neighbors: The words for those neighbours.
         places, names: The places in which the `n` nodes read the first hop and the second, and the
             words for each. A source may add more.
         pools: A mask of shape `[n, 2, k]`, with a 1 for the slots of each hop.
@@ -103,7 +104,8 @@ class HopEffects:
         self.columns, self.raw = source.columns, graph.raw
         self.own = own_place(request.nodes, graph.num_nodes)
         self.step = step_along(graph, request.settings.flow, source.is_weighted)
-        self.names = ['among neighbours', 'two hops away']
+        self.neighbors = _name_of_neighbors(graph, request.settings.flow)
+        self.names = [f'among {self.neighbors}', 'two hops away']
         self.places = [self.own @ self.step, self.own @ self.step @ self.step]
         weights = request.topology().slots(request.nodes, request.k).pool_weights().cpu()
         self.pools = (weights[:, 1:] > 0).float().transpose(1, 2)
@@ -116,6 +118,13 @@ class HopEffects:
         for hop, where in enumerate(self.names):
             name = f'mean of {{}} {where}'
             yield of_features(name, self.columns, self.raw, self.places[hop], self.of_hops[:, hop])
+
+
+def _name_of_neighbors(graph: Graph, flow: str) -> str:
+    """Returns the words for the neighbours under `flow`, with their direction if that matters."""
+    if flow == 'both' or graph.suitable_flow() != 'both':
+        return 'neighbours'
+    return 'incoming neighbours' if flow == 'source_to_target' else 'outgoing neighbours'
 
 
 def _edge_mask(edges: Edges, node: int, effect: Tensor) -> Tensor:

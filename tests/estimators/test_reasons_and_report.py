@@ -80,8 +80,8 @@ def linked(cause, noise=3):
     return data, name, values
 
 
-def incoming(cause):
-    data, name, values = plain(cause)
+def incoming(*args):
+    data, name, values = plain(*args)
     return data, name.replace('neighbours', 'incoming neighbours'), values
 
 
@@ -90,11 +90,12 @@ CASES = {
     'own': (lambda: plain('own'), {}),
     "the paper's net": (lambda: plain('own'), {'net': 'paper', 'consistency': 0}),
     'the mean net': (lambda: plain('own'), {'net': 'mean', 'theta': 0.5, 'consistency': 0}),
-    'neighbours': (lambda: plain('neighbours'), ONE_WAY),
-    'neighbours, by components': (lambda: plain('neighbours', 12), ONE_WAY),
-    'degree': (lambda: plain('degree'), ONE_WAY),
-    'incoming neighbours': (lambda: incoming('neighbours'), {}),
-    'incoming degree': (lambda: incoming('degree'), {}),
+    'neighbours': (lambda: incoming('neighbours'), ONE_WAY),
+    'neighbours, by components': (lambda: incoming('neighbours', 12), ONE_WAY),
+    'degree': (lambda: incoming('degree'), ONE_WAY),
+    'neighbours, under both flows': (lambda: incoming('neighbours'), {'flow': 'both'}),
+    'degree, under both flows': (lambda: incoming('degree'), {'flow': 'both'}),
+    'degree, under the chosen flow': (lambda: incoming('degree'), {}),
     'edge features': (lambda: plain('edges'), {}),
     'typed': (lambda: linked('near'), {}),
     'typed, two links away': (lambda: linked('far'), {}),

@@ -53,7 +53,8 @@ def degrees_and_labels(
     of_degrees[:, 1] += of_cards[..., mean_degree : mean_degree + 1].sum((1, 2))
     if layout.summaries:
         of_degrees += left.pop('summaries')[..., 0]
-    yield of_counts('number of neighbours', hops.own, hops.step, left.pop('center')[:, 0, 0])
+    of_own_degree = left.pop('center')[:, 0, 0]
+    yield of_counts(f'number of {hops.neighbors}', hops.own, hops.step, of_own_degree)
     for hop, where in enumerate(hops.names[:HOPS]):
         yield of_counts(f'mean degree {where}', hops.places[hop], hops.step, of_degrees[:, hop])
     for name, row in zip(DIRECTIONS, range(HOPS, layout.means), strict=False):
