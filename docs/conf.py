@@ -31,7 +31,9 @@ PARTS = {
 
 def add_contents(app, name, source):
     """The README is also read outside the site, so it cannot hold Sphinx's table of contents."""
-    for caption, pages in PARTS.items() if name == root_doc else ():
+    if name != root_doc:
+        return
+    for caption, pages in PARTS.items():
         paths = [posixpath.normpath(f'docs/{page}') for page in pages.split()]
         lines = ['', '```{toctree}', ':hidden:', f':caption: {caption}', *paths, '```']
         source[0] += '\n'.join(lines)

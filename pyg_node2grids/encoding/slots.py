@@ -11,6 +11,7 @@ from ..checks import as_node_ids
 from ..devices import CPU
 from ..features.scaling import digest
 from ..graph import Edges, Graph
+from ..graph.edges import DIRECTIONS
 from ..selection import Slots
 from ..selection.topology import Topology, check_table
 from .effects import Gradients, Named, Place, of_features, own_place, step_of
@@ -122,9 +123,9 @@ class HopEffects:
 
 def _name_of_neighbors(graph: Graph, flow: str) -> str:
     """Returns the words for the neighbours under `flow`, with their direction if that matters."""
-    if flow == 'both' or graph.suitable_flow() != 'both':
-        return 'neighbours'
-    return 'incoming neighbours' if flow == 'source_to_target' else 'outgoing neighbours'
+    if flow in DIRECTIONS and graph.is_directed():
+        return f'{DIRECTIONS[flow]} neighbours'
+    return 'neighbours'
 
 
 def _edge_mask(edges: Edges, node: int, effect: Tensor) -> Tensor:

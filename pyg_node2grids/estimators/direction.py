@@ -54,11 +54,11 @@ def _is_worth_trying(call: Call, split: Split) -> bool:
     """Whether the flow is left to a blend, on a directed `Data` that is small enough."""
     graph, lead = split.train.graph, call.lead
     is_open = lead.flow == 'auto' and lead.linear and lead.net != 'paper'
-    if not is_open or (graph.node_type, graph.time_attr) != (None, None) or None not in graph.links:
-        return False
+    is_plain = (graph.node_type, graph.time_attr) == (None, None) and None in graph.links
     has_labels = len(split.val.nodes) >= MIN_VALIDATED and len(split.train.nodes) <= MAX_LABELS
-    is_small = len(graph.stored_edges(None).source) <= MAX_EDGES
-    return has_labels and is_small and graph.suitable_flow() == 'both'
+    if not (is_open and is_plain and has_labels):
+        return False
+    return len(graph.stored_edges(None).source) <= MAX_EDGES and graph.is_directed()
 
 
 def _with_flow(call: Call, flow: str) -> Call:

@@ -17,6 +17,7 @@ from ..checks import MAX_NODES
 from ..typing import Matrix, Store
 
 FLOWS = ('source_to_target', 'target_to_source')
+DIRECTIONS = {'source_to_target': 'incoming', 'target_to_source': 'outgoing'}  # Those of each flow.
 OTHER_WEIGHT_KEYS = ('weight', 'weights', 'edge_weights')  # `from_networkx` gives the first.
 LOW = 2**32 - 1  # This masks the second of two ids that are packed into one int64.
 MIX = 0x2545F4914F6CDD1D  # This is the factor of a multiplicative hash.

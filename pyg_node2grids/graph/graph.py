@@ -201,10 +201,15 @@ class Graph:
             return edges.both_ways()
         return edges.flipped() if flow == 'target_to_source' else edges
 
+    def is_directed(self) -> bool:
+        """Whether this is a `Data` in which some edge lacks its reverse."""
+        if None not in self.links:
+            return False
+        return self.once('is_directed', lambda: not self.stored_edges(None).is_symmetric())
+
     def suitable_flow(self) -> str:
         """Returns what `flow='auto'` means: both directions, unless those are the same."""
-        is_directed = None in self.links and not self.stored_edges(None).is_symmetric()
-        return 'both' if is_directed else 'source_to_target'
+        return 'both' if self.is_directed() else 'source_to_target'
 
     def suitable_rank(self) -> str:
         """Returns what `rank='auto'` means for this graph."""

@@ -84,6 +84,13 @@ def test_held_out_labels_choose_the_direction():
     assert clf.settings['flow'] == 'target_to_source'
 
 
+def test_reasons_name_a_direction_only_on_directed_edges():
+    pytest.importorskip('pandas')
+    for data, name in [(directed(), 'outgoing neighbours'), (small_task(), 'neighbours')]:
+        reasons = classifier(flow='target_to_source').fit(data).reasons(data, [0], top=None)
+        assert f'number of {name}' in set(reasons.column)
+
+
 def test_a_graph_that_lists_each_edge_once():
     data = small_task(homophily=0.9)
     once = copy.copy(data)

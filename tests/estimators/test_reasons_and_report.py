@@ -95,6 +95,7 @@ CASES = {
     'degree': (lambda: incoming('degree'), ONE_WAY),
     'neighbours, under both flows': (lambda: incoming('neighbours'), {'flow': 'both'}),
     'degree, under both flows': (lambda: incoming('degree'), {'flow': 'both'}),
+    'neighbours, under the chosen flow': (lambda: incoming('neighbours'), {}),
     'degree, under the chosen flow': (lambda: incoming('degree'), {}),
     'edge features': (lambda: plain('edges'), {}),
     'typed': (lambda: linked('near'), {}),

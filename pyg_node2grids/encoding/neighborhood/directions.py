@@ -13,8 +13,6 @@ from ...selection.adjacency import sort
 from ..request import Request
 from .hops import Around
 
-DIRECTIONS = {'incoming': 'source_to_target', 'outgoing': 'target_to_source'}  # With their flows.
-
 
 class Directions:
     """The first hop of the requested nodes, split into the incoming and the outgoing neighbours.

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...graph.edges import DIRECTIONS
 from ...tasks import Task
 from ..blocks import HOPS
 from ..dense import Layout
 from ..effects import Gradients, Named, of_counts, of_labels, through_basis
 from ..request import Request
 from ..slots import HopEffects, step_along
-from .directions import DIRECTIONS
 
 
 def add_directions(hops: HopEffects, request: Request, is_weighted: bool) -> None:
     """Adds the places of the incoming and the outgoing neighbours, which have no slots."""
-    for name, flow in DIRECTIONS.items():
+    for flow, name in DIRECTIONS.items():
         hops.places.append(hops.own @ step_along(request.graph, flow, is_weighted))
         hops.names.append(f'among {name} neighbours')
     hops.pools = F.pad(hops.pools, (0, 0, 0, len(DIRECTIONS)))
@@ -57,7 +57,7 @@ def degrees_and_labels(
     yield of_counts(f'number of {hops.neighbors}', hops.own, hops.step, of_own_degree)
     for hop, where in enumerate(hops.names[:HOPS]):
         yield of_counts(f'mean degree {where}', hops.places[hop], hops.step, of_degrees[:, hop])
-    for name, row in zip(DIRECTIONS, range(HOPS, layout.means), strict=False):
+    for name, row in zip(DIRECTIONS.values(), range(HOPS, layout.means), strict=False):
         counts = hops.places[row].getnnz(1)[:, None]
         yield Named([f'number of {name} neighbours'], counts, of_degrees[:, row, None])
 
