@@ -5,6 +5,7 @@ the labels are random. Memory is the peak of anonymous memory, above the level b
 graph is written to FOLDER once. Run one way a process.
 """
 
+import ctypes
 import os
 import shutil
 import threading
@@ -16,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from common import Results, Row, exactly, make_classifier, make_parser, prepared_run
 from timing import seconds_and_mb, seconds_of
@@ -26,6 +28,7 @@ NODES, PAIRS, FEATURES, CLASSES = 111_059_956, 1_615_685_872, 128, 172
 SHARES = {'train_mask': 0.011, 'val_mask': 0.0011, 'test_mask': 0.002}
 PART = 2**22
 EVICTION_SECONDS = 3
+MADV_PAGEOUT = 21  # This advice reclaims the pages of a mapping, and loses no data.
 
 
 def write_graph(folder: Path, share: float) -> None:
@@ -78,10 +81,34 @@ def repeating(work: Callable[[], None], seconds: float) -> Iterator[None]:
 
 
 def evict(folder: Path) -> None:
-    """Drops all files under `folder` from the page cache, but for the pages that are mapped in."""
-    for path in folder.rglob('*'):
-        with suppress(OSError), path.open('rb') as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    """Drops from the page cache all that this process has open or mapped under `folder`, on Linux.
+
+    `posix_fadvise` spares the pages that are mapped in or unwritten, so two steps come before it.
+    """
+    madvise = ctypes.CDLL(None).madvise
+    for line in Path('/proc/self/maps').read_text().splitlines():
+        if f' {folder}/' in line:
+            start, end = (int(address, 16) for address in line.split()[0].split('-'))
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), MADV_PAGEOUT)
+    for link in Path('/proc/self/fd').iterdir():  # These links reach files without a name too.
+        with suppress(OSError):
+            if link.readlink().is_relative_to(folder):
+                with link.open('rb') as file:
+                    os.fsync(file.fileno())
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def with_eviction(args: Namespace, data: Data, work_dir: Path) -> Row:
+    """The preparation as usual and under eviction, and the gigabytes that each reads from disk."""
+    row, evict_all = {}, partial(evict, args.folder.resolve())
+    for name, work in {'cached': lambda: None, 'evicted': evict_all}.items():
+        shutil.rmtree(work_dir, ignore_errors=True)
+        work()
+        before = psutil.Process().io_counters().read_bytes
+        with repeating(work, EVICTION_SECONDS):
+            row[name] = seconds_of(lambda: prepared_run(data, args.device, work_dir=work_dir))
+        row[f'{name}_read_gb'] = (psutil.Process().io_counters().read_bytes - before) / 1e9
+    return row
 
 
 def fit_and_predict(args: Namespace, data: Data, work_dir: Path | None) -> Row:
@@ -144,13 +171,7 @@ def measure(args: Namespace) -> Row:
     elif args.way == 'ranks':
         row = with_ranks(args, work_dir)
     elif args.way == 'evicted':
-        del data  # Pages stay in the cache while they are mapped in.
-        evict(args.folder)
-        data = mapped_graph(args.folder, args.share)
-        with repeating(partial(evict, args.folder), EVICTION_SECONDS):
-            row = {
-                'prepare': seconds_of(lambda: prepared_run(data, args.device, work_dir=work_dir))
-            }
+        row = with_eviction(args, data, work_dir)
     else:
         row = fit_and_predict(args, data, work_dir if args.way == 'work_dir' else None)
     shutil.rmtree(work_dir, ignore_errors=True)
