@@ -11,6 +11,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ from .devices import CPU, free_memory
 from .files import PathLike, as_bytes
 
 SMALL_BYTES = 2**24  # A smaller array always stays in memory, and needs no look at what is free.
+CACHE_LINE = 64  # A processor reads this many bytes from memory at a time.
 PROGRESS_DELAY = 1  # Work that takes fewer seconds than this shows no progress bar.
 Make = Callable[[int], Iterable[Tensor]]  # This yields the values of one piece, in order.
 
@@ -42,8 +44,11 @@ class Workspace:
         size = math.prod(shape) * dtype.itemsize
         if size < SMALL_BYTES or device != CPU:
             return torch.empty(shape, dtype=dtype, device=device)
-        # NumPy asks the system for huge pages, which makes random reads twice as fast.
-        return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(*shape)
+        # Random reads are twice as fast from huge pages, which NumPy asks the system for, and
+        # faster again if no row straddles two cache lines.
+        memory = torch.from_numpy(np.empty(size + CACHE_LINE, np.uint8))
+        start = -memory.data_ptr() % CACHE_LINE
+        return memory[start : start + size].view(dtype).view(*shape)
 
     def joined(self, parts: Iterable[Sequence[Tensor]]) -> list[Tensor]:
         """Returns the first vectors of all `parts` joined, then the second ones, and so on."""
@@ -136,17 +141,28 @@ class WorkDir(TemporaryFiles):
 
     def pieces(self, name: str, count: int, make: Make, dtype: torch.dtype) -> Iterator[Tensor]:
         made: dict[int, Tensor] = {}
+        syncing: Future[None] | None = None
 
-        def made_or_awaited() -> Iterator[Tensor]:
+        def made_or_awaited(disk: ThreadPoolExecutor) -> Iterator[Tensor]:
+            nonlocal syncing
             for timeout in (0, -1):  # The second round waits for what others are making.
                 for i in [i for i in range(count) if i not in made]:
-                    lock = FileLock(self.folder / 'locks' / f'{name}-{i}', timeout)
-                    with suppress(Timeout), lock:
-                        made[i] = _piece(self.folder / f'{name}-{i}', partial(make, i), dtype)
-                    yield from [made[i]] if i in made else []
+                    path = self.folder / f'{name}-{i}'
+                    lock = FileLock(self.folder / 'locks' / path.name, timeout, thread_local=False)
+                    with suppress(Timeout), ExitStack() as finish:
+                        finish.enter_context(lock)
+                        made[i] = _piece(path, partial(make, i), dtype, finish)
+                        # The next piece is made while this one goes to the disk.
+                        before, syncing = syncing, disk.submit(finish.pop_all().close)
+                        if before is not None:
+                            before.result()
+                        yield made[i]
 
-        for _ in self._bar(name, made_or_awaited(), count):
-            pass
+        with ThreadPoolExecutor(1) as disk:
+            for _ in self._bar(name, made_or_awaited(disk), count):
+                pass
+        if syncing is not None:
+            syncing.result()
         return (made[i] for i in range(count))
 
     def has(self, name: str) -> bool:
@@ -191,22 +207,29 @@ def check_work_dir(work_dir: object) -> PathLike | None:
     return work_dir
 
 
-def _piece(path: Path, make: Callable[[], Iterable[Tensor]], dtype: torch.dtype) -> Tensor:
-    """Maps the file `path`, which is written first if it is missing. The caller has its lock."""
+def _piece(
+    path: Path, make: Callable[[], Iterable[Tensor]], dtype: torch.dtype, finish: ExitStack
+) -> Tensor:
+    """Maps the file `path`, which is written first if it is missing. The caller has its lock.
+
+    A new file gets its name only when `finish` closes, after all of it has reached the disk.
+    """
     with suppress(FileNotFoundError), path.open('rb') as file:
         return _mapped(file, dtype)
     unfinished = path.with_suffix('.tmp')
-    try:
-        with unfinished.open('w+b') as file:
-            for values in make():
-                file.write(as_bytes(values))
-            file.flush()
-            os.fsync(file.fileno())
-            piece = _mapped(file, dtype)
+    finish.callback(unfinished.unlink, missing_ok=True)
+    new = finish.enter_context(unfinished.open('w+b'))
+    for values in make():
+        new.write(as_bytes(values))
+    new.flush()
+
+    def keep() -> None:
+        os.fsync(new.fileno())
+        new.close()
         unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
-    return piece
+
+    finish.callback(keep)
+    return _mapped(new, dtype)
 
 
 def _is_memory(folder: Path) -> bool:

@@ -31,7 +31,7 @@ SMALL = [
     (hops, 'FEW_NODES', 0),
     (labels, 'GROUP_ELEMENTS', 1),
     (labels, 'ELEMENTS_PER_NODE', 1),
-    (means, 'GROUP_ELEMENTS', 2**10),
+    (means, 'HALVED_BEYOND', (0, 100)),
     (means, 'PIECE_ROWS', 250),
     (encoders, 'PART_NODES', 70),
     (workspace, 'SMALL_BYTES', 64),

@@ -83,10 +83,10 @@ def add_rows(
     num_rows, width = x.shape
     for i in range(num_rows):
         for c in range(width):
-            value = x[i, c]
+            value, least, most = x[i, c], low[c], high[c]  # Reading first lets numba vectorise.
             nonzero[c] += np.float32(value != 0)
-            low[c] = value if value < low[c] else low[c]
-            high[c] = value if value > high[c] else high[c]
+            low[c] = min(least, value)
+            high[c] = max(most, value)
         for c in range(width):
             distance = np.float64(x[i, c]) - x[0, c]
             total[c] += distance

@@ -28,8 +28,8 @@ def fit_ridge(inputs: Tensor, targets: Tensor, weight: Tensor) -> Ridge:
     inputs, targets = inputs.to(dtype), targets.to(dtype)
     share = (weight / weight.sum()).to(dtype)
     mean, root = share @ inputs, (len(share) * share[:, None]).sqrt()
-    x = (inputs - mean) * root
-    y = (targets - share @ targets) * root
+    x = (inputs - mean).mul_(root)
+    y = (targets - share @ targets).mul_(root)
 
     # The scores are the rows in the basis of the principal axes.
     is_wide = x.size(1) > len(x)
@@ -38,13 +38,21 @@ def fit_ridge(inputs: Tensor, targets: Tensor, weight: Tensor) -> Ridge:
     scores = vectors * variances.sqrt() if is_wide else x @ vectors
     products, squares = scores.t() @ y, scores.square()
 
-    fits = []
-    for penalty in PENALTIES:
-        size = penalty * max(float(variances.sum()) / len(x), 1e-12)
-        shrinkage = 1 / (variances[:, None] + size)
-        residual = y - scores @ (shrinkage * products)
+    residual = torch.empty_like(y)  # All penalties write here, since new memory is slow to get.
+
+    def solve(penalty: float) -> Tensor:
+        """Writes `residual`, and returns the `[n, 1]` factors that make it leave-one-out errors."""
+        shrinkage = 1 / (variances[:, None] + penalty)
+        torch.addmm(y, scores, shrinkage * products, alpha=-1, out=residual)
         leverage = squares @ shrinkage + share[:, None]
-        errors = residual / (1 - leverage).clamp(min=1e-6)
-        fits.append((float(errors.square().sum()), size, residual, errors))
-    _, size, residual, errors = min(fits, key=lambda fit: fit[0])
-    return Ridge(mean.float(), (x.t() @ residual / size).float(), ((y - errors) / root).float())
+        return 1 / (1 - leverage).clamp(min=1e-6)
+
+    def error(penalty: float) -> float:
+        factors = solve(penalty)
+        return float((residual.norm(dim=1, keepdim=True) * factors).norm())
+
+    unit = max(float(variances.sum()) / len(x), 1e-12)
+    best = min((penalty * unit for penalty in PENALTIES), key=error)
+    factors = solve(best)
+    left_out = y.addcmul_(residual, factors, value=-1).div_(root)
+    return Ridge(mean.float(), (x.t() @ residual / best).float(), left_out.float())

@@ -17,10 +17,11 @@ from ...files import checksum, plain
 from ...selection.stored import StoredAdjacency
 from ...workspace import Workspace, concatenated
 from ..request import Request
-from .hops import Around
+from .hops import Around, Subset
 
-# A group has as many columns as `GROUP_ELEMENTS` values hold, but stays within these bounds.
-GROUP_ELEMENTS, MIN_GROUP, MAX_GROUP = 2**26, 8, 32
+# A group has 32 columns. Beyond each of these numbers of nodes it has half as many, to save memory.
+# 16 columns fill a cache line, so a node's 8 take as long to read, and are the last resort.
+MAX_GROUP, HALVED_BEYOND = 32, (2**21, 2**25)
 PIECE_ROWS, MAX_PIECES = 2**19, 128  # A piece has so many rows, unless that makes too many files.
 
 
@@ -43,8 +44,7 @@ class NodeColumns:
         fitted: Any,
     ) -> None:
         self.around, self.x, self.values_of, self.width = around, x, values_of, width
-        size = 2 ** int(math.log2(GROUP_ELEMENTS / max(x.num_rows, 1)))
-        size = min(max(size, MIN_GROUP), MAX_GROUP)
+        size = MAX_GROUP >> sum(x.num_rows > limit for limit in HALVED_BEYOND)
         self.groups = [slice(start, min(start + size, width)) for start in range(0, width, size)]
         self.piece_rows = max(PIECE_ROWS, math.ceil(x.num_rows / MAX_PIECES))
 
@@ -73,19 +73,20 @@ class NodeColumns:
                 out[rows.start - first : rows.stop - first] = values[:, group]
         return groups
 
-    def values(self, group: slice) -> Tensor:
-        """Returns one of the `groups` of columns, of shape `[m, d]`."""
-        parts = []
-        for piece in self._pieces:  # A piece has its groups one after another.
+    def values(self, group: slice, nodes: Subset) -> Tensor:
+        """Returns one of the `groups` of columns for the `n` `nodes`, of shape `[n, d]`."""
+        parts, size = [], group.stop - group.start
+        for i, piece in enumerate(self._pieces):  # A piece has its groups one after another.
             num_rows = len(piece) // self.width
-            parts.append(piece[num_rows * group.start : num_rows * group.stop])
-        return concatenated(parts).view(-1, group.stop - group.start)
+            part = piece[num_rows * group.start : num_rows * group.stop].view(num_rows, size)
+            parts.append(nodes.within(i * self.piece_rows, num_rows).rows(part).view(-1))
+        return concatenated(parts).view(-1, size)
 
     def first_means(self) -> Iterator[tuple[slice, Tensor]]:
         """Yields each group, and its `[m, d]` means over each node's neighbours."""
 
         def make(i: int) -> Iterator[Tensor]:
-            return self.around.hops.first_means(self.values(self.groups[i]))
+            return self.around.hops.first_means(self.values(self.groups[i], Subset(None)))
 
         pieces = self.workspace.pieces(f'means-{self.key}', len(self.groups), make, torch.float)
         for group in self.groups:

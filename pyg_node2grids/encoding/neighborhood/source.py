@@ -144,11 +144,9 @@ class Neighborhood(SlotSource):
             for rows, both_hops in around.hops.means(around.hops.near.rows(one_hop)):
                 means[rows, :HOPS, group] = both_hops
             if directions is not None:
-                means[:, HOPS:, group] = directions.means(
-                    around.hops.near.rows(nodes.values(group))
-                )
+                means[:, HOPS:, group] = directions.means(nodes.values(group, around.hops.near))
             if (width := request.settings.card_channels - group.start) > 0:
-                columns.append(with_cards.rows(nodes.values(group))[:, :width].clone())
+                columns.append(nodes.values(group, with_cards)[:, :width].clone())
                 column_means.append(with_cards.rows(one_hop)[:, :width].clone())
             del one_hop
         if directions is not None:
