@@ -25,7 +25,7 @@ from pyg_node2grids.estimators.fit import prepare, read_training
 from pyg_node2grids.estimators.run import Run
 from pyg_node2grids.estimators.settings import Settings, storable
 from pyg_node2grids.features import as_features
-from pyg_node2grids.features.scaling import column_statistics, digest
+from pyg_node2grids.features.statistics import column_statistics, digest
 from pyg_node2grids.graph import read_graph, read_split
 from pyg_node2grids.nn import noise
 from pyg_node2grids.tasks import classification
@@ -205,9 +205,10 @@ def recipes_of(preset: str = 'default', **overrides: Any) -> list[dict[str, Any]
 def prepared_run(data: Data | HeteroData, device: str, **settings: Any) -> Run:
     """All that `fit` does before it trains."""
     classifier = make_classifier(device, **settings)
-    group, work_dir = Group(classifier.device, False), settings.get('work_dir')
+    group, work_dir = Group(classifier.device, True), settings.get('work_dir')
     split = read_training(classifier._call.lead, data, None, None, None, classification)
-    return prepare(classifier._call, split, classifier.device, group, work_dir=work_dir)
+    options = {'needs_fingerprint': group.size > 1, 'work_dir': work_dir}
+    return prepare(classifier._call, split, classifier.device, group, **options)
 
 
 class Loop:

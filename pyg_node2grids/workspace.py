@@ -29,6 +29,7 @@ from .devices import CPU, free_memory
 from .files import PathLike, as_bytes
 
 SMALL_BYTES = 2**24  # A smaller array always stays in memory, and needs no look at what is free.
+PIECE_ROWS, MAX_PIECES = 2**19, 128  # A piece has so many rows, unless that makes too many files.
 CACHE_LINE = 64  # A processor reads this many bytes from memory at a time.
 PROGRESS_DELAY = 1  # Work that takes fewer seconds than this shows no progress bar.
 Make = Callable[[int], Iterable[Tensor]]  # This yields the values of one piece, in order.
@@ -172,6 +173,12 @@ class WorkDir(TemporaryFiles):
         for path in self.folder.glob(f'{name}-*'):
             if not path.suffix:  # An unfinished file belongs to the process that is writing it.
                 path.unlink(missing_ok=True)
+
+
+def row_pieces(num_rows: int) -> list[slice]:
+    """Returns the rows of each piece of a matrix. There is always at least one piece."""
+    size = max(PIECE_ROWS, math.ceil(num_rows / MAX_PIECES))
+    return [slice(start, min(start + size, num_rows)) for start in range(0, max(num_rows, 1), size)]
 
 
 def concatenated(vectors: Sequence[Tensor]) -> Tensor:

@@ -15,7 +15,7 @@ from pyg_node2grids import GridEncoder, GridLoader, Node2GridsClassifier, Node2G
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.encoding.grids import Grids
 from pyg_node2grids.features import as_features, weighted_sums
-from pyg_node2grids.features.scaling import column_statistics
+from pyg_node2grids.features.statistics import column_statistics
 from pyg_node2grids.graph.edges import as_edges
 from pyg_node2grids.nn.conv import Readout, try_readout
 from pyg_node2grids.nn.noise import drop_features, dropout
@@ -235,6 +235,16 @@ def test_the_encoded_grids(both, case, monkeypatch):
     assert_close(fast, plain)
     monkeypatch.setattr(adjacency, 'CHUNK_SIZE', 512)  # Now the rows are read in several parts.
     assert_close(grids(), plain)
+
+
+def test_the_entries_under_two_masks(both, monkeypatch):
+    monkeypatch.setattr(adjacency, 'PART_ROWS', 100)
+    matrix = adjacency.Adjacency(as_edges(graph_with_a_hub().edge_index, 300)).whole
+    rows, cols = torch.rand(2, 300) < 0.5
+    of_rows = [range(matrix.ptr[i], matrix.ptr[i + 1]) for i in rows.nonzero()]
+    expected = [at for entries in of_rows for at in entries if cols[matrix.col[at]]]
+    for found in both(lambda: matrix.entries_under(rows, cols), 'mark_entries'):
+        assert found.tolist() == expected
 
 
 def test_finding_entries_and_the_sum_of_hashes(both):

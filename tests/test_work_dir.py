@@ -32,7 +32,7 @@ SMALL = [
     (labels, 'GROUP_ELEMENTS', 1),
     (labels, 'ELEMENTS_PER_NODE', 1),
     (means, 'HALVED_BEYOND', (0, 100)),
-    (means, 'PIECE_ROWS', 250),
+    (workspace, 'PIECE_ROWS', 250),
     (encoders, 'PART_NODES', 70),
     (workspace, 'SMALL_BYTES', 64),
 ]
@@ -114,7 +114,7 @@ def test_files_give_what_memory_gives(kind, settings, tmp_path, monkeypatch):
     assert_close(results(model.set_params(work_dir=tmp_path / 'work'), on_disk), expected)
     anew = make(epochs=2, work_dir=tmp_path / 'new', **settings).fit(on_disk)
     assert_close(results(anew, on_disk), expected, atol=2e-3, rtol=0)
-    assert {'rows'} <= kinds_in(tmp_path / 'new') <= {'rows', 'columns', 'means'}
+    assert {'rows'} <= kinds_in(tmp_path / 'new') <= {'statistics', 'rows', 'columns', 'means'}
 
 
 @pytest.mark.parametrize('options', [{}, {'rank': 'walk'}, {'flow': 'target_to_source'}])
@@ -138,7 +138,7 @@ def test_files_are_kept_by_their_inputs_and_hold_no_label(tmp_path, small_pieces
     data, work = graph(), tmp_path / 'work'
     clf = classifier(net='context', work_dir=work).fit(mapped(data, tmp_path))
     files = kept(work)
-    assert kinds_in(work) == {'rows', 'columns', 'means'}
+    assert kinds_in(work) == {'statistics', 'rows', 'columns', 'means'}
 
     data.edge_index, data.y = data.edge_index.int(), (data.y + 1) % 3
     clf.predict(data)
@@ -175,7 +175,7 @@ def test_too_little_disk_is_refused_before_the_work(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, 'disk_usage', lambda path: SimpleNamespace(free=1000))
     with pytest.raises(OSError, match=r'needs [\d.]+ GB of disk'):
         classifier(work_dir=tmp_path).fit(graph())
-    assert not kept(tmp_path)
+    assert kinds_in(tmp_path) == {'statistics'}  # These take 40 bytes a column.
 
 
 @pytest.mark.parametrize('share', [0.1, 0.5, 0.8, 0.99])

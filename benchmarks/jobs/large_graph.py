@@ -8,17 +8,20 @@ graph is written to FOLDER once. Run one way a process.
 import ctypes
 import os
 import shutil
+import tempfile
 import threading
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
+import torch.distributed as dist
 from common import Results, Row, exactly, make_classifier, make_parser, prepared_run
 from timing import seconds_and_mb, seconds_of
 from torch_geometric.data import Data
@@ -134,22 +137,25 @@ def fit_and_predict(args: Namespace, data: Data, work_dir: Path | None) -> Row:
 
 
 def with_ranks(args: Namespace, work_dir: Path) -> Row:
-    """The preparation by one process of one thread, and by two that share the folder."""
-    context, row = torch.multiprocessing.get_context('spawn'), {}
+    """The preparation by one rank of one thread, and by two that share the folder."""
+    seconds, row = torch.multiprocessing.get_context('spawn').SimpleQueue(), {}
     for size in (1, 2):
         shutil.rmtree(work_dir, ignore_errors=True)
-        barrier, seconds = context.Barrier(size), context.SimpleQueue()
-        torch.multiprocessing.spawn(one_rank, (args, work_dir, barrier, seconds), size)
+        with tempfile.TemporaryDirectory() as meeting:
+            torch.multiprocessing.spawn(one_rank, (size, meeting, args, work_dir, seconds), size)
         row[f'prepare_{size}'] = max(seconds.get() for _ in range(size))
     return row
 
 
-def one_rank(rank: int, args: Namespace, work_dir: Path, barrier: object, seconds: object) -> None:
+def one_rank(
+    rank: int, size: int, meeting: str, args: Namespace, work_dir: Path, seconds: SimpleQueue
+) -> None:
     torch.set_num_threads(1)
     warm_up(args, work_dir.with_name(f'warm-{rank}'))
     data = mapped_graph(args.folder, args.share)
-    barrier.wait()
+    dist.init_process_group('gloo', f'file://{meeting}/ranks', world_size=size, rank=rank)
     seconds.put(seconds_of(lambda: prepared_run(data, args.device, work_dir=work_dir)))
+    dist.destroy_process_group()
 
 
 def warm_up(args: Namespace, work_dir: Path) -> None:

@@ -59,6 +59,15 @@ def find_entries(ptr: ndarray, col: ndarray, rows: ndarray, cols: ndarray, out: 
 
 
 @jit
+def mark_entries(ptr: ndarray, col: ndarray, rows: ndarray, cols: ndarray, out: ndarray) -> None:
+    """Sets `out` for the entries of a CSR matrix that `Csr.entries_under` returns."""
+    for i in range(len(rows)):
+        if rows[i]:
+            for e in range(np.uint64(ptr[i]), np.uint64(ptr[i + 1])):
+                out[e] = cols[np.uint64(col[e])]
+
+
+@jit
 def sum_hashes(source: ndarray, target: ndarray, mix: int) -> Any:
     """Returns the sum of the hashes of some edges, as `Edges.hash_sum` does."""
     total = np.int64(0)

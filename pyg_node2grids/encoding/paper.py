@@ -32,7 +32,9 @@ class PaperGrid(SlotSource):
         if not (schema := Schema.fit(raw)).has_features:
             raw.parts[0].features()  # This raises the error about missing features.
         options = request.settings.scaling, request.settings.missing
-        columns = Columns.fit(raw, schema, *options, adds_ranks=False, device=topology.device)
+        columns = Columns.fit(
+            raw, schema, *options, adds_ranks=False, statistics_of=request.statistics
+        )
         lengths = ScaleCheck.fit(columns.features(raw), columns.scaler)
         return cls(columns, {}, topology.is_weighted, tuple(lengths))
 

@@ -8,7 +8,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..checks import Checked, check_bool, check_choice, check_int, setting
+from ..features import Features
 from ..features.scaling import SCALINGS
+from ..features.statistics import ColumnStatistics, column_statistics, digest, stored_statistics
 from ..files import PathLike, stored_as
 from ..graph import Graph
 from ..graph.dates import check_duration
@@ -129,3 +131,13 @@ class Request:
             return stored or OfEdges(graph.edges(rule.flow), rule, self.device)
 
         return graph.once(rule, of_graph)
+
+    def digest(self, x: Features) -> str:
+        """Returns the hash of some features of the graph, which are read for it once in a call."""
+        return self.graph.once(('digest', x), partial(digest, x))
+
+    def statistics(self, x: Features) -> ColumnStatistics:
+        """Returns the statistics of some features of a `Data`. A `work_dir` keeps them."""
+        if self.work_dir is None:
+            return column_statistics(x, self.topology().device)
+        return stored_statistics(x, self.digest(x), self.topology().workspace)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..checks import as_node_ids
 from ..devices import CPU
-from ..features.scaling import digest
 from ..graph import Edges, Graph
 from ..graph.edges import DIRECTIONS
 from ..selection import Slots
@@ -48,7 +47,7 @@ class SlotSource(Source):
         return topology, topology.slots(nodes, request.k)
 
     def exact_inputs(self, request: Request, grids: Grids, later: list[Any]) -> list[Any]:
-        return [digest(self.columns.features(request.graph.raw)), grids.slots, *later]
+        return [request.digest(self.columns.features(request.graph.raw)), grids.slots, *later]
 
     def named_effects(
         self, request: Request, gradients: Gradients, left: dict[str, Tensor]

@@ -1,5 +1,6 @@
 """The fitted steps that turn the raw features of one type into scaled ones. They use no labels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -9,16 +10,19 @@ from torch import Tensor
 
 from ..devices import CPU
 from ..files import stored_as
-from . import cost, scaling
+from . import cost
 from .matrix import DenseFeatures, Features, LazyFeatures, SparseFeatures, concatenate, map_rows
-from .scaling import ColumnStatistics, ScaledFeatures, Scaler
+from .scaling import ScaledFeatures, Scaler, is_bag
 from .schema import MISSING, RawFeatures, Schema
+from .statistics import ColumnStatistics, column_statistics, first_row_not_finite
 from .tails import Gaps, Tails
 from .tokens import with_tokens
 
 DENSITY_ROWS = 256  # The density of `x` is estimated from this many rows.
 SAMPLE_ROWS, SAMPLE_ELEMENTS = 2**14, 2**24  # These limit the sample that components are fitted on.
 POWER_STEPS = 3
+
+_statistics_on_cpu = partial(column_statistics, device=CPU)
 
 
 @stored_as('columns')
@@ -56,7 +60,7 @@ class Columns:
         method: str,
         missing: str,
         adds_ranks: bool = True,
-        device: torch.device = CPU,
+        statistics_of: Callable[[Features], ColumnStatistics] = _statistics_on_cpu,
     ) -> 'Columns':
         """Fits every step except `basis` and `offset`.
 
@@ -64,13 +68,14 @@ class Columns:
             method: The setting `scaling`, which is one of `SCALINGS`.
             missing: The setting that says whether NaN is filled or refused.
             adds_ranks: Whether heavy-tailed columns may get a second feature, their ranks.
-            device: The device on which the sums over all rows are taken.
+            statistics_of: Takes the sums over all rows.
         """
 
         def measure(columns: Columns) -> ColumnStatistics:
-            statistics = scaling.column_statistics(columns.features(raw), device)
-            if not statistics.is_finite:
-                columns.check_finite(raw)
+            statistics = statistics_of(columns.features(raw))
+            if statistics.is_finite:
+                raw.finite.add(columns.features(raw))
+            columns.check_finite(raw)
             return statistics
 
         x, tokens = raw.read(schema)
@@ -80,7 +85,7 @@ class Columns:
         statistics = measure(columns)
         is_number = _is_number(schema, statistics)
         numbers = statistics.of(is_number)
-        if method != 'auto' or not (numbers.low < numbers.high).any() or scaling.is_bag(numbers):
+        if method != 'auto' or not (numbers.low < numbers.high).any() or is_bag(numbers):
             return replace(columns, scaler=Scaler.fit(method, statistics))
 
         if adds_ranks and (tails := Tails.fit(x, statistics.of(slice(x.width)))) is not None:
@@ -126,7 +131,8 @@ class Columns:
 
     def check_finite(self, raw: RawFeatures) -> None:
         """Raises if a feature is NaN or infinite after the gaps have been filled."""
-        if (row := scaling.first_row_not_finite(self.features(raw))) is not None:
+        x = self.features(raw)
+        if x not in raw.finite and (row := first_row_not_finite(x)) is not None:
             raw.refuse_row(row)
 
     def names(self) -> list[str]:

@@ -10,8 +10,9 @@ from ..checks import naming
 from ..devices import CPU, allocate
 from .columns import Columns, leading_components, shuffled_rows
 from .matrix import subset
-from .scaling import Scaler, column_statistics
+from .scaling import Scaler
 from .schema import RawFeatures, Schema
+from .statistics import column_statistics
 
 WIDTH, BAG_WIDTH = 64, 128  # Tabular features and bags of words get at most this many columns.
 MIN_COMPONENTS = 16  # If features exceed `WIDTH`, this many columns are kept for the categories.

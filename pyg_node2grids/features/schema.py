@@ -105,12 +105,14 @@ class RawFeatures:
         name: The name of the type, for errors.
         origin: If only some rows count, their sorted numbers among all rows.
         memo: The matrices that have been made of these features during one call.
+        finite: Those of them that are known to hold no NaN and no infinity.
     """
 
     parts: Sequence[Part]
     name: object = None
     origin: Tensor | None = None
     memo: dict[Hashable, Any] = field(default_factory=dict)
+    finite: set[Features] = field(default_factory=set, init=False)
 
     @property
     def num_rows(self) -> int:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..files import stored_as
 from .matrix import Features, map_rows
-from .scaling import ColumnStatistics
+from .statistics import ColumnStatistics
 
 MAX_WIDTH = 4096  # A wider matrix is not a table of measurements.
 TEST_ROWS, KNOT_ROWS = 512, 2**14  # Tails are tested, and knots fitted, on samples of these sizes.

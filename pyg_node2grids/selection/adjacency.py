@@ -96,6 +96,21 @@ class Csr(NamedTuple):
                 share = None if self.share is None else self.share[entries]
                 yield part, Csr(ptr - ptr[0], self.col[entries], share)
 
+    def entries_under(self, rows: Tensor, cols: Tensor) -> Tensor:
+        """Returns the positions of the entries that are under a mask of rows and one of columns."""
+        loops = compiled.load(len(self.col) // compiled.ONCE, self.col)
+        if loops is None:
+            is_under = cols.index_select(0, self.col) & rows.repeat_interleave(self.ptr.diff())
+            return is_under.nonzero().view(-1)
+        ptr, col, row_mask, col_mask = compiled.arrays(self.ptr, self.col, rows, cols)
+        out = np.zeros(len(col), np.bool_)
+
+        def mark(part: slice) -> None:
+            loops.mark_entries(ptr[part.start :], col, row_mask[part], col_mask, out)
+
+        compiled.over_rows(len(rows), PART_ROWS // 4, mark)
+        return torch.from_numpy(np.flatnonzero(out))
+
     def find(self, rows: Tensor, cols: Tensor) -> Tensor:
         """Returns the position of each entry (`rows[i]`, `cols[i]`), or -1. Row -1 is empty."""
         out = torch.full_like(rows, -1, dtype=torch.long)

@@ -3,7 +3,8 @@ import torch
 from torch.testing import assert_close
 
 from pyg_node2grids.features import ScaledFeatures, as_features, matrix
-from pyg_node2grids.features.scaling import Scaler, column_statistics
+from pyg_node2grids.features.scaling import Scaler
+from pyg_node2grids.features.statistics import column_statistics
 
 
 def scaled(method, x):

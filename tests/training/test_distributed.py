@@ -61,8 +61,8 @@ def prepare(folder, rank):
     make_pieces_small()
     made, piece = [], workspace._piece
 
-    def slow_piece(path, make, dtype):
-        return piece(path, lambda: made.append(path.name) or time.sleep(0.1) or make(), dtype)
+    def slow_piece(path, make, *rest):
+        return piece(path, lambda: made.append(path.name) or time.sleep(0.1) or make(), *rest)
 
     workspace._piece = slow_piece
     clf = classifier(net='context', work_dir=f'{folder}/work', **QUIET).fit(graph())
@@ -108,7 +108,13 @@ def test_two_ranks_divide_the_preparation(tmp_path):
     (first, weights), (second, _) = (torch.load(tmp_path / f'prepared_{i}.pt') for i in range(2))
     assert not set(first) & set(second)
     for made in (first, second):
-        assert {name.split('-')[0] for name in made} >= {'runs', 'buckets', 'columns', 'means'}
+        assert {name.split('-')[0] for name in made} >= {
+            'statistics',
+            'runs',
+            'buckets',
+            'columns',
+            'means',
+        }
     alone = classifier(net='context', **QUIET).fit(graph()).model.state_dict()
     assert_close(weights, alone, atol=1e-3, rtol=1e-3)
 

@@ -18,7 +18,7 @@ from ...encoding.needs import Needs, sample_links
 from ...encoding.request import EncoderSettings, Request
 from ...encoding.source import NO_FORECAST, SLOT_SETTINGS, Source, bare_center, with_center
 from ...features.comparison import Table
-from ...features.scaling import digest
+from ...features.statistics import digest
 from ...files import stored_as
 from ...graph import Graph, Split
 from ...graph.splitting import check_order

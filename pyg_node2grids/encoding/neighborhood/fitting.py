@@ -19,8 +19,9 @@ CARD_SHARE_SCALE = 3.0  # The shares of the classes around a slot vary less than
 
 def fit_columns(request: Request) -> tuple[Columns, bool]:
     """Returns how the features are read, and whether the number of words gets a column."""
-    raw, settings, device = request.graph.raw, request.settings, request.topology().device
-    columns = Columns.fit(raw, Schema.fit(raw), settings.scaling, settings.missing, device=device)
+    raw, settings = request.graph.raw, request.settings
+    options = settings.scaling, settings.missing
+    columns = Columns.fit(raw, Schema.fit(raw), *options, statistics_of=request.statistics)
     if not settings.summaries:
         return columns, False
     has_cards = settings.card_channels > 0

@@ -93,12 +93,12 @@ class Subset:
         """Returns those rows of `values` that belong to the nodes. They are read in order."""
         return values if self.ids is None else values.index_select(0, self.ids)
 
-    def within(self, first: int, count: int) -> 'Subset':
-        """Returns those of the nodes that are among `count` ids from `first`, less `first`."""
+    def within(self, span: slice) -> 'Subset':
+        """Returns those of the nodes that lie in a `span` of ids, counted from its start."""
         if self.ids is None:
             return self
-        start, end = torch.searchsorted(self.ids, self.ids.new_tensor([first, first + count]))
-        return Subset(self.ids[start:end] - first)
+        start, end = torch.searchsorted(self.ids, self.ids.new_tensor([span.start, span.stop]))
+        return Subset(self.ids[start:end] - span.start)
 
     def places(self, nodes: Tensor) -> Tensor:
         """Returns the new numbers of `nodes`, in their type. A -1 stays."""

@@ -57,10 +57,8 @@ class KnownLabels:
         if (near := self.hops.near.ids) is not None:
             is_near.zero_()[near] = True
         for part, rows in self.hops.graph.parts():
-            at = self.is_known.index_select(0, rows.col).nonzero().view(-1)
-            count = torch.searchsorted(at, rows.ptr).diff()
-            if near is not None:
-                at, count = at[is_near[part].repeat_interleave(count)], count[is_near[part]]
+            at = rows.entries_under(is_near[part], self.is_known)
+            count = torch.searchsorted(at, rows.ptr).diff()[is_near[part]]
             col = rows.col[at]
             shares = [] if rows.share is None else [in_units(rows).share, _card_weights(rows)]
             yield [count, col, self.row_of.index_select(0, col), *(t[at] for t in shares)]  # type: ignore[index]

@@ -4,7 +4,6 @@ The random reads are then of one narrow array in memory, and all else is read in
 columns nor the means depend on a label, so a `work_dir` keeps them.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,17 +11,15 @@ import torch
 from torch import Tensor
 
 from ...features import Features
-from ...features.scaling import digest
 from ...files import checksum, plain
 from ...selection.stored import StoredAdjacency
-from ...workspace import Workspace, concatenated
+from ...workspace import Workspace, concatenated, row_pieces
 from ..request import Request
 from .hops import Around, Subset
 
 # A group has 32 columns. Beyond each of these numbers of nodes it has half as many, to save memory.
 # 16 columns fill a cache line, so a node's 8 take as long to read, and are the last resort.
 MAX_GROUP, HALVED_BEYOND = 32, (2**21, 2**25)
-PIECE_ROWS, MAX_PIECES = 2**19, 128  # A piece has so many rows, unless that makes too many files.
 
 
 class NodeColumns:
@@ -46,40 +43,39 @@ class NodeColumns:
         self.around, self.x, self.values_of, self.width = around, x, values_of, width
         size = MAX_GROUP >> sum(x.num_rows > limit for limit in HALVED_BEYOND)
         self.groups = [slice(start, min(start + size, width)) for start in range(0, width, size)]
-        self.piece_rows = max(PIECE_ROWS, math.ceil(x.num_rows / MAX_PIECES))
+        self.spans = row_pieces(x.num_rows)
 
         # Only the columns of the whole graph are large, and are worth keeping.
         topology, self.workspace, self.key = request.topology(), Workspace(), ''
         if isinstance(topology.neighbors, StoredAdjacency) and around.ids is None:
-            learned = checksum(plain([topology.neighbors.key, fitted, size, self.piece_rows]))
-            self.key = request.graph.once(learned, lambda: checksum([learned, digest(x)]))
+            inputs = topology.neighbors.key, fitted, size, self.spans[0].stop, request.digest(x)
+            self.key = checksum(plain(inputs))
             self.workspace = topology.workspace
             if not self.workspace.has(f'means-{self.key}'):
                 self.workspace.check_space(8 * x.num_rows * width, self.key)
-        count = max(math.ceil(x.num_rows / self.piece_rows), 1)
-        self._pieces = list(
-            self.workspace.pieces(f'columns-{self.key}', count, self._piece, torch.float)
+        pieces = self.workspace.pieces(
+            f'columns-{self.key}', len(self.spans), self._piece, torch.float
         )
+        self._pieces = list(pieces)
 
     def _piece(self, i: int) -> list[Tensor]:
         """Returns each group of columns, for the rows of the piece `i`."""
-        first = i * self.piece_rows
-        size, device = min(self.piece_rows, self.x.num_rows - first), self.around.device
-        shapes = [(size, group.stop - group.start) for group in self.groups]
+        span, device = self.spans[i], self.around.device
+        shapes = [(span.stop - span.start, group.stop - group.start) for group in self.groups]
         groups = [Workspace().empty(shape, torch.float, device) for shape in shapes]
-        for rows, part in self.x.chunks(device, slice(first, first + size)):
+        for rows, part in self.x.chunks(device, span):
             values = self.values_of(rows, part)
             for out, group in zip(groups, self.groups, strict=True):
-                out[rows.start - first : rows.stop - first] = values[:, group]
+                out[rows.start - span.start : rows.stop - span.start] = values[:, group]
         return groups
 
     def values(self, group: slice, nodes: Subset) -> Tensor:
         """Returns one of the `groups` of columns for the `n` `nodes`, of shape `[n, d]`."""
         parts, size = [], group.stop - group.start
-        for i, piece in enumerate(self._pieces):  # A piece has its groups one after another.
-            num_rows = len(piece) // self.width
+        for span, piece in zip(self.spans, self._pieces, strict=True):
+            num_rows = span.stop - span.start  # A piece has its groups one after another.
             part = piece[num_rows * group.start : num_rows * group.stop].view(num_rows, size)
-            parts.append(nodes.within(i * self.piece_rows, num_rows).rows(part).view(-1))
+            parts.append(nodes.within(span).rows(part).view(-1))
         return concatenated(parts).view(-1, size)
 
     def first_means(self) -> Iterator[tuple[slice, Tensor]]:

@@ -9,7 +9,7 @@ from torch_geometric.typing import EdgeType
 
 from ...features import Columns
 from ...features.comparison import Table
-from ...features.scaling import digest
+from ...features.statistics import digest
 from ...files import stored_as
 from ...graph import Graph, Relation
 from ...graph.relations import attribute, edge_features, links_of
