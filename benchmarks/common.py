@@ -21,7 +21,7 @@ from torch_geometric.data import Data, HeteroData
 
 from pyg_node2grids import Node2GridsClassifier, compiled, devices
 from pyg_node2grids.datasets import NamedGraph, load_named
-from pyg_node2grids.estimators.fit import prepare, read_training
+from pyg_node2grids.estimators.preparation import prepare, read_training
 from pyg_node2grids.estimators.run import Run
 from pyg_node2grids.estimators.settings import Settings, storable
 from pyg_node2grids.features import as_features
@@ -207,8 +207,7 @@ def prepared_run(data: Data | HeteroData, device: str, **settings: Any) -> Run:
     classifier = make_classifier(device, **settings)
     group, work_dir = Group(classifier.device, True), settings.get('work_dir')
     split = read_training(classifier._call.lead, data, None, None, None, classification)
-    options = {'needs_fingerprint': group.size > 1, 'work_dir': work_dir}
-    return prepare(classifier._call, split, classifier.device, group, **options)
+    return prepare(classifier._call, split, classifier.device, group, work_dir=work_dir)
 
 
 class Loop:

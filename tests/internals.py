@@ -6,15 +6,15 @@ from helpers import classifier
 from pyg_node2grids.databases.streams.fitting import fit_database
 from pyg_node2grids.databases.streams.history import RowsAsOf
 from pyg_node2grids.encoding import PLAIN
-from pyg_node2grids.estimators.fit import prepare, read_training
+from pyg_node2grids.estimators.preparation import prepare, read_training
 from pyg_node2grids.tasks import classification
 from pyg_node2grids.training.group import Group
 
 
-def prepared(clf, data):
+def prepared(clf, data, is_distributed=False):
     """All that `fit` does before it trains."""
     split = read_training(clf._call.lead, data, None, None, None, classification)
-    return prepare(clf._call, split, clf.device, Group(clf.device, False))
+    return prepare(clf._call, split, clf.device, Group(clf.device, is_distributed))
 
 
 def trainer(data, preset='default', **kwargs):

@@ -7,11 +7,13 @@ import pickle
 import shutil
 import signal
 import sys
+import threading
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock, Timeout
 from helpers import classifier, finish, python, regressor
 from torch.testing import assert_close
 from typed_helpers import papers
@@ -20,6 +22,8 @@ from pyg_node2grids import Node2GridsClassifier, Node2GridsTransform, workspace
 from pyg_node2grids.datasets import simulated_graph
 from pyg_node2grids.encoding import encoder as encoders
 from pyg_node2grids.encoding.neighborhood import hops, labels, means
+from pyg_node2grids.features import as_features
+from pyg_node2grids.features.statistics import digest, stored_statistics
 from pyg_node2grids.graph import edges as edge_lists
 from pyg_node2grids.selection import adjacency, stored
 
@@ -153,6 +157,47 @@ def test_files_are_kept_by_their_inputs_and_hold_no_label(tmp_path, small_pieces
         files = kept(work)
     shutil.rmtree(work)
     assert_close(clf.predict_proba(data), expected)
+
+
+@pytest.mark.parametrize('form', [torch.Tensor.half, torch.Tensor.to_sparse_csr, torch.Tensor.long])
+def test_statistics_from_pieces_are_those_of_all_rows(form, tmp_path, small_pieces):
+    values = (torch.randn(600, 5) * 9 + torch.arange(600)[:, None] / 30).relu().round()
+    x, folder = as_features(form(values)), workspace.choose_workspace(tmp_path, 0, False)
+    spread, mean = torch.std_mean(values.double(), dim=0, correction=0)
+    expected = 600, values.count_nonzero(0), mean, spread, *values.aminmax(dim=0)
+    for _ in ('made', 'kept'):
+        assert_close(tuple(stored_statistics(x, digest(x), folder)), expected, check_dtype=False)
+    assert len(kept(tmp_path)) == 3
+
+
+def test_kept_statistics_hide_no_nan(tmp_path, small_pieces):
+    data = graph()
+    classifier(work_dir=tmp_path).fit(data)
+    data.x[555, 2] = torch.nan
+    for _ in ('made', 'kept'):
+        with pytest.raises(ValueError, match='row 555'):
+            classifier(work_dir=tmp_path).fit(data)
+
+
+def test_a_piece_is_locked_and_unnamed_until_it_is_on_the_disk(tmp_path, monkeypatch):
+    has_moved_on, seen = threading.Event(), []
+
+    def fsync(file):
+        if not seen:
+            has_moved_on.wait(30)
+            with pytest.raises(Timeout):
+                FileLock(tmp_path / 'locks' / 'work-key-0').acquire(timeout=0)
+            seen.append((has_moved_on.is_set(), (tmp_path / 'work-key-0').exists()))
+
+    def make(i):
+        if i == 1:
+            has_moved_on.set()
+        return [torch.tensor([i])]
+
+    monkeypatch.setattr(os, 'fsync', fsync)
+    pieces = workspace.choose_workspace(tmp_path, 0, False).pieces('work-key', 2, make, torch.long)
+    assert [piece.item() for piece in pieces] == [0, 1] and seen == [(True, False)]
+    assert set(kept(tmp_path)) == {'work-key-0', 'work-key-1'}
 
 
 def test_the_folder_is_no_part_of_a_model_or_a_checkpoint(tmp_path, small_pieces):

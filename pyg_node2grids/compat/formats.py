@@ -31,7 +31,7 @@ ENCODER_OPTIONS = {
     'use_edge_type': False,
 }
 if TYPE_CHECKING:
-    from ..estimators.fit import Run
+    from ..estimators.run import Run
 
 
 def upgrade(saved: Stored) -> Stored:

@@ -1,8 +1,7 @@
 """`Estimator`, which holds all that the classifier and the regressor share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,37 +10,30 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.explain import Explanation
-from tqdm.auto import tqdm
 
 from .. import devices, files
 from ..checks import check_bool, check_choice, check_int
 from ..compat.calls import upgrade_state
 from ..compat.formats import upgrade
-from ..devices import CPU
 from ..encoding import GridEncoder
 from ..encoding.dense import write_by_block, write_grid
 from ..encoding.storage import transformed_graph
-from ..graph import Graph, Split, check_graph
+from ..graph import Graph, check_graph
 from ..selection import NeighborTable
-from ..tasks import Regression, classification, evaluate, regression
+from ..tasks import Regression, evaluate
 from ..tasks.metrics import check_metric
-from ..training.group import Group, current_rank
+from ..training.group import current_rank
 from ..typing import Graphs, Metric, NodeSet
-from .direction import with_best_flow
 from .explanation import explain
-from .fit import Plan, prepare, read_training
-from .holdout import learned, with_held_out
-from .model import Checkpoint, Model, read_model
+from .fit import Callback, Fit
+from .model import Model, read_model
 from .params import Params
-from .presets import Call
 from .reasons import feature_frame, reasons
 from .report import report
-from .run import Run
 
 Self = TypeVar('Self', bound='Estimator')
 # An estimator's own attributes. A pickle keeps any others, such as a subclass's, as they are.
 ATTRIBUTES = ('_params', '_call', '_chosen', '_result', 'seed', 'device', 'progress')
-Callback = Callable[[dict[str, float]], object]
 
 
 class NotFittedError(RuntimeError, AttributeError):
@@ -124,95 +116,20 @@ class Estimator(Params, ABC):
         if callback is not None and not callable(callback):
             raise TypeError(f"'callback' must be callable (got {callback!r})")
         start = self._result if check_bool('warm_start', warm_start) else None
-        lead = self._call.lead
-        find_task = partial(regression, loss=lead.loss) if self._is_regressor else classification
-        group = Group(self.device, lead.distributed)
-        with group.naming_failures(), devices.current(self.device), torch.enable_grad():
-            resumed = None
-            if checkpoint is not None:
-                resumed = group.from_first(partial(self._open, checkpoint))
-            fitted = start if resumed is None else resumed.model
-            read = partial(read_training, lead, data, val_data, sample_weight, fitted, find_task)
-            with resumed.blaming_the_data() if resumed else nullcontext():
-                split = group.on_all(partial(read, is_resumed=resumed is not None))
-            if self.progress and group.rank == 0 and fitted is None:
-                split.train.graph.tell_left_out()
-            seed = resumed.training['seed'] if resumed else group.from_first(self._draw_seed)
-
-            def prepare_run(call: Call, split: Split, plan: Plan | None = None) -> Run:
-                needs_fingerprint = checkpoint is not None or group.size > 1
-                progress = self.progress and group.rank == 0
-                arguments = split, self.device, group, start, resumed, needs_fingerprint, progress
-                work_dir = self._params['work_dir']
-                run = group.on_all(partial(prepare, call, *arguments, plan, work_dir))
-                if group.size > 1:
-                    group.check_same(run.signature())
-                run.seed = seed
-                return run
-
-            call, plan = self._call, None
-            if fitted is None:
-                # Without validation, a first run on held-out labels finds how long to train.
-                held_out = with_held_out(split, call, seed)
-                judged = held_out or split
-                try_out = partial(self._train, path=None, callback=None)
-                call = with_best_flow(call, judged, partial(prepare_run, split=judged), try_out)
-                if held_out is not None:
-                    plan = learned(try_out(prepare_run(call, held_out)))
-            run = prepare_run(call, split, plan)
-            if start is not None and run.is_done:
-                raise ValueError(
-                    f"The checkpoint '{checkpoint}' is of a finished run. For a new warm start, "
-                    "choose another path or delete it. For that run's model, call 'load'"
-                )
-            self._train(run, checkpoint, callback)
+        fit = Fit(
+            call=self._call,
+            is_regressor=self._is_regressor,
+            device=self.device,
+            seed=self.seed,
+            progress=self.progress,
+            work_dir=self._params['work_dir'],
+            start=start,
+            keep=self._keep,
+            content_of=self._content,
+        )
+        run = fit.run(data, val_data, sample_weight, checkpoint, callback)
         run.warn_of_missed_classes(self._fitted)
         return self
-
-    def _open(self, path: files.PathLike) -> Checkpoint | None:
-        """Returns the checkpoint to resume, if `path` exists. The path must be writable."""
-        files.check_writable(path)
-        if not files.locate(path).exists():
-            return None
-        model, content = read_model(path, CPU)
-        if 'training' not in content:
-            raise ValueError(f"'{path}' is a saved model, not a checkpoint")
-        checkpoint = Checkpoint(path, content)
-        if isinstance(model.task, Regression) != self._is_regressor:
-            raise checkpoint.refusal('task')
-        if self.seed not in (None, checkpoint.training['seed']):
-            raise checkpoint.refusal('seed')
-        return checkpoint
-
-    def _draw_seed(self) -> int:
-        """Returns the given seed, or else one that is drawn from torch's generator."""
-        return int(torch.randint(2**62, ()) if self.seed is None else self.seed)
-
-    def _train(self, run: Run, path: files.PathLike | None, callback: Callback | None) -> Run:
-        """Trains `run` and keeps its best model. After each epoch, it writes any checkpoint."""
-
-        def write(path: files.PathLike) -> None:
-            model = run.result()
-            assert model is not None
-            files.write(path, self._content(model) | {'training': run.state_dict()})
-
-        def stops(entry: dict[str, float]) -> bool:
-            return callback is not None and bool(callback(entry))
-
-        total = sum(recipe.epochs for recipe in run.recipes)
-        is_silent = not self.progress or run.group.rank != 0
-        bar = tqdm(total=total, initial=run.num_epochs, unit='epoch', disable=is_silent)
-        with ExitStack() as stack, bar:
-            stack.callback(lambda: self._keep(run.result()))  # This runs however training ends.
-            for entry in run.epochs():
-                if path is not None:
-                    run.group.from_first(partial(write, path))
-                bar.set_postfix({k: v for k, v in entry.items() if k != 'epoch'}, refresh=False)
-                bar.update()
-                if run.group.from_first(partial(stops, entry)):
-                    break
-            bar.total = bar.n  # Stopping early is the usual end, so the bar should look complete.
-        return run
 
     def _read(
         self, data: Graphs, nodes: NodeSet | None, table: NeighborTable | None, check: bool

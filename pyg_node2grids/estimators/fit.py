@@ -1,205 +1,139 @@
-"""Prepares one call of `fit`: it reads the graph, encodes it once, and fits the linear members."""
+"""The course of one call of `fit`: any checkpoint, the trial runs, and the run that is kept."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
+from tqdm.auto import tqdm
 
-from .. import files
-from ..checks import warn
-from ..compat.formats import is_same_data
-from ..encoding import GridEncoder
-from ..encoding.registry import choose_sources
-from ..graph import Graph, Split, read_graph, read_split
-from ..graph.graph import read_later_graph
-from ..graph.trained import Trained
-from ..tasks import Labels, Task
+from .. import devices, files
+from ..graph import Split
+from ..tasks import Regression, classification, regression
 from ..training.group import Group
-from ..training.linear import fit_linear, rules
-from ..training.step import Examples
-from ..typing import Graphs
-from .blend import LINEAR, Weights
-from .homophily import edges_look_random
-from .model import Checkpoint, Model
+from ..typing import Graphs, Stored
+from .direction import with_best_flow
+from .holdout import learned, with_held_out
+from .model import Checkpoint, Model, read_model
+from .preparation import Plan, prepare, read_training
 from .presets import Call
-from .recipes import choose, continued, without_edges
 from .run import Run
-from .settings import Settings
 
-Plan = tuple[list[Settings], Weights]
-
-MAX_POOL = 2**15  # Blocks or a walk for every node would cost more than training does.
+Callback = Callable[[dict[str, float]], object]
 
 
-def prepare(
-    call: Call,
-    split: Split,
-    device: torch.device,
-    group: Group,
-    start: Model | None = None,
-    checkpoint: Checkpoint | None = None,
-    needs_fingerprint: bool = False,
-    progress: bool = False,
-    plan: Plan | None = None,
-    work_dir: files.PathLike | None = None,
-) -> Run:
-    """Chooses the settings, fits the encoder, and returns a run with the encoded examples.
+@dataclass(frozen=True)
+class Fit:
+    """An estimator's settings for one call of `fit`.
 
-    Args:
+    Attributes:
+        seed: The user's seed, if there is one.
         start: The model of a warm start.
-        checkpoint: A run to resume. It takes precedence over `start`.
-        needs_fingerprint: Whether to hash the data, for a checkpoint or for other ranks.
-        plan: The nets and the weights that a run on held-out labels has chosen.
+        keep: Hands the best model so far to the estimator, or `None` if there is none yet.
+        content_of: Returns what the file of a model holds.
     """
-    saved = None if checkpoint is None else checkpoint.model
-    fitted = saved or start
 
-    # Choose the settings of each net.
-    weights = None
-    if start is not None:
-        recipes = [continued(member.settings, call.overrides) for member in start.members]
-        weights = None if start.mix is None else start.mix.weights
-    elif plan is not None:
-        recipes, weights = plan
-    else:
-        recipes = choose(call, split, is_new=checkpoint is None)
-    if checkpoint is not None:
-        recipes = checkpoint.recipes(call.stored(), recipes)
-    lead = recipes[0]
-    class_weight = lead.class_weights(split.task)  # This raises its error before any long work.
+    call: Call
+    is_regressor: bool
+    device: torch.device
+    seed: int | None
+    progress: bool
+    work_dir: files.PathLike | None
+    start: Model | None
+    keep: Callable[[Model | None], None]
+    content_of: Callable[[Model], Stored]
 
-    # Fit the encoder, unless there is one, and encode.
-    graph = split.train.graph
-    if work_dir is not None and (graph.node_type, graph.time_attr) != (None, None):
-        raise ValueError("Graphs with types or times stay in memory, so leave out 'work_dir'")
-    encoder = lead.new_encoder(device)
-    encoder.work_dir = work_dir
-    if fitted is not None:
-        kept = fitted.encoder.settings
-        encoder.settings = replace(
-            encoder.settings, node_type=kept.node_type, time_attr=kept.time_attr
-        )
-        encoder.sources, encoder.task = fitted.encoder.sources, split.task
-        encoder.needs, encoder.profiles = fitted.encoder.needs, fitted.encoder.profiles
-    train, val, fingerprint = _encode(split, recipes, encoder, needs_fingerprint, progress)
-    if graph.times is not None:
-        earlier = None if fitted is None else fitted.encoder.trained
-        delay = encoder.settings.label_delay if fitted is None else None
-        encoder.trained = Trained.of(split.train, delay).after(earlier)
+    def run(
+        self,
+        data: Graphs,
+        val_data: Graphs | None,
+        sample_weight: ArrayLike | None,
+        checkpoint: files.PathLike | None,
+        callback: Callback | None,
+    ) -> Run:
+        """Does the work of `Estimator.fit`, and returns the last run."""
+        lead, start = self.call.lead, self.start
+        find_task = partial(regression, loss=lead.loss) if self.is_regressor else classification
+        group = Group(self.device, lead.distributed)
+        progress = self.progress and group.rank == 0
+        with group.naming_failures(), devices.current(self.device), torch.enable_grad():
+            resumed = None
+            if checkpoint is not None:
+                resumed = group.from_first(partial(self._open, checkpoint))
+            fitted = start if resumed is None else resumed.model
+            read = partial(read_training, lead, data, val_data, sample_weight, fitted, find_task)
+            with resumed.blaming_the_data() if resumed else nullcontext():
+                split = group.on_all(partial(read, is_resumed=resumed is not None))
+            if progress and fitted is None:
+                split.train.graph.tell_left_out()
+            seed = resumed.training['seed'] if resumed else group.from_first(self._draw_seed)
 
-    # Add the other members.
-    linear = {}
-    if lead.linear and lead.net != 'paper':
-        narrow = train._replace(grids=train.grids.narrow(lead.k))  # Without the spare slots.
-        stack = fit_linear(narrow, val, encoder.channels, split.task, class_weight)
-        linear = {LINEAR: stack} | rules(encoder.channels)
-    may_add = fitted is None and plan is None and lead.try_without_edges
-    if may_add and val is not None and edges_look_random(train.grids, val.grids):
-        recipes = [*recipes, without_edges(recipes)]
+            def prepare_run(call: Call, split: Split, plan: Plan | None = None) -> Run:
+                options = start, resumed, checkpoint is not None, progress, plan, self.work_dir
+                run = prepare(call, split, self.device, group, *options)
+                run.seed = seed
+                return run
 
-    warm = [] if start is None else start.members
-    run = Run(call, recipes, encoder, train, val, fingerprint, device, group, warm, linear, weights)
-    if checkpoint is not None and saved is not None:
-        if not is_same_data(checkpoint.training['data'], run, split):
-            raise checkpoint.refusal('data')
-        run.resume(checkpoint.training, saved)
-    return run
+            call, plan = self.call, None
+            if fitted is None:
+                # Without validation, a first run on held-out labels finds how long to train.
+                held_out = with_held_out(split, call, seed)
+                judged = held_out or split
+                try_out = partial(self._train, path=None, callback=None)
+                call = with_best_flow(call, judged, partial(prepare_run, split=judged), try_out)
+                if held_out is not None:
+                    plan = learned(try_out(prepare_run(call, held_out)))
+            run = prepare_run(call, split, plan)
+            if start is not None and run.is_done:
+                raise ValueError(
+                    f"The checkpoint '{checkpoint}' is of a finished run. For a new warm start, "
+                    "choose another path or delete it. For that run's model, call 'load'"
+                )
+            return self._train(run, checkpoint, callback)
 
+    def _open(self, path: files.PathLike) -> Checkpoint | None:
+        """Returns the checkpoint to resume, if `path` exists. The path must be writable."""
+        files.check_writable(path)
+        if not files.locate(path).exists():
+            return None
+        model, content = read_model(path, devices.CPU)
+        if 'training' not in content:
+            raise ValueError(f"'{path}' is a saved model, not a checkpoint")
+        checkpoint = Checkpoint(path, content)
+        if isinstance(model.task, Regression) != self.is_regressor:
+            raise checkpoint.refusal('task')
+        if self.seed not in (None, checkpoint.training['seed']):
+            raise checkpoint.refusal('seed')
+        return checkpoint
 
-def read_training(
-    settings: Settings,
-    data: Graphs,
-    val_data: Graphs | None,
-    sample_weight: ArrayLike | None,
-    fitted: Model | None,
-    find_task: Callable[[Sequence[Labels]], Task],
-    is_resumed: bool = False,
-) -> Split:
-    """Returns the graphs and the labels to train and to validate on.
+    def _draw_seed(self) -> int:
+        """Returns the given seed, or else one that is drawn from torch's generator."""
+        return int(torch.randint(2**62, ()) if self.seed is None else self.seed)
 
-    With a `fitted` model, they are read with that model's features and classes.
-    """
-    if fitted is None:
-        graph = read_graph(data, settings.node_type, settings.time_attr)
-    else:
-        graph = fitted.encoder.read(data)
-        graph.raw.read(fitted.encoder.columns.schema)  # This raises the errors about features.
-    if any(store.keys() & {'grid', 'grid_offset'} for store in graph.target.stores):
-        warn(
-            "The graph has grids, but 'fit' makes its own, so their 'k' and 'theta' do not count. "
-            "Leave out the transform, and pass those to the estimator. preset='paper' is its method"
-        )
-    val_graph = graph if val_data is data else None
-    if val_data is not None and val_data is not data:
-        val_graph = read_later_graph(val_data, graph.node_type, graph.time_attr)
-    task = find_task if fitted is None else fitted.task
-    split = read_split(graph, val_graph, settings.split, task, sample_weight)
-    if fitted is None:
-        kinds = choose_sources(graph, settings, settings.net == 'paper')
-    else:
-        kinds = [type(source) for source in fitted.encoder.sources]
-    for kind in () if is_resumed else kinds:  # A run's split was checked when it began.
-        kind.check_split(split, settings)
-    return split
+    def _train(self, run: Run, path: files.PathLike | None, callback: Callback | None) -> Run:
+        """Trains `run` and keeps its best model. After each epoch, it writes any checkpoint."""
 
+        def write(path: files.PathLike) -> None:
+            model = run.result()
+            assert model is not None
+            files.write(path, self.content_of(model) | {'training': run.state_dict()})
 
-def _encode(
-    split: Split,
-    recipes: list[Settings],
-    encoder: GridEncoder,
-    needs_fingerprint: bool,
-    progress: bool,
-) -> tuple[Examples, Examples | None, str | None]:
-    """Returns the examples to train on and to validate on, and a fingerprint of both."""
-    (train, val, task), lead = split, recipes[0]
-    graph, labelled = train.graph, train.nodes
-    if lead.inductive and len(train.masked) < graph.num_nodes:
-        graph = graph.subgraph(train.masked)
-        labelled = torch.searchsorted(train.masked, labelled)
+        def stops(entry: dict[str, float]) -> bool:
+            return callback is not None and bool(callback(entry))
 
-    # One pass serves all nodes that see the same graph.
-    pool = _pool(recipes, graph, labelled)
-    num_train = len(labelled) + len(pool)
-    nodes = torch.cat([labelled, pool, val.nodes] if val.graph is graph else [labelled, pool])
-    how: dict[str, Any] = {'k': lead.training_slots, 'progress': progress}
-    if encoder.sources:
-        encoder.columns.check_finite(graph.raw)
-        grids = encoder.encode(graph, nodes, is_training=True, **how)
-    else:
-        how |= {'num_training': len(labelled), 'y': train.y, 'may_tie': val.graph is train.graph}
-        grids = encoder.fit_on(graph, nodes, task, **how)
-    encoded = [(graph, grids)]
-
-    val_grids = grids[num_train:].narrow(lead.k)
-    if len(val.nodes) > 0 and val.graph is not graph:
-        encoder.columns.check_finite(val.graph.raw)
-        val_grids = encoder.encode(val.graph, val.nodes, is_training=True, progress=progress)
-        encoded.append((val.graph, val_grids))
-
-    fingerprint = None
-    if needs_fingerprint:  # Checkpoints hold it, so it must not change.
-        inputs = [value for pair in encoded for value in encoder.exact_inputs(*pair)]
-        inputs += [part.weight for part in (train, val) if part.weight is not None]
-        fingerprint = files.checksum([inputs, labelled, train.y, val.nodes, val.y, task.names])
-    times = None if val.graph.times is None else val.graph.times.examples[val.nodes]
-    validation = Examples(val_grids, val.y, val.weight, times) if len(val.nodes) > 0 else None
-    return Examples(grids[:num_train], train.y, train.weight), validation, fingerprint
-
-
-def _pool(recipes: list[Settings], graph: Graph, labelled: Tensor) -> Tensor:
-    """Returns the nodes that consistency training draws from, if any net uses it.
-
-    None of them is later than the last labelled node.
-    """
-    if not any(recipe.resolved(len(labelled)).consistency > 0 for recipe in recipes):
-        return torch.arange(0)
-    pool = torch.arange(graph.num_nodes)
-    if recipes[0].net != 'paper' and len(pool) > MAX_POOL:
-        pool = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))[:MAX_POOL]
-    if graph.times is None:
-        return pool
-    times = graph.times.examples
-    return pool[times[graph.in_whole(pool)] <= times[graph.in_whole(labelled)].max()]
+        total = sum(recipe.epochs for recipe in run.recipes)
+        is_silent = not self.progress or run.group.rank != 0
+        bar = tqdm(total=total, initial=run.num_epochs, unit='epoch', disable=is_silent)
+        with ExitStack() as stack, bar:
+            stack.callback(lambda: self.keep(run.result()))  # This runs however training ends.
+            for entry in run.epochs():
+                if path is not None:
+                    run.group.from_first(partial(write, path))
+                bar.set_postfix({k: v for k, v in entry.items() if k != 'epoch'}, refresh=False)
+                bar.update()
+                if run.group.from_first(partial(stops, entry)):
+                    break
+            bar.total = bar.n  # Stopping early is the usual end, so the bar should look complete.
+        return run

@@ -15,7 +15,7 @@ from ..graph.splitting import validation_part
 from ..tasks import Classes
 from ..training.loop import epoch_rank
 from .blend import MIN_LABELS
-from .fit import Plan
+from .preparation import Plan
 from .presets import Call
 from .run import Run
 

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -44,6 +44,15 @@ class Group:
         if self.size > 1:
             dist.all_reduce(values)
         return values
+
+    def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        """Returns `function` of each of `items`, of which each rank computes only its share."""
+        share = self.on_all(lambda: [function(item) for item in items[self.rank :: self.size]])
+        if self.size == 1:
+            return share
+        shares: list[Any] = [None] * self.size
+        dist.all_gather_object(shares, share)
+        return [shares[i % self.size][i // self.size] for i in range(len(items))]
 
     def from_first(self, function: Callable[[], T]) -> T:
         """Runs `function` on rank 0, and gives every rank its result or its error."""

@@ -19,6 +19,7 @@ from ..nn.layers import Standardize
 from ..nn.linear import BIAS, OWN, POOLED, Coefficients, linear_input
 from ..tasks import LOSSES, Classes, Regression, Task
 from ..tasks.quantities import MAX_INPUT
+from .group import Group
 from .ridge import fit_ridge
 from .stacking import Objective
 from .step import Examples
@@ -65,8 +66,12 @@ def fit_linear(
     channels: dict[str, Channels],
     task: Task,
     class_weight: Tensor | None,
+    group: Group,
 ) -> Coefficients:
-    """Returns the stack of ridge regressions on `train`, weighed by leave-one-out and by `val`."""
+    """Returns the stack of ridge regressions on `train`, weighed by leave-one-out and by `val`.
+
+    The ranks of `group` divide the regressions.
+    """
     parts = [_sample(train, MAX_TRAINING)]
     if val is not None:
         parts.append(_sample(val, MAX_VALIDATION))
@@ -81,8 +86,8 @@ def fit_linear(
     prior = prior_logits(task, class_weight)
     members = [{BIAS: prior}]
     held_out = [prior.expand(sum(map(len, labels)), -1)]
-    for (name, row), values in inputs[0].items():
-        ridge = fit_ridge(values, targets, weight)
+    ridges = group.map(lambda values: fit_ridge(values, targets, weight), list(inputs[0].values()))
+    for ((name, row), values), ridge in zip(inputs[0].items(), ridges, strict=True):
         if not (size := float(ridge.left_out.std())) > 0 or not ridge.coefficients.any():
             continue
         later = [(part[name, row] - ridge.mean) @ ridge.coefficients for part in inputs[1:]]

@@ -9,11 +9,14 @@ import helpers
 import pytest
 import torch
 from helpers import REPO, classifier, finish, python, small_task
+from internals import prepared
 from test_work_dir import graph, make_pieces_small
 from torch.testing import assert_close
+from torch_geometric.utils import scatter
 from typed_helpers import papers
 
 from pyg_node2grids import devices, workspace
+from pyg_node2grids.training import linear
 from pyg_node2grids.training.group import Group, backend_for
 from pyg_node2grids.training.loop import Trainer
 
@@ -69,6 +72,26 @@ def prepare(folder, rank):
     torch.save((made, clf.model.state_dict()), f'{folder}/prepared_{rank}.pt')
 
 
+def directed_graph():
+    """Only the outgoing neighbours tell the label."""
+    data = graph('directed')
+    source, target = data.edge_index = torch.randint(600, (2, 2400))
+    largest = scatter(data.x[target, 0], source, dim_size=600, reduce='max')
+    data.y, data.x = (largest > largest.median()).long(), data.x[:, :2]
+    data.train_mask = torch.arange(600) < 400
+    data.val_mask = ~data.train_mask
+    return data
+
+
+def blend(folder, rank):
+    widths, fit_ridge = [], linear.fit_ridge
+    linear.fit_ridge = lambda x, *rest: widths.append(x.size(1)) or fit_ridge(x, *rest)
+    coefficients = prepared(classifier(), small_task(), is_distributed=True).linear
+    linear.fit_ridge = fit_ridge
+    flow = classifier(epochs=40).fit(directed_graph()).settings['flow']
+    torch.save((widths, coefficients, flow), f'{folder}/blend_{rank}.pt')
+
+
 def fail(folder, rank):
     data = small_task()
     data.x[3, 0] = torch.nan if rank == 1 else 0
@@ -107,16 +130,22 @@ def test_two_ranks_divide_the_preparation(tmp_path):
         finish(process)
     (first, weights), (second, _) = (torch.load(tmp_path / f'prepared_{i}.pt') for i in range(2))
     assert not set(first) & set(second)
+    kinds = {'statistics', 'runs', 'buckets', 'columns', 'means'}
     for made in (first, second):
-        assert {name.split('-')[0] for name in made} >= {
-            'statistics',
-            'runs',
-            'buckets',
-            'columns',
-            'means',
-        }
+        assert {name.split('-')[0] for name in made} >= kinds
     alone = classifier(net='context', **QUIET).fit(graph()).model.state_dict()
     assert_close(weights, alone, atol=1e-3, rtol=1e-3)
+
+
+def test_two_ranks_divide_the_ridges_and_agree_on_a_direction(tmp_path):
+    for process in start_ranks('blend', tmp_path):
+        finish(process)
+    alone = prepared(classifier(), small_task()).linear
+    for rank in range(2):
+        widths, coefficients, flow = torch.load(tmp_path / f'blend_{rank}.pt')
+        assert len(widths) == 4  # There are eight inputs.
+        assert_close(coefficients, alone, atol=1e-4, rtol=1e-3)
+        assert flow == 'target_to_source'
 
 
 def test_a_failed_rank(tmp_path):
@@ -155,6 +184,5 @@ def test_in_the_users_own_group_each_rank_takes_its_gpu(monkeypatch):
 
 
 if __name__ == '__main__':
-    {'train': train, 'prepare': prepare, 'fail': fail}[sys.argv[1]](
-        sys.argv[2], int(os.environ['RANK'])
-    )
+    jobs = {'train': train, 'prepare': prepare, 'blend': blend, 'fail': fail}
+    jobs[sys.argv[1]](sys.argv[2], int(os.environ['RANK']))
