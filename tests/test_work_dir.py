@@ -131,6 +131,13 @@ def test_the_transform_selects_from_files(options, tmp_path, small_pieces):
     assert repr(in_files) == repr(in_memory) and kinds_in(tmp_path / 'work') == {'rows'}
 
 
+def test_a_graph_whose_edges_are_mostly_loops(tmp_path, small_pieces):
+    data = graph()
+    data.edge_index = torch.cat([torch.arange(600).repeat(2, 9), data.edge_index], dim=1)
+    transforms = (Node2GridsTransform(materialize=False, work_dir=f) for f in (None, tmp_path))
+    assert torch.equal(*(transform(data).grid_offset for transform in transforms))
+
+
 def test_a_graph_without_edges(tmp_path, small_pieces):
     data = graph()
     data.edge_index = data.edge_index[:, :0]

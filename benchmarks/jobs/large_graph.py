@@ -161,7 +161,8 @@ def one_rank(
 def warm_up(args: Namespace, work_dir: Path) -> None:
     """Loads the compiled loops."""
     data = mapped_graph(args.folder, 0.002)
-    make_classifier(args.device, work_dir=work_dir, **exactly(1)).fit(data)
+    for folder in (None, work_dir):
+        make_classifier(args.device, work_dir=folder, **exactly(1)).fit(data)
     shutil.rmtree(work_dir)
 
 

@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from torch_geometric.utils import cumsum
 from .. import compiled
 from ..features import distinct, ranges
 from ..graph import LOW, Edges
+from ..workspace import Workspace
 
 CAP = 256  # At most this many neighbours of one node are ever read.
 ONE = 2**30  # Shares are fixed-point numbers, so that every device and every order of work agree.
@@ -190,63 +190,62 @@ class Adjacency(Neighbors):
     """The neighbours of all nodes of a graph, in CSR form.
 
     Self-loops and edges of weight 0 are dropped, and the weights of duplicates add up.
-
-    Args:
-        limit: The most entries of a row.
     """
 
     whole: Csr
 
-    def __init__(self, edges: Edges, limit: int = CAP) -> None:
-        loops = compiled.load(len(edges.source) // compiled.ONCE, edges.source)
-        if loops is not None and edges.weight is None:
-            self.degree, self.whole = _compiled_rows(loops, edges, limit)
-            return
-
-        keys, share = _sorted_keys(edges) if edges.weight is None else _weighted_keys(edges)
-        ptr = torch.searchsorted(keys, torch.arange(edges.num_nodes + 1, device=keys.device) << 32)
-        keys.bitwise_and_(LOW)  # The scrambled sources are left.
-        self.degree = ptr.diff().int()
-        source = torch.empty_like(keys, dtype=torch.int32)
-        for part in chunks(ptr):
-            entries, target = row_of_entries(ptr, part)
-            source[entries] = unscramble(keys[entries], target)
-        self.whole = Csr(ptr, source, share)
-        del keys
-        if (self.degree > limit).any():
-            self.whole = self.rows(torch.arange(edges.num_nodes, device=source.device), limit)
+    def __init__(self, edges: Edges) -> None:
+        self.degree, self.whole = rows_of(edge_keys(edges), edges.weight, edges.num_nodes, CAP)
 
     def rows(self, nodes: Tensor, limit: int = CAP) -> Csr:
         return self.whole.take(nodes.long(), limit)
 
 
-def _compiled_rows(loops: ModuleType, edges: Edges, limit: int) -> tuple[Tensor, Csr]:
-    """Returns the degrees, and the rows up to `limit`, of edges without weights."""
-    source, target = compiled.arrays(edges.source, edges.target)
-    keys = np.empty(len(source), np.int64)
-    compiled.over_rows(
-        len(keys), CHUNK_SIZE, lambda s: loops.write_keys(source[s], target[s], MIX, keys[s])
-    )
-    sort(torch.from_numpy(keys))
-    degree = torch.zeros(edges.num_nodes, dtype=torch.int32, device='cpu')
-    col = np.empty(len(keys), np.int32)
-    size = loops.read_keys(keys, UNMIX, limit, degree.numpy(), col)
-    return degree, Csr(cumsum(degree.clamp(max=limit).long()), torch.from_numpy(col[:size]))
-
-
-def _keys(edges: Edges) -> Tensor:
+def edge_keys(edges: Edges) -> Tensor:
     """Returns `target << 32 | scrambled source` for each edge, or -1 for a self-loop."""
-    keys = torch.empty_like(edges.source, dtype=torch.long, memory_format=torch.contiguous_format)
-    for out, source, target in zip(*(t.split(CHUNK_SIZE) for t in (keys, *edges[:2])), strict=True):
+    keys = Workspace().empty(edges.source.shape, torch.long, edges.source.device)
+    loops = compiled.load(len(keys) // compiled.ONCE, keys)
+    if loops is not None:
+        ends, out = compiled.arrays(edges.source, edges.target), keys.numpy()
+        compiled.over_rows(
+            len(out), CHUNK_SIZE, lambda s: loops.write_keys(ends[0][s], ends[1][s], MIX, out[s])
+        )
+        return keys
+    for part, source, target in zip(
+        *(t.split(CHUNK_SIZE) for t in (keys, *edges[:2])), strict=True
+    ):
         target = target.long()
-        torch.bitwise_or(target << 32, scramble(source, target), out=out)
-        out.masked_fill_(source == target, -1)
+        torch.bitwise_or(target << 32, scramble(source, target), out=part)
+        part.masked_fill_(source == target, -1)
     return keys
 
 
-def _sorted_keys(edges: Edges) -> tuple[Tensor, None]:
+def rows_of(keys: Tensor, weight: Tensor | None, num_nodes: int, limit: int) -> tuple[Tensor, Csr]:
+    """Returns the degrees, and the rows up to `limit`, from `edge_keys`, which it overwrites."""
+    loops = compiled.load(len(keys) // compiled.ONCE, keys)
+    if loops is not None and weight is None:
+        degree = torch.zeros(num_nodes, dtype=torch.int32, device='cpu')
+        col = np.empty(len(keys), np.int32)
+        size = loops.read_keys(sort(keys).numpy(), UNMIX, limit, degree.numpy(), col)
+        return degree, Csr(cumsum(degree.clamp(max=limit).long()), torch.from_numpy(col[:size]))
+
+    keys, share = _sorted_keys(keys) if weight is None else _weighted_keys(keys, weight)
+    ptr = torch.searchsorted(keys, torch.arange(num_nodes + 1, device=keys.device) << 32)
+    keys.bitwise_and_(LOW)  # The scrambled sources are left.
+    source = torch.empty_like(keys, dtype=torch.int32)
+    for part in chunks(ptr):
+        entries, target = row_of_entries(ptr, part)
+        source[entries] = unscramble(keys[entries], target)
+    del keys
+    degree, rows = ptr.diff().int(), Csr(ptr, source, share)
+    if (degree > limit).any():
+        rows = rows.take(torch.arange(num_nodes, device=source.device), limit)
+    return degree, rows
+
+
+def _sorted_keys(keys: Tensor) -> tuple[Tensor, None]:
     """Returns the sorted keys without self-loops and duplicates, and `None` for their shares."""
-    keys = sort(_keys(edges))
+    keys = sort(keys)
     size = 0
     last = torch.tensor([-1], device=keys.device)
     for part in keys.split(CHUNK_SIZE):  # The keys are compacted in place, to save memory.
@@ -257,13 +256,11 @@ def _sorted_keys(edges: Edges) -> tuple[Tensor, None]:
     return keys[:size], None
 
 
-def _weighted_keys(edges: Edges) -> tuple[Tensor, Tensor]:
+def _weighted_keys(keys: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the distinct keys of the edges with a weight above 0, and their shares."""
-    assert edges.weight is not None
-    keys = _keys(edges)
-    keep = (keys >= 0) & (edges.weight > 0)
+    keep = (keys >= 0) & (weight > 0)
     keys, at = keys[keep].unique(return_inverse=True)
-    return by_share(keys, at.bincount(edges.weight[keep].double(), len(keys)).double())
+    return by_share(keys, at.bincount(weight[keep].double(), len(keys)).double())
 
 
 def by_share(keys: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from ..features import ranges
 from ..files import VERSION, checksum
 from ..graph import Edges
 from ..workspace import Workspace
-from .adjacency import CAP, CHUNK_SIZE, Adjacency, Csr, sort
+from .adjacency import CAP, CHUNK_SIZE, MIX, Adjacency, Csr, edge_keys, rows_of, sort
 
 PIECE_EDGES = 2**24  # A run or a bucket has about this many edges, or a quarter with weights.
 MAX_PIECES = 256  # Each piece keeps a file open.
@@ -47,7 +47,7 @@ class StoredAdjacency(Adjacency):
         is_weighted, count = edges.weight is not None, len(ways) * len(edges.source)
         size = max(PIECE_EDGES // (4 if is_weighted else 1), count // MAX_PIECES)
         inputs = [t.split(CHUNK_SIZE) if isinstance(t, Tensor) else t for t in edges]
-        self.key = checksum([VERSION, CAP, size, is_both, inputs])
+        self.key = checksum([VERSION, CAP, MIX, size, is_both, inputs])
         name = f'rows-{self.key}'
 
         buckets = cache(partial(_buckets, ways, size, workspace, self.key))
@@ -95,7 +95,7 @@ def _buckets(
     ]
 
     sample = torch.cat([run[0, :: math.ceil(size / SAMPLES)] >> 32 for run in runs]).sort().values
-    ends = sorted({0, *sample[SAMPLES::SAMPLES].tolist(), num_nodes})
+    ends = sorted({0, *sample[SAMPLES::SAMPLES].clamp(min=0).tolist(), num_nodes})
     spans = list(pairwise(ends))
     make = partial(_bucket, runs, spans)
     made = workspace.pieces(f'buckets-{key}', len(spans), make, torch.int32)
@@ -103,11 +103,8 @@ def _buckets(
 
 
 def _run(edges: Edges) -> list[Tensor]:
-    """Returns the sorted keys `target << 32 | source`, and the bits of any float64 weights."""
-    packed = edges.target.numpy().astype(np.int64)  # NumPy's large arrays are quicker to allocate.
-    packed <<= 32
-    packed |= edges.source.numpy()
-    keys = torch.from_numpy(packed)
+    """Returns the sorted `edge_keys`, and the bits of any float64 weights."""
+    keys = edge_keys(edges)
     if edges.weight is None:
         return [sort(keys)]
     keys, order = keys.sort(stable=True)
@@ -119,16 +116,12 @@ def _bucket(runs: list[Tensor], spans: list[tuple[int, int]], i: int) -> list[Te
     start, end = spans[i]
     bounds = torch.tensor([start, end]) << 32
     slices = [run[:, slice(*torch.searchsorted(run[0], bounds))].numpy() for run in runs]
-    keys, *weights = np.concatenate(slices, axis=1)
-    # The order within a row depends only on the differences of ids, so all ids may be shifted.
-    source, target = (
-        torch.from_numpy(ids.astype(np.int32)).sub_(start) for ids in (keys, keys >> 32)
-    )
-    weight = torch.from_numpy(weights[0]).view(torch.double) if weights else None
-    del keys, weights
+    keys, *weights = torch.from_numpy(np.concatenate(slices, axis=1))
+    keys -= bounds[0]  # A key scrambles only the difference of its ids, so both ids may be shifted.
+    weight = weights[0].view(torch.double) if weights else None
     limit = MAX_NODES if weight is None else CAP
-    rows = Adjacency(Edges(source, target, end - start, weight), limit)
-    degree, (ptr, col, share) = rows.degree, rows.whole
+    degree, (ptr, col, share) = rows_of(keys, weight, end - start, limit)
+    del keys, weights
     col += start
     if share is not None:
         return [degree, col, share]
