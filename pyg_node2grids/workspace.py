@@ -10,9 +10,9 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -142,28 +142,26 @@ class WorkDir(TemporaryFiles):
 
     def pieces(self, name: str, count: int, make: Make, dtype: torch.dtype) -> Iterator[Tensor]:
         made: dict[int, Tensor] = {}
-        syncing: Future[None] | None = None
 
-        def made_or_awaited(disk: ThreadPoolExecutor) -> Iterator[Tensor]:
-            nonlocal syncing
-            for timeout in (0, -1):  # The second round waits for what others are making.
+        def made_or_found(timeout: int) -> Iterator[Tensor]:
+            """Yields the missing pieces whose locks come free within `timeout`, in their order."""
+            with ExitStack() as previous:  # That piece goes to the disk while the next is made.
                 for i in [i for i in range(count) if i not in made]:
                     path = self.folder / f'{name}-{i}'
-                    lock = FileLock(self.folder / 'locks' / path.name, timeout, thread_local=False)
-                    with suppress(Timeout), ExitStack() as finish:
-                        finish.enter_context(lock)
-                        made[i] = _piece(path, partial(make, i), dtype, finish)
-                        # The next piece is made while this one goes to the disk.
-                        before, syncing = syncing, disk.submit(finish.pop_all().close)
-                        if before is not None:
-                            before.result()
+                    with suppress(Timeout), ExitStack() as current:
+                        current.enter_context(FileLock(self.folder / 'locks' / path.name, timeout))
+                        made[i] = _piece(path, partial(make, i), dtype, current)
+                        previous.close()
+                        previous.push(current.pop_all())
                         yield made[i]
 
-        with ThreadPoolExecutor(1) as disk:
-            for _ in self._bar(name, made_or_awaited(disk), count):
+        def made_or_awaited() -> Generator[Tensor, None, None]:
+            yield from made_or_found(timeout=0)
+            yield from made_or_found(timeout=-1)  # This waits for what others are making.
+
+        with closing(made_or_awaited()) as all_pieces:
+            for _ in self._bar(name, all_pieces, count):
                 pass
-        if syncing is not None:
-            syncing.result()
         return (made[i] for i in range(count))
 
     def has(self, name: str) -> bool:
@@ -219,7 +217,7 @@ def _piece(
 ) -> Tensor:
     """Maps the file `path`, which is written first if it is missing. The caller has its lock.
 
-    A new file gets its name only when `finish` closes, after all of it has reached the disk.
+    A thread gives a new file its name once it has reached the disk. Closing `finish` awaits that.
     """
     with suppress(FileNotFoundError), path.open('rb') as file:
         return _mapped(file, dtype)
@@ -235,8 +233,10 @@ def _piece(
         new.close()
         unfinished.replace(path)
 
-    finish.callback(keep)
-    return _mapped(new, dtype)
+    piece = _mapped(new, dtype)
+    thread = finish.enter_context(ThreadPoolExecutor(1))
+    finish.callback(thread.submit(keep).result)
+    return piece
 
 
 def _is_memory(folder: Path) -> bool:

@@ -190,7 +190,7 @@ def test_a_piece_is_locked_and_unnamed_until_it_is_on_the_disk(tmp_path, monkeyp
     has_moved_on, seen = threading.Event(), []
 
     def fsync(file):
-        if not seen:
+        if os.fstat(file).st_size == 8:  # This is the first piece.
             has_moved_on.wait(30)
             with pytest.raises(Timeout):
                 FileLock(tmp_path / 'locks' / 'work-key-0').acquire(timeout=0)
@@ -199,11 +199,11 @@ def test_a_piece_is_locked_and_unnamed_until_it_is_on_the_disk(tmp_path, monkeyp
     def make(i):
         if i == 1:
             has_moved_on.set()
-        return [torch.tensor([i])]
+        return [torch.arange(i + 1)]
 
     monkeypatch.setattr(os, 'fsync', fsync)
     pieces = workspace.choose_workspace(tmp_path, 0, False).pieces('work-key', 2, make, torch.long)
-    assert [piece.item() for piece in pieces] == [0, 1] and seen == [(True, False)]
+    assert [piece.tolist() for piece in pieces] == [[0], [0, 1]] and seen == [(True, False)]
     assert set(kept(tmp_path)) == {'work-key-0', 'work-key-1'}
 
 
