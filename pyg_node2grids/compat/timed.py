@@ -32,8 +32,9 @@ from ..features import distinct, ranges
 from ..files import stored_as
 from ..graph import Edges, Graph, Relation, known_labels
 from ..graph.dates import SECONDS_PER_DAY, nanoseconds
+from ..graph.inheritance import inherited_times
 from ..graph.relations import distinct_links, edges_along
-from ..graph.times import ALWAYS, inherited_times, later
+from ..graph.times import ALWAYS, later
 from ..tasks import Task
 
 UNIT = 2**20  # A running sum counts in steps of `1 / UNIT`, so its differences are exact.

@@ -12,7 +12,9 @@ from torch_geometric.data import HeteroData
 
 from ..graph import read_graph
 from ..graph.dates import SECONDS_PER_DAY, are_days
-from ..graph.times import ALWAYS, LacksExampleTimes, inherited_times
+from ..graph.inheritance import inherited_times
+from ..graph.time_attributes import LacksExampleTimes
+from ..graph.times import ALWAYS
 from ..tables.kinds import read_column
 from .forecast import ADD_COLUMN, Forecast
 from .keys import key_values

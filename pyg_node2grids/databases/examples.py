@@ -10,7 +10,7 @@ from torch_geometric.data import HeteroData
 from ..graph.ids import portable
 from ..graph.splitting import split_nodes
 from ..graph.times import ALWAYS, earlier, read_time_values
-from ..tables.frames import named_nodes, time_attributes
+from ..tables.attributes import named_nodes, time_attributes
 from .events import Events
 from .forecast import Forecast
 from .parsed import ParsedTables

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..tables import frames
+from ..tables.checks import check_ids_in_columns, check_name, check_table, rows_of, unknown_ids
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -27,13 +27,13 @@ def key_values(name: str, table: 'DataFrame', key: Hashable) -> Any:
     """Returns a column or a level of the index as a `Series`, or several as a `MultiIndex`."""
     import pandas as pd
 
-    frames.check_name('A link or a time', key, name)
+    check_name('A link or a time', key, name)
     columns = []
     for part in key_parts(table, key):
         if part not in table.columns and part in table.index.names:
             columns.append(pd.Series(table.index.get_level_values(part)))
         else:
-            frames.check_table(name, table, [part])
+            check_table(name, table, [part])
             columns.append(table[part])
     return columns[0] if len(columns) == 1 else pd.MultiIndex.from_arrays(columns)
 
@@ -51,7 +51,7 @@ def parent_rows(name: str, keys: Any, parent_name: str, parent: 'DataFrame') -> 
     A key whose parent is gone has none. If that holds for most keys, they are refused.
     """
     if getattr(keys, 'nlevels', 1) == 1:
-        rows = frames.rows_of(parent, keys)
+        rows = rows_of(parent, keys)
     elif parent.index.nlevels != keys.nlevels:
         raise ValueError(
             f'The key {tuple(keys.names)} of {name!r} needs an index of as many levels: pass '
@@ -64,9 +64,9 @@ def parent_rows(name: str, keys: Any, parent_name: str, parent: 'DataFrame') -> 
     unknown = keys[rows < 0]
     unknown = unknown[has_key(unknown)]
     if len(unknown) > np.count_nonzero(rows >= 0):
-        raise frames.unknown_ids(parent, unknown, parent_name, f'rows of {name!r}')
+        raise unknown_ids(parent, unknown, parent_name, f'rows of {name!r}')
     if getattr(keys, 'nlevels', 1) == 1:
-        frames.check_ids_in_columns(parent, parent_name, keys, share=0.5 if len(unknown) else 1)
+        check_ids_in_columns(parent, parent_name, keys, share=0.5 if len(unknown) else 1)
     return rows
 
 
@@ -77,7 +77,7 @@ def table_of_ids(name: str, tables: Any, links: Any) -> 'DataFrame':
     parts = []
     for child, parents in links.items():
         for column in (column for column in parents if parents[column] == name):
-            frames.check_table(child, tables[child], [])
+            check_table(child, tables[child], [])
             keys = key_values(child, tables[child], column)
             keys = keys[has_key(keys)]
             ids = keys if isinstance(keys, pd.MultiIndex) else pd.Index(keys).infer_objects()

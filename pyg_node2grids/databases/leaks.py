@@ -11,7 +11,7 @@ from ..features.schema import LEFT_OUT
 from ..features.tokens import Strings
 from ..graph.dates import SAMPLE_VALUES
 from ..graph.times import SAMPLE_TIMES, lies_among
-from ..tables.frames import as_columns
+from ..tables.checks import as_columns
 from ..tables.kinds import MIN_ROWS_OF_IDS, UNREAD_DATE, ParsedColumn
 from .overwritten import explained_columns
 from .parsed import ByColumn, ParsedTables

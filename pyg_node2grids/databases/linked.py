@@ -13,7 +13,8 @@ from ..features.schema import LEFT_OUT
 from ..graph.dates import Dates
 from ..graph.graph import LINKED
 from ..graph.ids import portable_rows
-from ..tables import frames
+from ..tables.attributes import label_values, named_nodes, store_columns, time_attributes
+from ..tables.checks import as_columns, check_name, check_table
 from ..tables.description import Role
 from .declarations import Declarations
 from .examples import EXAMPLE_TABLE, with_examples
@@ -87,9 +88,9 @@ def from_tables(
         raise ValueError(
             f"A 'Forecast' makes the table {EXAMPLE_TABLE!r}. Rename yours, and pass no 'examples'"
         )
-    labels = {} if y is None or isinstance(y, Forecast) else {y[0]: frames.as_columns(y[1])}
+    labels = {} if y is None or isinstance(y, Forecast) else {y[0]: as_columns(y[1])}
     events = y.events if isinstance(y, Forecast) else None
-    entries = {name: frames.as_columns(entry)[0] for name, entry in time.items()}
+    entries = {name: as_columns(entry)[0] for name, entry in time.items()}
     used = _used_tables(tables, links, entries, labels, events)
     parsed = ParsedTables(used, links, kinds, entries, labels)
     _check_kinds(tables, parsed)
@@ -108,7 +109,7 @@ def from_tables(
         return with_examples(data, y, parsed)
     if y is not None:
         store = data.get_node_store(y[0])
-        store.y, store.class_names = frames.label_values(parsed.tables[y[0]][y[1]])
+        store.y, store.class_names = label_values(parsed.tables[y[0]][y[1]])
         store.are_examples = None if examples is None else check_bool('examples', examples)
     return data
 
@@ -154,8 +155,8 @@ def _used_tables(
     for name in (name for name in tables if name in names or not names):
         used[name] = table_of_ids(name, tables, links) if tables[name] is None else tables[name]
         for column in (entries.get(name), *labels.get(name, ())):
-            frames.check_name('A time or a label', column, name)
-        frames.check_table(name, used[name], labels.get(name, []))
+            check_name('A time or a label', column, name)
+        check_table(name, used[name], labels.get(name, []))
     return used
 
 
@@ -181,12 +182,12 @@ def graph_of(timeline: Timeline, left_out: dict[EdgeType, str]) -> HeteroData:
     """Returns the graph without labels. A link that is `left_out` is no type of edge."""
     parsed, data = timeline.parsed, HeteroData()
     for name, table in parsed.tables.items():
-        nodes = frames.named_nodes(table.index)
-        frames.store_columns(nodes, parsed.columns[name])
+        nodes = named_nodes(table.index)
+        store_columns(nodes, parsed.columns[name])
         if nodes.x is None:  # PyG's heterogeneous models need an `x` for every type.
             nodes.x = torch.ones(len(table), 1)
         if name in timeline.given:
-            nodes.update(frames.time_attributes(timeline.given[name]))
+            nodes.update(time_attributes(timeline.given[name]))
         if hidden := [link for link in parsed.links_of(name) if link in left_out]:
             parents = [parsed.parents[link][:-1] for link in hidden]
             nodes.column_links = torch.from_numpy(np.stack(parents, 1))

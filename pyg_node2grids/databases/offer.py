@@ -9,7 +9,7 @@ from torch_geometric.typing import EdgeType
 
 from ..graph.dates import MONTH, NO_DATE, SECONDS_PER_DAY
 from ..graph.times import ALWAYS
-from ..tables.frames import as_columns
+from ..tables.checks import as_columns
 from ..tables.kinds import DATE_KINDS
 from .leaks import leave_out_numeric_dates
 from .parsed import ParsedTables

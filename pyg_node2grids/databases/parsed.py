@@ -9,7 +9,7 @@ from torch_geometric.typing import EdgeType
 
 from ..checks import check_choice
 from ..graph.dates import SAMPLE_VALUES
-from ..tables import frames
+from ..tables.checks import check_index
 from ..tables.kinds import DATE_KINDS, ParsedColumn, read_column, read_columns
 from ..tables.problems import Problems
 from .keys import ORPHANS, has_key, key_parts, key_values, link_name, parent_rows
@@ -63,7 +63,7 @@ class ParsedTables:
             self._features[name] = table.drop(columns=[*named, *labels.get(name, ())])
         for name, table in tables.items():
             with self.problems.noting():
-                frames.check_index(name, table.index)
+                check_index(name, table.index)
             for key, parent in links.get(name, {}).items():
                 self._read_link(name, key, parent)
             self.columns[name] = read_columns(name, self._features[name], self.problems, kinds)
@@ -79,7 +79,7 @@ class ParsedTables:
         self.parents[link] = np.full(len(table) + 1, -1)
         with self.problems.noting():
             check_choice(f'{name}.{link[1]}', kind, ('link', None))
-            frames.check_index(parent, self.tables[parent].index)
+            check_index(parent, self.tables[parent].index)
             keys = key_values(name, table, key)
             rows = parent_rows(name, keys, parent, self._features[parent])
             self.parents[link][:-1] = rows

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from ..checks import naming
 from ..devices import CPU, check_memory
-from ..tables.frames import check_index, check_table
+from ..tables.checks import check_index, check_table
 from ..tables.kinds import DECLARED_DATES
 from ..tables.values import with_dtypes
 from .catalog import Catalog, ForeignKey, UnreadTable, require, spelt_as_in

@@ -8,7 +8,7 @@ import numpy as np
 from torch_geometric.data import HeteroData
 
 from ..graph.ids import EXAMPLES, portable_rows, positions
-from ..tables import frames
+from ..tables.checks import as_columns, check_table
 from .declarations import Declarations
 from .events import Events
 from .examples import EXAMPLE_TABLE, add_examples, entities_and_steps
@@ -118,7 +118,7 @@ def _parse(
     """
     kinds: dict[str, str | None] = {}
     for name, table in tables.items():
-        frames.check_table(name, table, [])
+        check_table(name, table, [])
         present, read = set(map(str, table.columns)), columns.get(name, set())
         if lacking := sorted(read - present - {''}):
             raise ValueError(
@@ -127,7 +127,7 @@ def _parse(
         kinds |= dict.fromkeys(f'{name}.{column}' for column in present - read)
         for key in told.links.get(name, ()):
             kinds[f'{name}.{link_name(table, key)}'] = 'link'
-    entries = {name: frames.as_columns(entry)[0] for name, entry in told.time.items()}
+    entries = {name: as_columns(entry)[0] for name, entry in told.time.items()}
     parsed = ParsedTables(tables, told.links, told.kinds | kinds, entries, {})
     timeline = Timeline(parsed, entries)
     parsed.problems += timeline.problems

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch_geometric.typing import EdgeType
 
 from ..graph.dates import SECONDS_PER_DAY, Dates, are_days
-from ..graph.times import ALWAYS, check_complete, inherit, read_time_values
+from ..graph.inheritance import inherit
+from ..graph.times import ALWAYS, check_complete, read_time_values
 from ..tables.problems import Problems
 from .keys import key_values
 from .parsed import ParsedTables

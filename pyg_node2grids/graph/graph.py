@@ -20,7 +20,8 @@ from ..typing import Graphs, Store
 from .dates import CheckedDuration
 from .edges import Edges, as_edges, check_for_weights, connectivity, join_edges, typed_edges
 from .nodes import SPLIT_KEY, Nodes, node_attributes
-from .times import OTHER_TIME_KEYS, TIME_KEYS, Times, read_times, time_keys
+from .time_attributes import OTHER_TIME_KEYS, TIME_KEYS, read_times, time_keys
+from .times import Times
 
 T = TypeVar('T')
 AnyGraph: TypeAlias = Data | HeteroData

@@ -15,7 +15,7 @@ from ..files import stored_as
 from ..typing import Store
 from .edges import LOW, Edges
 from .graph import NODE, Graph
-from .times import TIME_KEYS
+from .time_attributes import TIME_KEYS
 
 MAX_EDGE_TYPES = 16  # If a `Data` has more values of `edge_type`, the rarest share a relation.
 PAIR_KEYS = ('edge_attr', 'edge_weight')  # These attributes hold the features of edges.

@@ -13,7 +13,8 @@ from ..tasks.base import num_columns
 from ..tasks.classes import check_negatives
 from .dates import CheckedDuration, Duration, check_duration, readable
 from .graph import AnyGraph, Graph, check_graph, read_graph, target_store
-from .times import LacksExampleTimes, later
+from .time_attributes import LacksExampleTimes
+from .times import later
 
 VALIDATION_SHARE = 0.2
 MAX_STRATA = 1000

@@ -228,7 +228,7 @@ def test_categories_stay_out_of_an_x_that_would_be_too_large(monkeypatch):
     y = noisy(np.arange(300) % 2)
     columns = {'few': RNG.choice([*'ab'], 300), 'many': np.array([*'cdefgh'])[np.arange(300) % 6]}
     clf = fitted(whole := graph(**columns, y=y))
-    monkeypatch.setattr('pyg_node2grids.tables.frames.MAX_ONE_HOT', 1000)
+    monkeypatch.setattr('pyg_node2grids.tables.attributes.MAX_ONE_HOT', 1000)
     data = graph(**columns, y=y)
     assert data.feature_names.tolist() == ['few=a', 'few=b']
     assert_close(clf.predict_proba(data), clf.predict_proba(whole))

@@ -12,7 +12,8 @@ from untidy import DAY, START, offer_of, tidy_shop
 
 from pyg_node2grids import Forecast, GridEncoder, from_tables, split_nodes
 from pyg_node2grids.databases.streams.expressions import Field, Key, Stream, Window
-from pyg_node2grids.graph.times import ALWAYS, inherit
+from pyg_node2grids.graph.inheritance import inherit
+from pyg_node2grids.graph.times import ALWAYS
 
 pd = pytest.importorskip('pandas')
 LINKS = {'orders': {'customer': 'customers'}, 'items': {'sale': 'orders'}}

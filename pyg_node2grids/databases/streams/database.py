@@ -23,8 +23,9 @@ from ...features.tokens import as_text
 from ...files import stored_as
 from ...graph import known_labels
 from ...graph.dates import SECONDS_PER_DAY, are_days
+from ...graph.inheritance import inherited_times
 from ...graph.relations import attribute, edge_features
-from ...graph.times import ALWAYS, NEVER, Stamps, inherited_times, later
+from ...graph.times import ALWAYS, NEVER, Stamps, later
 from .expressions import JoinPath
 from .layout import EdgeTable, Link, Links
 
