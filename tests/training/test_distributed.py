@@ -3,7 +3,6 @@
 import os
 import socket
 import sys
-import time
 
 import helpers
 import pytest
@@ -29,6 +28,7 @@ CASES = {
     'consistency': QUIET | {'batch_size': 50, 'consistency': 1, 'consistency_nodes': 31},
     'stops early': QUIET | {'epochs': 100, 'patience': 1},
 }
+DIVIDED = {'statistics', 'runs', 'buckets', 'columns', 'means'}
 LOOPBACK = {'GLOO_SOCKET_IFNAME': 'lo' if sys.platform == 'linux' else 'lo0'}
 
 
@@ -62,12 +62,20 @@ def train(folder, rank):
 
 def prepare(folder, rank):
     make_pieces_small()
-    made, piece = [], workspace._piece
+    made, piece, unmet = [], workspace._piece, set(DIVIDED)
 
-    def slow_piece(path, make, *rest):
-        return piece(path, lambda: made.append(path.name) or time.sleep(0.1) or make(), *rest)
+    def recorded_piece(path, make, *rest):
+        def make_beside_the_other():
+            """A rank waits within its first piece of a kind, so that it cannot make them all."""
+            made.append(path.name)
+            if (kind := path.name.split('-')[0]) in unmet:
+                unmet.remove(kind)
+                torch.distributed.barrier()
+            return make()
 
-    workspace._piece = slow_piece
+        return piece(path, make_beside_the_other, *rest)
+
+    workspace._piece = recorded_piece
     clf = classifier(net='context', work_dir=f'{folder}/work', **QUIET).fit(graph())
     torch.save((made, clf.model.state_dict()), f'{folder}/prepared_{rank}.pt')
 
@@ -130,9 +138,8 @@ def test_two_ranks_divide_the_preparation(tmp_path):
         finish(process)
     (first, weights), (second, _) = (torch.load(tmp_path / f'prepared_{i}.pt') for i in range(2))
     assert not set(first) & set(second)
-    kinds = {'statistics', 'runs', 'buckets', 'columns', 'means'}
     for made in (first, second):
-        assert {name.split('-')[0] for name in made} >= kinds
+        assert {name.split('-')[0] for name in made} >= DIVIDED
     alone = classifier(net='context', **QUIET).fit(graph()).model.state_dict()
     assert_close(weights, alone, atol=1e-3, rtol=1e-3)
 
