@@ -75,7 +75,13 @@ def prepare(folder, rank):
 
         return piece(path, make_beside_the_other, *rest)
 
+    def discard_together(self, name):
+        """Such a small graph may be joined before the other rank has opened the last bucket."""
+        torch.distributed.barrier()
+        discard(self, name)
+
     workspace._piece = recorded_piece
+    discard, workspace.WorkDir.discard = workspace.WorkDir.discard, discard_together
     clf = classifier(net='context', work_dir=f'{folder}/work', **QUIET).fit(graph())
     torch.save((made, clf.model.state_dict()), f'{folder}/prepared_{rank}.pt')
 
