@@ -227,7 +227,7 @@ def test_too_little_disk_is_refused_before_the_work(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, 'disk_usage', lambda path: SimpleNamespace(free=1000))
     with pytest.raises(OSError, match=r'needs [\d.]+ GB of disk'):
         classifier(work_dir=tmp_path).fit(graph())
-    assert kinds_in(tmp_path) == {'statistics'}  # These take 40 bytes a column.
+    assert not kept(tmp_path)
 
 
 @pytest.mark.parametrize('share', [0.1, 0.5, 0.8, 0.99])

@@ -138,6 +138,7 @@ class Request:
 
     def statistics(self, x: Features) -> ColumnStatistics:
         """Returns the statistics of some features of a `Data`. A `work_dir` keeps them."""
+        topology = self.topology()
         if self.work_dir is None:
-            return column_statistics(x, self.topology().device)
-        return stored_statistics(x, self.digest(x), self.topology().workspace)
+            return column_statistics(x, topology.device)
+        return stored_statistics(x, self.digest(x), topology.workspace)

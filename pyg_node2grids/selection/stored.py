@@ -29,32 +29,42 @@ SAMPLES = 256  # This many keys of each run decide where the buckets end.
 MAX_AROUND = 2**21  # With more entries, a subgraph is not copied into memory.
 
 
+def checked_key(edges: Edges, is_both: bool, workspace: Workspace, bytes_per_node: int) -> str:
+    """Returns a hash of all that the rows depend on, and refuses a disk that is too small for them.
+
+    Args:
+        is_both: Whether each edge counts in reverse too.
+        bytes_per_node: The room that later steps will need on the disk.
+    """
+    inputs = [t.split(CHUNK_SIZE) if isinstance(t, Tensor) else t for t in edges]
+    key = checksum([VERSION, CAP, MIX, _piece_size(edges, is_both), is_both, inputs])
+    if not workspace.has(f'rows-{key}'):
+        count = (1 + is_both) * len(edges.source)
+        to_sort, to_keep = (20, 6) if edges.weight is None else (32, 8)  # These are bytes an edge.
+        later = to_keep * count + bytes_per_node * edges.num_nodes
+        workspace.check_space(max(to_sort * count, later), key)
+    return key
+
+
+def _piece_size(edges: Edges, is_both: bool) -> int:
+    """Returns the number of edges in a run, which is about that in a bucket too."""
+    usual = PIECE_EDGES if edges.weight is None else PIECE_EDGES // 4
+    return max(usual, (1 + is_both) * len(edges.source) // MAX_PIECES)
+
+
 class StoredAdjacency(Adjacency):
     """The neighbours of all nodes, as `Adjacency` has them, but in a file of a `workspace`.
 
     Args:
         is_both: Whether each edge counts in reverse too.
-        bytes_per_node: The room that later steps will need on the disk.
-
-    Attributes:
-        key: A hash of all that the rows depend on.
+        key: The result of `checked_key`.
     """
 
-    def __init__(
-        self, edges: Edges, is_both: bool, workspace: Workspace, bytes_per_node: int
-    ) -> None:
+    def __init__(self, edges: Edges, is_both: bool, workspace: Workspace, key: str) -> None:
+        self.key, name = key, f'rows-{key}'
         ways = [edges, edges.flipped()] if is_both else [edges]
-        is_weighted, count = edges.weight is not None, len(ways) * len(edges.source)
-        size = max(PIECE_EDGES // (4 if is_weighted else 1), count // MAX_PIECES)
-        inputs = [t.split(CHUNK_SIZE) if isinstance(t, Tensor) else t for t in edges]
-        self.key = checksum([VERSION, CAP, MIX, size, is_both, inputs])
-        name = f'rows-{self.key}'
-
-        buckets = cache(partial(_buckets, ways, size, workspace, self.key))
+        buckets = cache(partial(_buckets, ways, _piece_size(edges, is_both), workspace, key))
         if not workspace.has(name):
-            to_sort, to_keep = (32, 8) if is_weighted else (20, 6)  # These are bytes for each edge.
-            later = to_keep * count + bytes_per_node * edges.num_nodes
-            workspace.check_space(max(to_sort * count, later), self.key)
             buckets()  # Here all processes can help, while only one joins the buckets.
 
         def join(_: int) -> Iterator[Tensor]:
@@ -66,7 +76,7 @@ class StoredAdjacency(Adjacency):
         self.degree, col, rest = _parts(self._file, edges.num_nodes)
         self.degree = self.degree.clone()
         ptr = cumsum(self.degree.clamp(max=CAP).long())
-        self.whole = Csr(ptr, col, rest if is_weighted else None)
+        self.whole = Csr(ptr, col, None if edges.weight is None else rest)
 
     @property
     def max_around(self) -> int:

@@ -19,7 +19,7 @@ from ..workspace import Workspace, choose_workspace
 from .adjacency import CAP, PART_ROWS, Adjacency, Csr, Neighbors, Slots, by_share, unscramble
 from .live_graph import LiveGraph
 from .select import Selection, select_slots, selection_device
-from .stored import StoredAdjacency
+from .stored import StoredAdjacency, checked_key
 from .table import NeighborTable
 from .walk import import_numba_backend, walk_slots
 
@@ -89,12 +89,13 @@ class OfFiles(Topology):
     ) -> None:
         self.edges = edges.ranked_by(selection.rank).to(CPU)
         self.is_weighted = self.edges.weight is not None
-        self.selection, self.workspace, self.bytes_per_node = selection, workspace, bytes_per_node
+        self.is_both = selection.flow == 'both'
+        self.selection, self.workspace = selection, workspace
+        self.key = checked_key(self.edges, self.is_both, workspace, bytes_per_node)
 
     @cached_property
     def neighbors(self) -> StoredAdjacency:
-        is_both = self.selection.flow == 'both'
-        return StoredAdjacency(self.edges, is_both, self.workspace, self.bytes_per_node)
+        return StoredAdjacency(self.edges, self.is_both, self.workspace, self.key)
 
     def _by_degree(self, nodes: Tensor, k: int) -> Slots:
         start, degree, sources = compiled.arrays(*self.neighbors.uncut_rows())
