@@ -10,9 +10,9 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -132,7 +132,7 @@ class TemporaryFiles(Workspace):
                 f"'{self.folder}' has {free / 1e9:,.1f} GB free. Pass another 'work_dir'",
             )
 
-    def _bar(self, name: str, items: Iterable[Tensor], count: int) -> Iterable[Tensor]:
+    def _bar(self, name: str, items: Iterable[Tensor] | None, count: int) -> tqdm:
         work, hides = f'Preparing {name.partition("-")[0]}', not self.progress
         return tqdm(items, work, count, False, unit='piece', delay=PROGRESS_DELAY, disable=hides)
 
@@ -143,8 +143,8 @@ class WorkDir(TemporaryFiles):
     def pieces(self, name: str, count: int, make: Make, dtype: torch.dtype) -> Iterator[Tensor]:
         made: dict[int, Tensor] = {}
 
-        def made_or_found(timeout: int) -> Iterator[Tensor]:
-            """Yields the missing pieces whose locks come free within `timeout`, in their order."""
+        def add_missing(timeout: int, bar: tqdm) -> None:
+            """Maps or makes, in order, the pieces whose locks come free within `timeout`."""
             with ExitStack() as previous:  # That piece goes to the disk while the next is made.
                 for i in [i for i in range(count) if i not in made]:
                     path = self.folder / f'{name}-{i}'
@@ -153,15 +153,11 @@ class WorkDir(TemporaryFiles):
                         made[i] = _piece(path, partial(make, i), dtype, current)
                         previous.close()
                         previous.push(current.pop_all())
-                        yield made[i]
+                        bar.update()
 
-        def made_or_awaited() -> Generator[Tensor, None, None]:
-            yield from made_or_found(timeout=0)
-            yield from made_or_found(timeout=-1)  # This waits for what others are making.
-
-        with closing(made_or_awaited()) as all_pieces:
-            for _ in self._bar(name, all_pieces, count):
-                pass
+        with self._bar(name, None, count) as bar:
+            add_missing(0, bar)
+            add_missing(-1, bar)  # This waits for what others are making.
         return (made[i] for i in range(count))
 
     def has(self, name: str) -> bool:

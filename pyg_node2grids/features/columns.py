@@ -68,13 +68,14 @@ class Columns:
             method: The setting `scaling`, which is one of `SCALINGS`.
             missing: The setting that says whether NaN is filled or refused.
             adds_ranks: Whether heavy-tailed columns may get a second feature, their ranks.
-            statistics_of: Takes the sums over all rows.
+            statistics_of: Returns the statistics of a matrix, which a caller may have stored.
         """
 
         def measure(columns: Columns) -> ColumnStatistics:
-            statistics = statistics_of(columns.features(raw))
+            features = columns.features(raw)
+            statistics = statistics_of(features)
             if statistics.is_finite:
-                raw.finite.add(columns.features(raw))
+                raw.finite.add(features)
             columns.check_finite(raw)
             return statistics
 

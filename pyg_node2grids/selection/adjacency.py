@@ -97,7 +97,7 @@ class Csr(NamedTuple):
                 yield part, Csr(ptr - ptr[0], self.col[entries], share)
 
     def entries_under(self, rows: Tensor, cols: Tensor) -> Tensor:
-        """Returns the positions of the entries that are under a mask of rows and one of columns."""
+        """Returns the positions of the entries whose row and column are true in two masks."""
         loops = compiled.load(len(self.col) // compiled.ONCE, self.col)
         if loops is None:
             is_under = cols.index_select(0, self.col) & rows.repeat_interleave(self.ptr.diff())
@@ -108,7 +108,7 @@ class Csr(NamedTuple):
         def mark(part: slice) -> None:
             loops.mark_entries(ptr[part.start :], col, row_mask[part], col_mask, out)
 
-        compiled.over_rows(len(rows), PART_ROWS // 4, mark)
+        compiled.over_rows(len(rows), PART_ROWS // 4, mark)  # Several threads share one part.
         return torch.from_numpy(np.flatnonzero(out))
 
     def find(self, rows: Tensor, cols: Tensor) -> Tensor:
@@ -206,17 +206,15 @@ def edge_keys(edges: Edges) -> Tensor:
     keys = Workspace().empty(edges.source.shape, torch.long, edges.source.device)
     loops = compiled.load(len(keys) // compiled.ONCE, keys)
     if loops is not None:
-        ends, out = compiled.arrays(edges.source, edges.target), keys.numpy()
+        sources, targets, out = compiled.arrays(edges.source, edges.target, keys)
         compiled.over_rows(
-            len(out), CHUNK_SIZE, lambda s: loops.write_keys(ends[0][s], ends[1][s], MIX, out[s])
+            len(out), CHUNK_SIZE, lambda s: loops.write_keys(sources[s], targets[s], MIX, out[s])
         )
         return keys
-    for part, source, target in zip(
-        *(t.split(CHUNK_SIZE) for t in (keys, *edges[:2])), strict=True
-    ):
-        target = target.long()
-        torch.bitwise_or(target << 32, scramble(source, target), out=part)
-        part.masked_fill_(source == target, -1)
+    for part, some in zip(keys.split(CHUNK_SIZE), edges.split(CHUNK_SIZE), strict=True):
+        target = some.target.long()
+        torch.bitwise_or(target << 32, scramble(some.source, target), out=part)
+        part.masked_fill_(some.source == target, -1)
     return keys
 
 

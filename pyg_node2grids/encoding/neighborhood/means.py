@@ -17,8 +17,8 @@ from ...workspace import Workspace, concatenated, row_pieces
 from ..request import Request
 from .hops import Around, Subset
 
-# A group has 32 columns. Beyond each of these numbers of nodes it has half as many, to save memory.
-# 16 columns fill a cache line, so a node's 8 take as long to read, and are the last resort.
+# A group has `MAX_GROUP` columns, and half as many beyond each of these numbers of nodes, to save
+# memory. The second halving comes late: 16 columns fill a cache line, so 8 are no quicker to read.
 MAX_GROUP, HALVED_BEYOND = 32, (2**21, 2**25)
 
 
